@@ -1,0 +1,1 @@
+"""dpagent. Every module is private: the commands, options and file formats are the interface."""

@@ -1,0 +1,49 @@
+"""Reading text as people save it, and quoting it back to them."""
+
+import codecs
+import difflib
+from collections.abc import Collection
+
+_LONGEST_QUOTE = 80
+_MOST_CANDIDATES = 500
+
+
+class NotText(ValueError):
+    def __init__(self, line: int, message: str) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+def decode(data: bytes) -> str:
+    """Decode UTF-8, or UTF-16 with a byte-order mark, with any kind of line end."""
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encoding = "utf-16" if wide else "utf-8"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise NotText(
+            line, f"byte {data[error.start]:#04x} is not valid {encoding.upper()}; save the file as UTF-8"
+        ) from None
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise NotText(line, "the file holds a NUL byte, so it is damaged or not text; save it as UTF-8")
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def quote(value: object) -> str:
+    """A user's value on one line, short enough to read."""
+    text = str(value)
+    return repr(text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "...")
+
+
+def closest(word: str, known: Collection[str], likeness: float = 0.6) -> str | None:
+    if len(known) > _MOST_CANDIDATES:
+        return None
+    matches = difflib.get_close_matches(word[:_LONGEST_QUOTE].lower(), known, n=1, cutoff=likeness)
+    return matches[0] if matches else None
+
+
+def suggestion(word: str, known: Collection[str], otherwise: str) -> str:
+    match = closest(word, known)
+    return f"did you mean {match!r}?" if match else otherwise

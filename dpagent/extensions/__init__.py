@@ -1,0 +1,1 @@
+"""Extensions. This version loads none, and refuses a configuration that switches one on."""

@@ -1,0 +1,56 @@
+# shellcheck shell=bash
+# Sourced by the tools: installs the system packages and the venv, each only if it is missing or stale.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=${DPAGENT_VENV:-$root/.venv}
+
+fail() {
+    echo "$*" >&2
+    exit 1
+}
+
+install_packages() {
+    local profile=$1 package profiles missing=()
+    command -v apt-get >/dev/null || {
+        echo "This is not Debian or Ubuntu: install the equivalents of bindep.txt yourself." >&2
+        return
+    }
+    while read -r package profiles; do
+        [[ -z $package || $package == \#* ]] && continue
+        [[ -z $profiles || $profiles == *"$profile"* ]] || continue
+        [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+    done <"$root/bindep.txt"
+    ((${#missing[@]})) || return 0
+    echo "Installing ${missing[*]}" >&2
+    apt-get update -qq >&2
+    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+find_python() {
+    local python
+    for python in /usr/bin/python3 python3 python3.14 python3.13 python3.12 python3.11; do
+        if "$python" -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+            echo "$python"
+            return
+        fi
+    done
+    fail "dpagent needs Python 3.11 or newer, with its venv module (on Ubuntu 22.04: python3.11-venv)."
+}
+
+# Takes a profile of bindep.txt: lab or test.
+set_up() {
+    local profile=$1 target=$root python
+    ((EUID == 0)) || fail "The lab makes network namespaces, which needs root: run this with sudo."
+    install_packages "$profile"
+    if [[ ! -x $venv/bin/pip ]]; then
+        python=$(find_python)
+        "$python" -m venv "$venv"
+    fi
+    [[ $profile == test ]] && target="${root}[test]"
+    if ! cmp -s "$root/setup.cfg" "$venv/installed-$profile"; then
+        echo "Installing dpagent into $venv" >&2
+        "$venv/bin/pip" install --quiet --disable-pip-version-check --editable "$target" >&2
+        cp "$root/setup.cfg" "$venv/installed-$profile"
+    fi
+    PATH=$venv/bin:$PATH
+}
