@@ -1,0 +1,1 @@
+"""The model file: from bytes to a checked model, and back."""

@@ -1,0 +1,105 @@
+"""A model as plain data in the file's own shape: sorted, with defaults filled in."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from dpagent.model import protocols
+from dpagent.model.format.reader import VERSION
+from dpagent.model.resources import Model, Network, Port, RemoteSet, Rule, SecurityGroup, Subnet
+
+_Resource = TypeVar("_Resource")
+_Data = dict[str, Any]
+_PROTOCOL_NAMES = {number: name for name, number in protocols.BY_NAME.items()}
+
+
+def canonical(model: Model) -> _Data:
+    guest_ports = {name: port for name, port in model.ports.items() if not port.device_owner}
+    return {
+        "version": VERSION,
+        "hosts": _section(model.hosts, lambda host: _fields(tunnel_ip=host.tunnel_ip)),
+        "networks": _section(model.networks, _network),
+        "ports": _section(guest_ports, _port),
+        "security_groups": _section(model.security_groups, _security_group),
+        "address_groups": _section(
+            model.address_groups, lambda group: {"addresses": sorted(_texts(group.addresses))}
+        ),
+    }
+
+
+def _section(resources: Mapping[str, _Resource], write: Callable[[_Resource], _Data]) -> _Data:
+    return {name: write(resources[name]) for name in sorted(resources)}
+
+
+def _fields(**fields: object) -> _Data:
+    return {
+        name: value if isinstance(value, int | list | dict) else str(value)
+        for name, value in fields.items()
+        if value is not None
+    }
+
+
+def _texts(items: Iterable[object]) -> list[str]:
+    return [str(item) for item in items]
+
+
+def _network(network: Network) -> _Data:
+    # Segments keep their order: a port takes the first one that its host serves.
+    segments = {
+        segment.id: _fields(
+            network_type=segment.network_type,
+            physical_network=segment.physical_network,
+            segmentation_id=segment.segmentation_id,
+        )
+        for segment in network.segments
+    }
+    return _fields(
+        segments=segments,
+        subnets={subnet.id: _subnet(subnet) for subnet in network.subnets},
+        mtu=network.mtu,
+        dns_domain=network.dns_domain,
+        project_id=network.project_id,
+        admin_state_up=network.admin_state_up,
+    )
+
+
+def _subnet(subnet: Subnet) -> _Data:
+    return _fields(
+        cidr=subnet.cidr,
+        gateway_ip=subnet.gateway_ip,
+        segment=subnet.segment,
+        dhcp_servers={host: str(address) for host, address in subnet.dhcp_servers},
+        dns_nameservers=_texts(subnet.dns_nameservers),
+        host_routes=[_fields(**route._asdict()) for route in subnet.host_routes],
+        ipv6_address_mode=subnet.ipv6_address_mode,
+    )
+
+
+def _port(port: Port) -> _Data:
+    return _fields(
+        network=port.network,
+        host=port.host,
+        mac_address=port.mac_address,
+        fixed_ips=_texts(port.fixed_ips),
+        port_security_enabled=port.port_security_enabled,
+        security_groups=None if port.security_groups is None else list(port.security_groups),
+        allowed_address_pairs=[_fields(**pair._asdict()) for pair in port.allowed_address_pairs],
+        admin_state_up=port.admin_state_up,
+        dns_name=port.dns_name,
+        extra_dhcp_opts=[option._asdict() for option in port.extra_dhcp_opts],
+    )
+
+
+def _security_group(group: SecurityGroup) -> _Data:
+    return {"stateful": group.stateful, "rules": sorted(map(_rule, group.rules), key=str)}
+
+
+def _rule(rule: Rule) -> _Data:
+    fields = _fields(direction=rule.direction, ethertype=f"IPv{rule.ip_version}")
+    if rule.service:
+        fields |= _fields(**rule.service._asdict())
+        fields["protocol"] = _PROTOCOL_NAMES.get(rule.service.protocol, rule.service.protocol)
+    if isinstance(rule.remote, RemoteSet):
+        fields["remote_address_group" if rule.remote.is_address_group else "remote_group"] = rule.remote.id
+    elif rule.remote:
+        fields["remote_ip_prefix"] = str(rule.remote)
+    return fields

@@ -1,0 +1,187 @@
+"""Reading networks, with their segments and subnets."""
+
+import itertools
+from collections.abc import Collection
+
+from dpagent.common.text import quote
+from dpagent.model import values
+from dpagent.model.format.document import Node
+from dpagent.model.format.problems import Problems
+from dpagent.model.format.record import Claims, Record, reference
+from dpagent.model.resources import (
+    Address,
+    Ipv6Mode,
+    Network,
+    NetworkType,
+    Prefix,
+    Route,
+    Segment,
+    Subnet,
+    encapsulation_bytes,
+)
+
+_NETWORK_KEYS = ("segments", "subnets", "mtu", "dns_domain", "project_id", "admin_state_up")
+_SEGMENT_KEYS = ("network_type", "physical_network", "segmentation_id")
+_SUBNET_KEYS = (
+    "cidr",
+    "gateway_ip",
+    "segment",
+    "dhcp_servers",
+    "dns_nameservers",
+    "host_routes",
+    "ipv6_address_mode",
+)
+_HIGHEST_SEGMENTATION_ID = {
+    NetworkType.VLAN: 4094,
+    NetworkType.VXLAN: 2**24 - 1,
+    NetworkType.GENEVE: 2**24 - 1,
+    NetworkType.GRE: 2**32 - 1,
+}
+_ETHERNET_MTU = 1500
+_LOWEST_IPV6_MTU = 1280
+
+
+def is_host_address(address: Address, cidr: Prefix) -> bool:
+    if address not in cidr:
+        return False
+    if cidr.max_prefixlen - cidr.prefixlen < 2:
+        return True
+    return address != cidr.network_address and (cidr.version == 6 or address != cidr.broadcast_address)
+
+
+def read_network(
+    network_id: str, node: Node, underlay_version: int, claims: Claims, problems: Problems
+) -> Network | None:
+    record = Record(node, f"network {quote(network_id)}", _NETWORK_KEYS, problems)
+    segment_nodes, subnet_nodes = record.entries("segments"), record.entries("subnets")
+    if record.sound and not segment_nodes:
+        record.fail(record.at("segments"), "segments is missing; a network needs at least one")
+    segments = [
+        segment for entry in segment_nodes.items() if (segment := _read_segment(*entry, claims, problems))
+    ]
+    subnets = [
+        subnet
+        for entry in sorted(subnet_nodes.items())
+        if (subnet := _read_subnet(*entry, network_id, segment_nodes, claims, problems))
+    ]
+    _check_subnets_agree(record, subnets, subnet_nodes)
+
+    lowest_mtu = _LOWEST_IPV6_MTU if any(subnet.cidr.version == 6 for subnet in subnets) else 68
+    overhead = max((encapsulation_bytes(s.network_type, underlay_version) for s in segments), default=0)
+    network = Network(
+        network_id,
+        tuple(segments),
+        tuple(subnets),
+        mtu=record.get("mtu", values.number(lowest_mtu, 65535)) or _ETHERNET_MTU - overhead,
+        dns_domain=record.get("dns_domain", values.dns_domain),
+        project_id=record.get("project_id", values.printable),
+        admin_state_up=record.switch("admin_state_up"),
+    )
+    whole = segments and len(segments) == len(segment_nodes) and len(subnets) == len(subnet_nodes)
+    return network if whole else None
+
+
+def _check_subnets_agree(record: Record, subnets: list[Subnet], nodes: dict[str, Node]) -> None:
+    if any(subnet.segment for subnet in subnets):
+        for subnet in subnets:
+            if not subnet.segment:
+                record.fail(
+                    nodes[subnet.id],
+                    f"subnet {quote(subnet.id)} names no segment; on a routed network every subnet needs one",
+                )
+    in_order = sorted(subnets, key=lambda subnet: (subnet.cidr.version, subnet.cidr))
+    for pair in itertools.pairwise(in_order):
+        if pair[1].cidr.network_address in pair[0].cidr:
+            first, second = sorted(pair, key=lambda subnet: nodes[subnet.id].line)
+            record.fail(
+                nodes[second.id],
+                f"subnet {quote(second.id)} ({second.cidr}) overlaps {quote(first.id)} ({first.cidr})",
+            )
+
+
+def _read_segment(segment_id: str, node: Node, claims: Claims, problems: Problems) -> Segment | None:
+    record = Record(node, f"segment {quote(segment_id)}", _SEGMENT_KEYS, problems)
+    claims.claim(("segment", segment_id), record, node, "the id", segment_id)
+    kind = record.need("network_type", values.keyword(NetworkType))
+    if kind is None:
+        return None
+    physnet = number = None
+    if kind in (NetworkType.FLAT, NetworkType.VLAN):
+        physnet = record.need("physical_network", _physnet_name)
+    elif record.has("physical_network"):
+        record.fail(record.at("physical_network"), f"a {kind} segment has no physical_network; remove it")
+    if kind in _HIGHEST_SEGMENTATION_ID:
+        number = record.need("segmentation_id", values.number(1, _HIGHEST_SEGMENTATION_ID[kind]))
+    elif record.has("segmentation_id"):
+        record.fail(record.at("segmentation_id"), f"a {kind} segment has no segmentation_id; remove it")
+    if record.sound and number:
+        place = record.at("segmentation_id")
+        claims.claim((kind, physnet, number), record, place, f"{kind} segmentation_id", number)
+    elif record.sound and physnet:
+        claims.claim((kind, physnet), record, record.at("physical_network"), "flat physical_network", physnet)
+    return Segment(segment_id, kind, physnet, number)
+
+
+def _physnet_name(text: str) -> str:
+    if not values.printable(text) or text != text.strip() or ":" in text or "," in text:
+        raise ValueError("can't be written in bridge_mappings; use a name with no ':', ',' or outer spaces")
+    return text
+
+
+def _read_subnet(
+    subnet_id: str, node: Node, network_id: str, segments: Collection[str], claims: Claims, problems: Problems
+) -> Subnet | None:
+    record = Record(node, f"subnet {quote(subnet_id)}", _SUBNET_KEYS, problems)
+    claims.claim(("subnet", subnet_id), record, node, "the id", subnet_id)
+    cidr = record.need("cidr", values.cidr)
+    segment = record.get("segment", reference("segment of this network", segments))
+    if cidr is None:
+        return None
+
+    def same_family(text: str) -> Address:
+        address = values.address(text)
+        if address.version != cidr.version:
+            raise ValueError(f"is not an IPv{cidr.version} address, as {cidr} needs")
+        return address
+
+    def inside(text: str) -> Address:
+        address = values.unicast_address(text)
+        if not is_host_address(address, cidr):
+            raise ValueError(f"is not a host address in {cidr}")
+        return address
+
+    def gateway(text: str) -> Address:
+        address = same_family(text)
+        return address if address.version == 6 and address.is_link_local else inside(text)
+
+    gateway_ip = record.get("gateway_ip", gateway)
+    servers = []
+    for host, entry in sorted(record.entries("dhcp_servers").items()):
+        if address := record.convert(entry, "the DHCP server's address", inside):
+            if address == gateway_ip:
+                record.fail(entry, f"the DHCP server's address {quote(address)} is the gateway's")
+            claims.claim((network_id, address), record, entry, "the address", address)
+            servers.append((host, address))
+
+    routes = []
+    for route in record.records("host_routes", ("destination", "nexthop")):
+        destination, nexthop = route.need("destination", values.cidr), route.need("nexthop", same_family)
+        if destination and destination.version != cidr.version:
+            route.fail(route.at("destination"), f"destination {quote(destination)} is not IPv{cidr.version}")
+        elif destination and nexthop:
+            routes.append(Route(destination, nexthop))
+
+    mode = record.get("ipv6_address_mode", values.keyword(Ipv6Mode))
+    if mode and cidr.version == 4:
+        record.fail(record.at("ipv6_address_mode"), f"ipv6_address_mode {quote(mode)} needs an IPv6 cidr")
+    subnet = Subnet(
+        subnet_id,
+        cidr,
+        gateway_ip,
+        segment,
+        tuple(servers),
+        tuple(dict.fromkeys(address for address, _ in record.each("dns_nameservers", same_family))),
+        tuple(dict.fromkeys(routes)),
+        mode,
+    )
+    return None if record.has("segment") and not segment else subnet

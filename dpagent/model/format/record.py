@@ -1,0 +1,133 @@
+"""Reading the fields of one mapping by its schema, reporting each fault and going on."""
+
+from collections.abc import Callable, Collection, Iterator
+from typing import TypeVar
+
+from dpagent.common.text import quote, suggestion
+from dpagent.model import values
+from dpagent.model.format.document import Node, Nothing
+from dpagent.model.format.problems import Problems
+
+_T = TypeVar("_T")
+
+
+def _describe(node: Node) -> str:
+    if isinstance(node.value, str):
+        return quote(node.value)
+    if isinstance(node.value, Nothing):
+        return node.value.value
+    return "a list" if isinstance(node.value, list) else "a mapping"
+
+
+class Record:
+    """A mapping with known keys. `sound` stays true until one of its fields is found wrong."""
+
+    def __init__(self, node: Node, label: str, keys: Collection[str], problems: Problems) -> None:
+        self.node = node
+        self.label = label
+        self.problems = problems
+        self.sound = True
+        self._fields: dict[str, Node] = {}
+        self._is_mapping = isinstance(node.value, dict | Nothing)
+        if isinstance(node.value, dict):
+            self._fields = node.value
+        elif not self._is_mapping:
+            self.fail(node, f"expected a mapping of {', '.join(keys)}, not {_describe(node)}")
+        for key, field in self._fields.items():
+            if key not in keys:
+                hint = suggestion(key, keys, f"the keys are {', '.join(keys)}")
+                self.fail(field, f"unknown key {quote(key)}; {hint}")
+
+    def fail(self, place: Node, message: str) -> None:
+        self.sound = False
+        self.problems.error(place, f"{self.label}: {message}")
+
+    def at(self, key: str) -> Node:
+        """Where to report a fault of this field."""
+        return self._fields.get(key, self.node)
+
+    def has(self, key: str) -> bool:
+        return key in self._fields and not isinstance(self._fields[key].value, Nothing)
+
+    def refuse_blank(self, key: str, remedy: str) -> None:
+        """For keys that would delete or open something if a file cut short left them blank."""
+        if key in self._fields and self._fields[key].value is Nothing.BLANK:
+            self.fail(self._fields[key], f"{key} has no value; {remedy}")
+
+    def convert(self, node: Node, name: str, convert: Callable[[str], _T]) -> _T | None:
+        if not isinstance(node.value, str):
+            self.fail(node, f"{name} takes a single value, not {_describe(node)}")
+            return None
+        try:
+            return convert(node.value)
+        except ValueError as error:
+            self.fail(node, f"{name} {quote(node.value)} {error}")
+            return None
+
+    def get(self, key: str, convert: Callable[[str], _T]) -> _T | None:
+        return self.convert(self._fields[key], key, convert) if self.has(key) else None
+
+    def need(self, key: str, convert: Callable[[str], _T]) -> _T | None:
+        if self._is_mapping and not self.has(key):
+            self.fail(self.at(key), f"{key} is missing")
+        return self.get(key, convert)
+
+    def switch(self, key: str) -> bool:
+        """A boolean that is true unless it is given as false."""
+        return self.get(key, values.boolean) is not False
+
+    def items(self, key: str) -> list[Node]:
+        """A list's items. A lone value is a list of one."""
+        if not self.has(key):
+            return []
+        node = self._fields[key]
+        return node.value if isinstance(node.value, list) else [node]
+
+    def each(self, key: str, convert: Callable[[str], _T]) -> Iterator[tuple[_T, Node]]:
+        for node in self.items(key):
+            if (value := self.convert(node, key, convert)) is not None:
+                yield value, node
+
+    def records(self, key: str, keys: Collection[str]) -> Iterator["Record"]:
+        for node in self.items(key):
+            yield Record(node, f"{self.label}: {key}", keys, self.problems)
+
+    def entries(self, key: str) -> dict[str, Node]:
+        """A mapping whose keys are ids."""
+        if not self.has(key):
+            return {}
+        section = self._fields[key]
+        if not isinstance(section.value, dict):
+            self.fail(section, f"{key} takes a mapping with ids as keys, not {_describe(section)}")
+            return {}
+        for name, node in section.value.items():
+            try:
+                values.identifier(name)
+            except ValueError as error:
+                self.fail(node, f"{key}: {quote(name)} {error}")
+        return section.value
+
+
+def reference(kind: str, known: Collection[str]) -> Callable[[str], str]:
+    def convert(text: str) -> str:
+        if text not in known:
+            raise ValueError(f"is not a known {kind}; {suggestion(text, known, 'define it first')}")
+        return text
+
+    return convert
+
+
+class Claims:
+    """Things that only one resource may have, such as an id, a VLAN or an address."""
+
+    def __init__(self) -> None:
+        self._holders: dict[object, tuple[str, Node]] = {}
+
+    def claim(self, thing: object, record: Record, place: Node, name: str, value: object) -> None:
+        if thing in self._holders:
+            holder, first = self._holders[thing]
+            record.fail(
+                place, f"{name} {quote(value)} is already used by {holder} ({first.file}:{first.line})"
+            )
+        else:
+            self._holders[thing] = record.label, place

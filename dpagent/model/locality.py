@@ -1,0 +1,56 @@
+"""What this host can reach."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from dpagent.model.resources import Address, NetworkType, Segment
+
+
+class TunnelPath(NamedTuple):
+    """The ofports on the tunnel bridge that a segment's frames pass."""
+
+    patch: int
+    tunnel: int
+
+
+class Uplink(NamedTuple):
+    """How a physnet or a tunnel type is reached. `ofport` is None until the switch has made the ports."""
+
+    ofport: int | None = None
+    tunnel: TunnelPath | None = None
+    problem: str | None = None
+
+
+class Plug(NamedTuple):
+    """The interface on the integration bridge that carries a port's id."""
+
+    name: str
+    ofport: int | None
+    problem: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Locality:
+    host: str
+    local_ip: Address | None = None
+    serves_dhcp: bool = True
+    physnets: Mapping[str, Uplink] = field(default_factory=dict)
+    tunnels: Mapping[NetworkType, Uplink] = field(default_factory=dict)
+
+    def uplink(self, segment: Segment) -> Uplink:
+        """A segment is served here if its uplink has no problem."""
+        if segment.is_overlay:
+            absent = f"tunnel type {segment.network_type} is not enabled on this host"
+            return self.tunnels.get(segment.network_type) or Uplink(problem=absent)
+        if segment.physical_network:
+            absent = f"physnet {segment.physical_network} is not mapped on this host"
+            return self.physnets.get(segment.physical_network) or Uplink(problem=absent)
+        return Uplink()
+
+    def first_served(self, segments: tuple[Segment, ...]) -> Segment | None:
+        return next((segment for segment in segments if not self.uplink(segment).problem), None)
+
+    def is_peer(self, tunnel_ip: Address) -> bool:
+        local = self.local_ip
+        return local is not None and tunnel_ip.version == local.version and tunnel_ip != local

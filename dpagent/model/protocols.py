@@ -1,0 +1,37 @@
+"""IP protocol numbers, and the names that Neutron's rules give them."""
+
+ICMP = 1
+TCP = 6
+UDP = 17
+ICMPV6 = 58
+SCTP = 132
+
+WITH_PORTS = frozenset({TCP, UDP, SCTP})
+ICMP_OF_VERSION = {4: ICMP, 6: ICMPV6}
+IPV6_ONLY = frozenset({43, 44, ICMPV6, 59, 60})
+
+BY_NAME = {
+    "ah": 51,
+    "dccp": 33,
+    "egp": 8,
+    "esp": 50,
+    "gre": 47,
+    "icmp": ICMP,
+    "icmpv6": ICMPV6,
+    "igmp": 2,
+    "ipip": 4,
+    "ipv6-encap": 41,
+    "ipv6-frag": 44,
+    "ipv6-icmp": ICMPV6,
+    "ipv6-nonxt": 59,
+    "ipv6-opts": 60,
+    "ipv6-route": 43,
+    "ospf": 89,
+    "pgm": 113,
+    "rsvp": 46,
+    "sctp": SCTP,
+    "tcp": TCP,
+    "udp": UDP,
+    "udplite": 136,
+    "vrrp": 112,
+}

@@ -1,0 +1,187 @@
+"""The model's resources: frozen values, named as Neutron names them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
+from typing import NamedTuple
+
+Address = IPv4Address | IPv6Address
+Prefix = IPv4Network | IPv6Network
+Addresses = Address | Prefix
+
+DHCP_OWNER = "network:dhcp"
+
+
+class NetworkType(StrEnum):
+    LOCAL = "local"
+    FLAT = "flat"
+    VLAN = "vlan"
+    VXLAN = "vxlan"
+    GENEVE = "geneve"
+    GRE = "gre"
+
+
+# What each tunnel adds to a guest's IP packet, besides the outer IP header.
+_TUNNEL_HEADER_BYTES = {NetworkType.VXLAN: 30, NetworkType.GENEVE: 30, NetworkType.GRE: 22}
+TUNNEL_TYPES = frozenset(_TUNNEL_HEADER_BYTES)
+
+
+def encapsulation_bytes(network_type: NetworkType, underlay_version: int) -> int:
+    if network_type not in TUNNEL_TYPES:
+        return 0
+    return _TUNNEL_HEADER_BYTES[network_type] + (20 if underlay_version == 4 else 40)
+
+
+class Ipv6Mode(StrEnum):
+    SLAAC = "slaac"
+    STATELESS = "dhcpv6-stateless"
+    STATEFUL = "dhcpv6-stateful"
+
+
+class Direction(StrEnum):
+    """As the guest sees it: ingress is towards the guest."""
+
+    INGRESS = "ingress"
+    EGRESS = "egress"
+
+
+@dataclass(frozen=True, slots=True)
+class Host:
+    id: str
+    tunnel_ip: Address | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    id: str
+    network_type: NetworkType
+    physical_network: str | None = None
+    segmentation_id: int | None = None
+
+    @property
+    def is_overlay(self) -> bool:
+        return self.network_type in TUNNEL_TYPES
+
+
+class Route(NamedTuple):
+    destination: Prefix
+    nexthop: Address
+
+
+@dataclass(frozen=True, slots=True)
+class Subnet:
+    id: str
+    cidr: Prefix
+    gateway_ip: Address | None = None
+    segment: str | None = None
+    dhcp_servers: tuple[tuple[str, Address], ...] = ()
+    dns_nameservers: tuple[Address, ...] = ()
+    host_routes: tuple[Route, ...] = ()
+    ipv6_address_mode: Ipv6Mode | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Network:
+    id: str
+    segments: tuple[Segment, ...]
+    subnets: tuple[Subnet, ...] = ()
+    mtu: int = 1500
+    dns_domain: str | None = None
+    project_id: str | None = None
+    admin_state_up: bool = True
+
+    @property
+    def is_routed(self) -> bool:
+        return any(subnet.segment for subnet in self.subnets)
+
+    def subnet_of(self, address: Address) -> Subnet | None:
+        return next((subnet for subnet in self.subnets if address in subnet.cidr), None)
+
+    def subnets_on(self, segment_id: str) -> tuple[Subnet, ...]:
+        return tuple(subnet for subnet in self.subnets if subnet.segment in (None, segment_id))
+
+    def segments_for(self, port: "Port") -> tuple[Segment, ...]:
+        """The segments that a port could be on. Its own host takes the first one it serves."""
+        return tuple(segment for segment in self.segments if port.segment in (None, segment.id))
+
+
+class AddressPair(NamedTuple):
+    ip_address: Prefix
+    mac_address: str
+
+
+class DhcpOption(NamedTuple):
+    opt_name: str
+    opt_value: str
+    ip_version: int = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Port:
+    id: str
+    network: str
+    host: str
+    mac_address: str
+    fixed_ips: tuple[Address, ...] = ()
+    port_security_enabled: bool = True
+    # None filters nothing; an empty tuple lets nothing through.
+    security_groups: tuple[str, ...] | None = None
+    allowed_address_pairs: tuple[AddressPair, ...] = ()
+    admin_state_up: bool = True
+    dns_name: str | None = None
+    extra_dhcp_opts: tuple[DhcpOption, ...] = ()
+    # Set on a routed network only.
+    segment: str | None = None
+    device_owner: str = ""
+
+    @property
+    def macs(self) -> set[str]:
+        return {self.mac_address, *(pair.mac_address for pair in self.allowed_address_pairs)}
+
+
+class Service(NamedTuple):
+    """An IP protocol and a port range. For ICMP the two numbers are the type and the code."""
+
+    protocol: int
+    port_range_min: int | None = None
+    port_range_max: int | None = None
+
+
+class RemoteSet(NamedTuple):
+    """The members of a security group or an address group."""
+
+    is_address_group: bool
+    id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    direction: Direction
+    ip_version: int
+    service: Service | None = None
+    remote: Prefix | RemoteSet | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class SecurityGroup:
+    id: str
+    rules: frozenset[Rule] = frozenset()
+    stateful: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class AddressGroup:
+    id: str
+    addresses: frozenset[Prefix] = frozenset()
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    """Complete and consistent: what is absent does not exist, and every reference resolves."""
+
+    hosts: Mapping[str, Host] = field(default_factory=dict)
+    networks: Mapping[str, Network] = field(default_factory=dict)
+    ports: Mapping[str, Port] = field(default_factory=dict)
+    security_groups: Mapping[str, SecurityGroup] = field(default_factory=dict)
+    address_groups: Mapping[str, AddressGroup] = field(default_factory=dict)

@@ -1,0 +1,109 @@
+"""The current model, indexed, and what changed in it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from dpagent.model.resources import (
+    Addresses,
+    AddressGroup,
+    Host,
+    Model,
+    Network,
+    Port,
+    RemoteSet,
+    SecurityGroup,
+)
+
+_Resource = TypeVar("_Resource")
+
+
+class Change(NamedTuple, Generic[_Resource]):
+    id: str
+    old: _Resource | None
+    new: _Resource | None
+
+    @property
+    def sides(self) -> list[_Resource]:
+        return [side for side in (self.old, self.new) if side is not None]
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    hosts: list[Change[Host]]
+    networks: list[Change[Network]]
+    ports: list[Change[Port]]
+    security_groups: list[Change[SecurityGroup]]
+    address_groups: list[Change[AddressGroup]]
+
+
+def difference(old: Model, new: Model) -> Delta:
+    return Delta(
+        _changes(old.hosts, new.hosts),
+        _changes(old.networks, new.networks),
+        _changes(old.ports, new.ports),
+        _changes(old.security_groups, new.security_groups),
+        _changes(old.address_groups, new.address_groups),
+    )
+
+
+def _changes(old: Mapping[str, _Resource], new: Mapping[str, _Resource]) -> list[Change[_Resource]]:
+    changes = [Change(name, old.get(name), item) for name, item in new.items() if old.get(name) != item]
+    return changes + [Change(name, item, None) for name, item in old.items() if name not in new]
+
+
+class Store:
+    def __init__(self) -> None:
+        self.hosts: dict[str, Host] = {}
+        self.networks: dict[str, Network] = {}
+        self.ports: dict[str, Port] = {}
+        self.security_groups: dict[str, SecurityGroup] = {}
+        self.address_groups: dict[str, AddressGroup] = {}
+        self._ports_by_network: defaultdict[str, dict[str, Port]] = defaultdict(dict)
+        self._ports_by_group: defaultdict[str, dict[str, Port]] = defaultdict(dict)
+
+    def apply(self, delta: Delta) -> None:
+        _apply(self.hosts, delta.hosts)
+        _apply(self.networks, delta.networks)
+        _apply(self.ports, delta.ports)
+        _apply(self.security_groups, delta.security_groups)
+        _apply(self.address_groups, delta.address_groups)
+        for port_id, old, new in delta.ports:
+            for index, key in self._index_entries(old):
+                del index[key][port_id]
+                if not index[key]:
+                    del index[key]
+            if new:
+                for index, key in self._index_entries(new):
+                    index[key][port_id] = new
+
+    def _index_entries(self, port: Port | None) -> Iterator[tuple[dict[str, dict[str, Port]], str]]:
+        if port:
+            yield self._ports_by_network, port.network
+            for group in port.security_groups or ():
+                yield self._ports_by_group, group
+
+    def ports_on(self, network_id: str) -> Mapping[str, Port]:
+        return self._ports_by_network.get(network_id, {})
+
+    def ports_in(self, group_id: str) -> Mapping[str, Port]:
+        return self._ports_by_group.get(group_id, {})
+
+    def members(self, remote: RemoteSet) -> tuple[Addresses, ...]:
+        if remote.is_address_group:
+            return tuple(self.address_groups[remote.id].addresses)
+        members: list[Addresses] = []
+        for port in self.ports_in(remote.id).values():
+            members += port.fixed_ips
+            # A pair of length 0 lets its port send anything. It must not open the group to everyone.
+            members += (pair.ip_address for pair in port.allowed_address_pairs if pair.ip_address.prefixlen)
+        return tuple(members)
+
+
+def _apply(resources: dict[str, _Resource], changes: Iterable[Change[_Resource]]) -> None:
+    for name, _, new in changes:
+        if new is None:
+            del resources[name]
+        else:
+            resources[name] = new

@@ -1,0 +1,139 @@
+"""Turning one piece of text into one value. A ValueError's message follows the quoted text."""
+
+import ipaddress
+import re
+from collections.abc import Callable
+from enum import StrEnum
+from typing import TypeVar
+
+from dpagent.common.text import suggestion
+from dpagent.model.resources import Address, Prefix
+
+_Keyword = TypeVar("_Keyword", bound=StrEnum)
+
+_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
+_NUMBER = re.compile(r"\+?[0-9]{1,20}|0[xX][0-9a-fA-F]{1,16}")
+_MAC_OCTETS = re.compile(r"[0-9a-f]{1,2}([:-])(?:[0-9a-f]{1,2}\1){4}[0-9a-f]{1,2}")
+_MAC_DIGITS = re.compile(r"[0-9a-f]{4}([.-]?)[0-9a-f]{4}\1[0-9a-f]{4}|[0-9a-f]{6}-[0-9a-f]{6}")
+_DNS_LABEL = re.compile(r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?")
+_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "off", "0"), False
+)
+# Leaves room for a 63-character host name in front, within DNS's 253.
+_LONGEST_DOMAIN = 189
+
+
+def identifier(text: str) -> str:
+    if not _ID.fullmatch(text):
+        raise ValueError(
+            "is not a valid id; use 1 to 64 letters, digits, '-', '_' or '.', starting with a letter or digit"
+        )
+    return text
+
+
+def printable(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError("holds a line break or another control character; remove it")
+    return text
+
+
+def boolean(text: str) -> bool:
+    try:
+        return _BOOLEANS[text.strip().lower()]
+    except KeyError:
+        raise ValueError("is neither true nor false") from None
+
+
+def number(lowest: int, highest: int) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        text = text.strip()
+        if _NUMBER.fullmatch(text):
+            value = int(text, 16 if "x" in text.lower() else 10)
+            if lowest <= value <= highest:
+                return value
+        raise ValueError(f"is not a whole number from {lowest} to {highest}")
+
+    return convert
+
+
+def keyword(kind: type[_Keyword]) -> Callable[[str], _Keyword]:
+    def convert(text: str) -> _Keyword:
+        try:
+            return kind(text.strip().lower())
+        except ValueError:
+            names = [member.value for member in kind]
+            hint = suggestion(text, names, "")
+            raise ValueError(f"is not one of {', '.join(names)}" + (hint and f"; {hint}")) from None
+
+    return convert
+
+
+def mac(text: str) -> str:
+    text = text.strip().lower()
+    if match := _MAC_OCTETS.fullmatch(text):
+        octets = bytes(int(octet, 16) for octet in text.split(match[1]))
+    elif _MAC_DIGITS.fullmatch(text):
+        octets = bytes.fromhex(re.sub(r"[.-]", "", text))
+    else:
+        raise ValueError("is not a MAC address; write it like fa:16:3e:00:00:01")
+    if octets[0] & 1 or not any(octets):
+        raise ValueError("is not a unicast MAC address; the first octet must be even, and not all may be 0")
+    return octets.hex(":")
+
+
+def address(text: str) -> Address:
+    try:
+        # ipaddress takes any text after a '%' as an IPv6 zone.
+        if "%" not in text:
+            return ipaddress.ip_address(text.strip())
+    except ValueError:
+        pass
+    raise ValueError("is not an IP address; write it like 192.0.2.1 or 2001:db8::1")
+
+
+def unicast_address(text: str) -> Address:
+    value = address(text)
+    if value.is_multicast or value.is_unspecified:
+        raise ValueError("is not a unicast address")
+    return value
+
+
+def prefix(text: str) -> Prefix:
+    """An address or a CIDR. Host bits are dropped."""
+    try:
+        if "%" not in text:
+            return ipaddress.ip_network(text.strip(), strict=False)
+    except ValueError:
+        pass
+    raise ValueError("is not an address or a CIDR; write it like 192.0.2.0/24 or 2001:db8::/64")
+
+
+def cidr(text: str) -> Prefix:
+    """A CIDR written in full, where host bits point to a typing error."""
+    value = prefix(text)
+    first, slash, _ = text.partition("/")
+    if not slash:
+        raise ValueError("has no prefix length; write it like 192.0.2.0/24")
+    if address(first) != value.network_address:
+        raise ValueError(f"has host bits set; did you mean {value}?")
+    return value
+
+
+def dns_name(text: str) -> str:
+    name = text.strip().lower().removesuffix(".")
+    labels = name.split(".")
+    if len(name) > _LONGEST_DOMAIN or not all(map(_DNS_LABEL.fullmatch, labels)):
+        raise ValueError(
+            f"is not a DNS name; use up to {_LONGEST_DOMAIN} characters, "
+            "in labels of 1 to 63 letters, digits and inner hyphens"
+        )
+    if len(labels) > 1 and labels[-1].isdigit():
+        raise ValueError("is not a DNS name; its last label is a number")
+    return name
+
+
+def dns_domain(text: str) -> str:
+    name = dns_name(text)
+    if name.isdigit():
+        raise ValueError("is not a DNS domain; it is a number")
+    return name
