@@ -1,0 +1,153 @@
+"""Encoded actions. os-ken encodes each distinct one once, and flows join the bytes.
+
+Each is written as OVS writes it back in a dump, or a restart would take the flow for a changed one.
+"""
+
+import functools
+import struct
+from collections.abc import Iterable
+from typing import Any
+
+from os_ken.ofproto import ether, nicira_ext
+from os_ken.ofproto import ofproto_v1_4 as ofp
+from os_ken.ofproto import ofproto_v1_4_parser as parser
+
+from dpagent.model.resources import Address
+from dpagent.ovs.flow import Table
+from dpagent.ovs.match import Bits, Register, field_bits, tagged
+
+_cached = functools.lru_cache(maxsize=8192)
+
+_NX_IN_PORT = 0xFFF8
+_NX_NO_TABLE = 0xFF
+_CT_COMMIT = 1
+_LEARN_DELETE_LEARNED = 2
+_LEARN_WITH_LIMIT = 45
+_LEARN_HEAD_BYTES = 32
+
+
+def _encode(action: Any) -> bytes:
+    buffer = bytearray()
+    action.serialize(buffer, 0)
+    # os-ken counts some actions' padding without writing it.
+    return bytes(buffer) + bytes(-len(buffer) % 8)
+
+
+def _span(register: Register) -> int:
+    return int(nicira_ext.ofs_nbits(register.offset, register.offset + register.width - 1))
+
+
+def whole(field: str) -> Register:
+    """A header field as a register. Nicira's actions use the `_nxm` names."""
+    return Register(field, 0, field_bits(field))
+
+
+@_cached
+def goto(table: Table) -> bytes:
+    """Look the packet up in `table`. Any actions after this one run when that lookup is done."""
+    return _encode(parser.NXActionResubmitTable(_NX_IN_PORT, table.number))
+
+
+@_cached
+def load(bits: Bits) -> bytes:
+    return _encode(parser.NXActionRegLoad(_span(bits.register), bits.register.field, bits.value))
+
+
+@_cached
+def set_field(name: str, value: int | Address) -> bytes:
+    return _encode(parser.OFPActionSetField(**{name: value if isinstance(value, int) else str(value)}))
+
+
+@_cached
+def move(source: Register, target: Register) -> bytes:
+    return _encode(
+        parser.NXActionRegMove(source.field, target.field, source.width, source.offset, target.offset)
+    )
+
+
+@_cached
+def push(register: Register) -> bytes:
+    return _encode(parser.NXActionStackPush(register.field, register.offset, register.width))
+
+
+@_cached
+def pop(register: Register) -> bytes:
+    return _encode(parser.NXActionStackPop(register.field, register.offset, register.width))
+
+
+@_cached
+def output(ofport: int) -> bytes:
+    return _encode(parser.OFPActionOutput(ofport, max_len=0))
+
+
+@_cached
+def output_to(register: Register) -> bytes:
+    return _encode(parser.NXActionOutputReg(_span(register), register.field, max_len=0xFFFF))
+
+
+def push_vlan(vlan: int) -> bytes:
+    return _PUSH_VLAN + set_field("vlan_vid", tagged(vlan))
+
+
+@_cached
+def track(zone: Register, then: Table) -> bytes:
+    return _encode(parser.NXActionCT(0, zone.field, _span(zone), then.number, 0, []))
+
+
+@_cached
+def commit(zone: Register) -> bytes:
+    return _encode(parser.NXActionCT(_CT_COMMIT, zone.field, _span(zone), _NX_NO_TABLE, 0, []))
+
+
+@_cached
+def conjunction(conjunction_id: int, clause: int, clauses: int) -> bytes:
+    """`clause` counts from 0."""
+    return _encode(parser.NXActionConjunction(clause, clauses, conjunction_id))
+
+
+def learn(
+    table: Table,
+    matches: Iterable[tuple[Register, Register]],
+    loads: Iterable[tuple[Register | int, Register]],
+    *,
+    cookie: int,
+    seconds: int,
+    limit: int,
+) -> bytes:
+    """Add a flow from (source, target) pairs. It goes with the last flow that learns this cookie."""
+
+    def spec(kind: Any, source: Register | int, target: Register) -> Any:
+        return kind(source if isinstance(source, int) else source[:2], target[:2], target.width)
+
+    specs = [spec(parser.NXFlowSpecMatch, *pair) for pair in matches]
+    specs += [spec(parser.NXFlowSpecLoad, *pair) for pair in loads]
+    plain = _encode(
+        parser.NXActionLearn(
+            table.number, specs, hard_timeout=seconds, cookie=cookie, flags=_LEARN_DELETE_LEARNED
+        )
+    )
+    # os-ken lacks the variant with a limit, which is the same action with eight more bytes of header.
+    limited = bytearray(plain[:_LEARN_HEAD_BYTES] + struct.pack("!I4x", limit) + plain[_LEARN_HEAD_BYTES:])
+    struct.pack_into("!H", limited, 2, len(limited))
+    struct.pack_into("!H", limited, 8, _LEARN_WITH_LIMIT)
+    return bytes(limited)
+
+
+_PUSH_VLAN = _encode(parser.OFPActionPushVlan(ether.ETH_TYPE_8021Q))
+POP_VLAN = _encode(parser.OFPActionPopVlan())
+NORMAL = output(ofp.OFPP_NORMAL)
+BACK_TO_SENDER = output(ofp.OFPP_IN_PORT)
+
+_CONJUNCTION_BYTES = len(conjunction(1, 0, 2))
+_CONJUNCTION_HEAD = conjunction(1, 0, 2)[:10]
+
+
+def combine(alternatives: Iterable[bytes]) -> bytes:
+    """The actions of one flow that several wanted: all their conjunctions, or the one list they agree on."""
+    distinct = set(alternatives)
+    if len(distinct) == 1:
+        return distinct.pop()
+    if not all(actions.startswith(_CONJUNCTION_HEAD) for actions in distinct):
+        raise ValueError("two flows have one match and different actions")
+    size = _CONJUNCTION_BYTES
+    return b"".join(sorted({each[at : at + size] for each in distinct for at in range(0, len(each), size)}))

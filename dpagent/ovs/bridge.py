@@ -1,0 +1,141 @@
+"""Making one bridge hold the wanted flows. Start, restart, change and repair are all `sync`."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from dpagent.common.errors import explain
+from dpagent.model.share import Key
+from dpagent.ovs import messages
+from dpagent.ovs.channel import Channel
+from dpagent.ovs.flow import Owner, Role, cookie, is_learnt, is_ours
+from dpagent.ovs.flow_table import FlowTable
+
+LOG = logging.getLogger(__name__)
+
+# Someone who keeps editing the flows gets at most this much of our attention.
+_SECONDS_BETWEEN_AUDITS = 0.25
+# Equal to no list of actions, so that a flow that was tampered with is written again.
+_TAMPERED = b"?"
+
+
+class Rejected(Exception):
+    """The switch refused a bundle, and so applied none of it."""
+
+    def __init__(self, culprits: dict[Key | None, str]) -> None:
+        super().__init__("; ".join(sorted(set(culprits.values()))))
+        self.culprits = culprits
+
+
+class Bridge:
+    def __init__(self, name: str, role: Role, rundir: Path, wake: Callable[[float], None]) -> None:
+        """`wake` asks for `sync` to be called after so many seconds."""
+        self.name = name
+        self.role = role
+        self.flows = FlowTable()
+        self.flow_mods_sent = 0
+        self.problem: str | None = None
+        # The actions of flows that others added, by identity.
+        self.foreign: dict[bytes, bytes | None] = {}
+        self.channel: Channel | None = None
+        self._socket = rundir / f"{name}.mgmt"
+        self._wake = wake
+        self._installed: dict[bytes, bytes] = {}
+        self._needs_audit = True
+        self._next_audit = 0.0
+
+    @property
+    def is_connected(self) -> bool:
+        return self.channel is not None and not self.channel.closed_because
+
+    @property
+    def is_in_step(self) -> bool:
+        return self.is_connected and not self._needs_audit and not self.flows.dirty
+
+    def close(self) -> None:
+        if self.channel:
+            self.channel.close()
+
+    async def connect(self) -> Channel:
+        if not self.channel or self.channel.closed_because:
+            try:
+                self.channel = await Channel.open(self._socket, self._changed_outside)
+            except OSError as error:
+                raise ConnectionError(
+                    f"can't connect to {self._socket}: {error.strerror or explain(error)}"
+                ) from None
+            self._needs_audit, self._next_audit = True, 0.0
+            setup = messages.MATCH_FIRST_FRAGMENTS if self.role is Role.INTEGRATION else b""
+            if refused := messages.errors(await self.channel.exchange(setup + messages.MONITOR_FLOWS)):
+                self.channel.close()
+                raise ConnectionError(f"no flow monitor ({refused[0]}); Open vSwitch 3.0 or newer is needed")
+        return self.channel
+
+    def _changed_outside(self) -> None:
+        if not self._needs_audit or not self.is_connected:
+            self._wake(0)
+        self._needs_audit = True
+
+    async def sync(self, preamble: bytes = b"") -> None:
+        """Commit what differs, after sending `preamble`. Raises ConnectionError or Rejected."""
+        channel = await self.connect()
+        if self._needs_audit:
+            if (pause := self._next_audit - time.monotonic()) > 0:
+                self._wake(pause)
+            else:
+                await self._audit(channel)
+        self.flows.merge()
+        wanted = self.flows.wanted
+        changes = [name for name in self.flows.dirty if wanted.get(name) != self._installed.get(name)]
+        if self.role is Role.PHYSICAL:
+            changes = [name for name in changes if name not in self.foreign]
+        if changes:
+            # Deletions go first, to make room in a table that has a limit.
+            await self._commit(channel, preamble, sorted(changes, key=wanted.__contains__))
+        elif preamble:
+            await channel.exchange(preamble)
+        self.flows.dirty = set()
+
+    async def _audit(self, channel: Channel) -> None:
+        """Replace what we believe is installed with what is."""
+        self._needs_audit = False
+        replies = await channel.exchange(messages.DUMP_FLOWS)
+        self._next_audit = time.monotonic() + _SECONDS_BETWEEN_AUDITS
+        self._installed, self.foreign = {}, {}
+        for reply in replies:
+            for name, flow_cookie, actions in messages.dumped_flows(reply):
+                if not is_ours(flow_cookie):
+                    self.foreign[name] = actions
+                elif actions is not None and flow_cookie == cookie(Owner.CORE, name + actions):
+                    self._installed[name] = actions
+                elif not is_learnt(flow_cookie):
+                    self._installed[name] = _TAMPERED
+        self.flows.dirty.update(self._installed, self.flows.wanted)
+
+    async def _commit(self, channel: Channel, preamble: bytes, changes: list[bytes]) -> None:
+        wanted = self.flows.wanted
+        bundle = [preamble, messages.OPEN_BUNDLE]
+        for xid, name in enumerate(changes, 1):
+            try:
+                bundle.append(messages.bundled_flow_mod(xid, name, wanted.get(name)))
+            except messages.TooLarge:
+                raise self._rejected(changes, [(xid, "too many rules with different remotes")]) from None
+        self.flow_mods_sent += len(changes)
+        # OVS drops a message that it can't decode and would commit the rest, so look before committing.
+        if refused := messages.errors(await channel.exchange(b"".join(bundle))):
+            await channel.exchange(messages.DISCARD_BUNDLE)
+        else:
+            refused = messages.errors(await channel.exchange(messages.COMMIT_BUNDLE))
+        if refused:
+            raise self._rejected(changes, refused.items())
+        for name in changes:
+            self.foreign.pop(name, None)
+            if name in wanted:
+                self._installed[name] = wanted[name]
+            else:
+                del self._installed[name]
+        LOG.debug("bridge %s: committed %d flow changes", self.name, len(changes))
+
+    def _rejected(self, changes: list[bytes], errors: Iterable[tuple[int, str]]) -> Rejected:
+        return Rejected({self.flows.blame(changes[xid - 1]) if xid else None: error for xid, error in errors})

@@ -1,0 +1,90 @@
+"""An OpenFlow connection to a bridge's management socket."""
+
+import asyncio
+import socket
+import struct
+from collections.abc import Callable
+from pathlib import Path
+from typing import Self
+
+from os_ken.ofproto import ofproto_v1_4 as ofp
+
+from dpagent.common.files import socket_address
+from dpagent.ovs import messages
+from dpagent.ovs.messages import HEADER, Message
+
+_PEER_CREDENTIALS = struct.Struct("3i")
+
+
+class Channel:
+    """`on_outside_change` is called when the flow monitor reports one, and when the connection ends."""
+
+    def __init__(
+        self,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        on_outside_change: Callable[[], None],
+    ) -> None:
+        self._writer = writer
+        self._on_outside_change = on_outside_change
+        self._one_at_a_time = asyncio.Lock()
+        self._replies: list[Message] = []
+        self._answered = asyncio.Event()
+        self.closed_because: str | None = None
+        self._reading = asyncio.create_task(self._read(reader))
+
+    @classmethod
+    async def open(cls, path: Path, on_outside_change: Callable[[], None]) -> Self:
+        with socket_address(path) as address:
+            reader, writer = await asyncio.open_unix_connection(address)
+        writer.write(messages.HELLO)
+        return cls(reader, writer, on_outside_change)
+
+    @property
+    def switch_pid(self) -> int:
+        connection = self._writer.get_extra_info("socket")
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size)
+        return int(_PEER_CREDENTIALS.unpack(credentials)[0])
+
+    async def exchange(self, requests: bytes) -> list[Message]:
+        """Send the requests, wait until the switch has dealt with them all, and return its replies."""
+        async with self._one_at_a_time:
+            if not self.closed_because:
+                self._answered.clear()
+                self._writer.write(requests + messages.BARRIER)
+                await self._answered.wait()
+            if self.closed_because:
+                raise ConnectionError(self.closed_because)
+            replies, self._replies = self._replies, []
+            return replies
+
+    def close(self, reason: str = "the connection was closed") -> None:
+        self.closed_because = self.closed_because or reason
+        self._answered.set()
+        self._writer.transport.abort()
+        self._reading.cancel()
+
+    async def _read(self, reader: asyncio.StreamReader) -> None:
+        try:
+            while True:
+                header = await reader.readexactly(HEADER.size)
+                version, kind, length, xid = HEADER.unpack(header)
+                if kind != ofp.OFPT_HELLO and version != ofp.OFP_VERSION:
+                    raise ValueError("the bridge does not allow OpenFlow 1.4")
+                self._receive(Message(kind, xid, header + await reader.readexactly(length - HEADER.size)))
+        except (OSError, EOFError):
+            self.close("ovs-vswitchd closed the connection")
+        except (ValueError, struct.error) as error:
+            self.close(str(error))
+        self._on_outside_change()
+
+    def _receive(self, message: Message) -> None:
+        if message.kind == ofp.OFPT_ECHO_REQUEST:
+            self._writer.write(messages.echo_reply(message))
+        elif message.kind == ofp.OFPT_BARRIER_REPLY:
+            self._answered.set()
+        elif messages.is_multipart(message, ofp.OFPMP_FLOW_MONITOR):
+            if messages.reports_outside_change(message):
+                self._on_outside_change()
+        elif message.kind in (ofp.OFPT_ERROR, ofp.OFPT_MULTIPART_REPLY):
+            self._replies.append(message)

@@ -1,0 +1,57 @@
+"""Flows as immutable values, and the cookies that say whose they are."""
+
+import hashlib
+import struct
+from enum import Enum, IntEnum
+from typing import NamedTuple
+
+_IDENTITY_HEAD = struct.Struct("!BH")
+_MARKER = 0xDA
+
+
+class Role(Enum):
+    INTEGRATION = "integration"
+    TUNNEL = "tunnel"
+    PHYSICAL = "physical"
+
+
+class Table(NamedTuple):
+    bridge: Role
+    number: int
+    name: str
+
+
+class Flow(NamedTuple):
+    """`match` comes from `match()`. Each action comes from `actions`; none at all drops the packet."""
+
+    table: Table
+    priority: int
+    match: bytes
+    actions: list[bytes]
+
+
+def identity(table: int, priority: int, match: bytes) -> bytes:
+    """What the switch tells flows apart by: adding an equal one replaces the first, whoever owns it."""
+    return _IDENTITY_HEAD.pack(table, priority) + match
+
+
+def split_identity(flow_identity: bytes) -> tuple[int, int, bytes]:
+    table, priority = _IDENTITY_HEAD.unpack_from(flow_identity)
+    return table, priority, flow_identity[_IDENTITY_HEAD.size :]
+
+
+class Owner(IntEnum):
+    CORE = 1
+    LEARNT = 0xFF
+
+
+def cookie(owner: Owner, content: bytes) -> int:
+    return _MARKER << 56 | owner << 48 | int.from_bytes(hashlib.blake2s(content, digest_size=6).digest())
+
+
+def is_ours(flow_cookie: int) -> bool:
+    return flow_cookie >> 56 == _MARKER
+
+
+def is_learnt(flow_cookie: int) -> bool:
+    return flow_cookie >> 48 == _MARKER << 8 | Owner.LEARNT

@@ -1,0 +1,82 @@
+"""The loop's own copy of the switch's bridges and interfaces, and the marks that we keep on them."""
+
+from collections import defaultdict
+
+from dpagent.model.locality import Plug
+from dpagent.ovs.rows import BridgeRow, InterfaceRow, Update
+
+PORT_ID = "iface-id"
+# On a bridge or an interface that the agent made. The value is the version of all these marks.
+MADE_BY_US = "dpagent-made"
+MARKS_VERSION = "1"
+INSTALLED = "dpagent-installed"
+# "<zone>:<port id>": whose connections the interface's conntrack zone holds.
+ZONE_OWNER = "dpagent-zone"
+# On the integration bridge, followed by a segment's id.
+LOCAL_VLAN = "dpagent-vlan-"
+
+
+class Inventory:
+    def __init__(self, integration_bridge: str) -> None:
+        self.bridges: dict[str, BridgeRow] = {}
+        self.interfaces: dict[str, InterfaceRow] = {}
+        self.made_by_us: set[str] = set()
+        # Ours, and those on the integration bridge, that ovs-vswitchd has not dealt with yet.
+        self.without_ofport: set[str] = set()
+        self._integration_bridge = integration_bridge
+        self._carriers: defaultdict[str, set[str]] = defaultdict(set)
+
+    def apply(self, update: Update) -> tuple[set[str], set[str]]:
+        """Returns the names of the interfaces that changed, and the port ids that they carry or carried."""
+        interfaces = dict(update.interfaces)
+        if update.is_whole:
+            self.bridges.clear()
+            interfaces = dict.fromkeys(self.interfaces) | interfaces
+        for name, bridge in update.bridges.items():
+            if bridge:
+                self.bridges[name] = bridge
+            else:
+                self.bridges.pop(name, None)
+        port_ids = set()
+        for name, row in interfaces.items():
+            self.made_by_us.discard(name)
+            self.without_ofport.discard(name)
+            if port_id := self.port_id(self.interfaces.pop(name, None)):
+                port_ids.add(port_id)
+                self._carriers[port_id].remove(name)
+                if not self._carriers[port_id]:
+                    del self._carriers[port_id]
+            if row is None:
+                continue
+            self.interfaces[name] = row
+            if port_id := self.port_id(row):
+                port_ids.add(port_id)
+                self._carriers[port_id].add(name)
+            if MADE_BY_US in row.external_ids:
+                self.made_by_us.add(name)
+            if row.ofport is None and (port_id or name in self.made_by_us):
+                self.without_ofport.add(name)
+        return set(interfaces), port_ids
+
+    def port_id(self, row: InterfaceRow | None) -> str | None:
+        return row.external_ids.get(PORT_ID) if row and row.bridge == self._integration_bridge else None
+
+    def carriers(self, port_id: str) -> set[str]:
+        return self._carriers.get(port_id, set())
+
+    def winner(self, port_id: str) -> InterfaceRow | None:
+        """Of the interfaces with this id, the one plugged last: OVS counts its ofports upwards."""
+        rows = (self.interfaces[name] for name in self.carriers(port_id))
+        return max(rows, key=lambda row: (row.valid_ofport or 0, row.name), default=None)
+
+    def plug(self, port_id: str) -> Plug | None:
+        row = self.winner(port_id)
+        return row and Plug(row.name, row.valid_ofport, row.error)
+
+    def stored_vlans(self) -> dict[str, int]:
+        bridge = self.bridges.get(self._integration_bridge)
+        return {
+            key.removeprefix(LOCAL_VLAN): int(value)
+            for key, value in (bridge.external_ids.items() if bridge else ())
+            if key.startswith(LOCAL_VLAN) and value.isascii() and value.isdigit() and len(value) < 10
+        }

@@ -1,0 +1,166 @@
+"""OpenFlow 1.4 messages. os-ken builds the rare ones; those sent or read once per flow are packed here."""
+
+import struct
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from os_ken.ofproto import ofproto_common, ofproto_protocol
+from os_ken.ofproto import ofproto_v1_4 as ofp
+from os_ken.ofproto import ofproto_v1_4_parser as parser
+
+from dpagent.ovs.flow import Owner, cookie, identity, is_learnt, split_identity
+from dpagent.ovs.match import canonical
+
+HEADER = struct.Struct(ofp.OFP_HEADER_PACK_STR)
+_MULTIPART_BODY = HEADER.size + 8
+_BUNDLE_ADD = struct.Struct("!I2xH")
+_FLOW_MOD = struct.Struct("!QQBBHHHIIIHH")
+_TYPE_AND_LENGTH = struct.Struct("!HH")
+_FLOW_STATS = struct.Struct("!HB9xH10xQ16xHH")
+_UPDATE_COOKIE = struct.Struct("!16xQ")
+_BUNDLE_ID = 1
+_BUNDLE_FLAGS = ofp.OFPBF_ATOMIC | ofp.OFPBF_ORDERED
+_LONGEST_MESSAGE = 0xFFFF
+_FRAGMENTS_SHOW_PORTS = 3
+_NX_FLUSH_ZONE = 29
+
+_PROTOCOL = ofproto_protocol.ProtocolDesc(ofp.OFP_VERSION)
+
+
+class TooLarge(Exception):
+    pass
+
+
+class Message(NamedTuple):
+    kind: int
+    xid: int
+    data: bytes
+
+
+class DumpedFlow(NamedTuple):
+    identity: bytes
+    cookie: int
+    # None for instructions of a kind that we never write.
+    actions: bytes | None
+
+
+def _serialize(message: Any, xid: int = 0) -> bytes:
+    message.set_xid(xid)
+    message.serialize()
+    return bytes(message.buf)
+
+
+def _bundle_control(kind: int) -> bytes:
+    return _serialize(parser.OFPBundleCtrlMsg(_PROTOCOL, _BUNDLE_ID, kind, _BUNDLE_FLAGS, []))
+
+
+HELLO = _serialize(parser.OFPHello(_PROTOCOL))
+BARRIER = _serialize(parser.OFPBarrierRequest(_PROTOCOL))
+OPEN_BUNDLE = _bundle_control(ofp.OFPBCT_OPEN_REQUEST)
+COMMIT_BUNDLE = _bundle_control(ofp.OFPBCT_COMMIT_REQUEST)
+DISCARD_BUNDLE = _bundle_control(ofp.OFPBCT_DISCARD_REQUEST)
+DUMP_FLOWS = _serialize(parser.OFPFlowStatsRequest(_PROTOCOL))
+MONITOR_FLOWS = _serialize(
+    parser.OFPFlowMonitorRequest(
+        _PROTOCOL,
+        monitor_flags=ofp.OFPFMF_ADD | ofp.OFPFMF_REMOVED | ofp.OFPFMF_MODIFY | ofp.OFPFMF_INSTRUCTIONS,
+    )
+)
+# By default even a first fragment hides its ports, and so would slip past every rule that drops by port.
+MATCH_FIRST_FRAGMENTS = _serialize(parser.OFPSetConfig(_PROTOCOL, _FRAGMENTS_SHOW_PORTS, 0))
+
+
+def echo_reply(request: Message) -> bytes:
+    return _serialize(parser.OFPEchoReply(_PROTOCOL, request.data[HEADER.size :]), request.xid)
+
+
+def flush_zone(zone: int) -> bytes:
+    body = struct.pack("!6xH", zone)
+    return _serialize(
+        parser.OFPExperimenter(_PROTOCOL, ofproto_common.NX_EXPERIMENTER_ID, _NX_FLUSH_ZONE, body)
+    )
+
+
+def bundled_flow_mod(xid: int, flow_identity: bytes, actions: bytes | None) -> bytes:
+    """Add the flow, or with no actions given, delete it."""
+    table, priority, match = split_identity(flow_identity)
+    if len(match) + len(actions or b"") > _LONGEST_MESSAGE - 128:
+        raise TooLarge
+    if actions is None:
+        command, flow_cookie = ofp.OFPFC_DELETE_STRICT, 0
+    else:
+        command, flow_cookie = ofp.OFPFC_ADD, cookie(Owner.CORE, flow_identity + actions)
+    body = _FLOW_MOD.pack(
+        flow_cookie, 0, table, command, 0, 0, priority, ofp.OFP_NO_BUFFER, ofp.OFPP_ANY, ofp.OFPG_ANY, 0, 0
+    )
+    body += _TYPE_AND_LENGTH.pack(ofp.OFPMT_OXM, len(match) + 4) + match + bytes(-(len(match) + 4) % 8)
+    if actions:
+        body += _TYPE_AND_LENGTH.pack(ofp.OFPIT_APPLY_ACTIONS, len(actions) + 8) + bytes(4) + actions
+    size = HEADER.size + len(body)
+    return b"".join(
+        (
+            HEADER.pack(
+                ofp.OFP_VERSION, ofp.OFPT_BUNDLE_ADD_MESSAGE, HEADER.size + _BUNDLE_ADD.size + size, xid
+            ),
+            _BUNDLE_ADD.pack(_BUNDLE_ID, _BUNDLE_FLAGS),
+            HEADER.pack(ofp.OFP_VERSION, ofp.OFPT_FLOW_MOD, size, xid),
+            body,
+        )
+    )
+
+
+def is_multipart(message: Message, kind: int) -> bool:
+    return bool(
+        message.kind == ofp.OFPT_MULTIPART_REPLY
+        and _TYPE_AND_LENGTH.unpack_from(message.data, HEADER.size)[0] == kind
+    )
+
+
+def _entries(message: Message) -> Iterator[bytes]:
+    """The entries of a multipart reply, each of which starts with its length."""
+    start = _MULTIPART_BODY
+    while start < len(message.data):
+        length = int.from_bytes(message.data[start : start + 2])
+        if length < _TYPE_AND_LENGTH.size:
+            raise ValueError(f"a reply holds an entry of {length} bytes")
+        yield message.data[start : start + length]
+        start += length
+
+
+def dumped_flows(message: Message) -> Iterator[DumpedFlow]:
+    if not is_multipart(message, ofp.OFPMP_FLOW):
+        return
+    for entry in _entries(message):
+        _, table, priority, flow_cookie, _, match_length = _FLOW_STATS.unpack_from(entry)
+        match_end = _FLOW_STATS.size - 4 + match_length
+        instructions = entry[match_end + -match_length % 8 :]
+        only_applies = not instructions or _TYPE_AND_LENGTH.unpack_from(instructions) == (
+            ofp.OFPIT_APPLY_ACTIONS,
+            len(instructions),
+        )
+        flow_identity = identity(table, priority, canonical(entry[_FLOW_STATS.size : match_end]))
+        yield DumpedFlow(flow_identity, flow_cookie, instructions[8:] if only_applies else None)
+
+
+def reports_outside_change(update: Message) -> bool:
+    """Whether a flow monitor's update shows more than our own commits and the switch's learning."""
+    for entry in _entries(update):
+        _, event = _TYPE_AND_LENGTH.unpack_from(entry)
+        if event in (ofp.OFPFME_PAUSED, ofp.OFPFME_RESUMED):
+            return True
+        if event != ofp.OFPFME_ABBREV and not is_learnt(_UPDATE_COOKIE.unpack_from(entry)[0]):
+            return True
+    return False
+
+
+def errors(replies: list[Message]) -> dict[int, str]:
+    """What the switch refused, by xid."""
+    refused: dict[int, str] = {}
+    for reply in replies:
+        if reply.kind == ofp.OFPT_ERROR:
+            kind, code = _TYPE_AND_LENGTH.unpack_from(reply.data, HEADER.size)
+            if kind == ofp.OFPET_EXPERIMENTER:
+                refused.setdefault(reply.xid, f"Open vSwitch error {code}")
+            else:
+                refused.setdefault(reply.xid, ofp.ofp_error_code_to_str(kind, code))
+    return refused

@@ -1,0 +1,65 @@
+"""Where frames enter the integration bridge. What no flow here admits is dropped."""
+
+from collections.abc import Iterator
+
+from dpagent.model.resources import NetworkType
+from dpagent.model.share import Audience, LocalPort, LocalSegment
+from dpagent.ovs.actions import POP_VLAN, goto, load
+from dpagent.ovs.flow import Flow
+from dpagent.ovs.match import UNTAGGED, match, tagged
+from dpagent.ovs.pipeline.layout import (
+    BEYOND_UPLINK,
+    CLASSIFY,
+    FORWARD,
+    FOUND,
+    FROM_PORT,
+    LEARNT_MACS,
+    PORT,
+    SEGMENT,
+    SOURCE_ADDRESS,
+    Priority,
+)
+from dpagent.ovs.pipeline.learning import MACS_PER_PORT, MACS_PER_UPLINK, learn_sender
+
+
+def base() -> Iterator[Flow]:
+    yield Flow(CLASSIFY, Priority.MISS, match(), [])
+
+
+def admit(local: LocalPort) -> Iterator[Flow]:
+    """Mark what a port sends with its segment. Tagged frames miss, and so do a secured port's forged ones."""
+    marks = [load(SEGMENT.holds(local.local_vlan)), load(PORT.holds(local.ofport))]
+    if local.port.port_security_enabled:
+        for mac in local.port.macs:
+            learning = [_learn_port(local, mac)] if mac in local.roaming_macs else []
+            sender = match(in_port=local.ofport, vlan_vid=UNTAGGED, eth_src=mac)
+            yield Flow(CLASSIFY, Priority.RESOURCE, sender, [*marks, *learning, goto(SOURCE_ADDRESS)])
+    else:
+        learning = [_learn_port(local, "any")] if local.audience is Audience.PROMISCUOUS else []
+        sender = match(in_port=local.ofport, vlan_vid=UNTAGGED)
+        yield Flow(CLASSIFY, Priority.RESOURCE, sender, [*marks, *learning, goto(FROM_PORT.entry)])
+
+
+def _learn_port(local: LocalPort, mac: str) -> bytes:
+    scope = local.port.id, local.ofport, local.local_vlan, mac
+    return learn_sender(LEARNT_MACS, [FOUND, PORT.holds(local.ofport)], scope, MACS_PER_PORT)
+
+
+def uplink_vlan(local: LocalSegment) -> int | None:
+    """The tag that the segment's frames carry across its patch port."""
+    if local.segment.is_overlay:
+        return local.local_vlan
+    return local.segment.segmentation_id if local.segment.network_type is NetworkType.VLAN else None
+
+
+def admit_uplink(local: LocalSegment) -> Iterator[Flow]:
+    if local.uplink.ofport is None:
+        return
+    vlan = uplink_vlan(local)
+    actions = [POP_VLAN] if vlan else []
+    actions.append(load(SEGMENT.holds(local.local_vlan)))
+    # Unknown unicast goes to the uplink anyway. Learning only spares the local ports that would get a copy.
+    if Audience.PROMISCUOUS in local.ofports or local.roaming_macs:
+        actions.append(learn_sender(LEARNT_MACS, [BEYOND_UPLINK], local.local_vlan, MACS_PER_UPLINK))
+    source = match(in_port=local.uplink.ofport, vlan_vid=tagged(vlan) if vlan else UNTAGGED)
+    yield Flow(CLASSIFY, Priority.RESOURCE, source, [*actions, goto(FORWARD)])

@@ -1,0 +1,98 @@
+"""Choosing where a frame goes on the integration bridge.
+
+A segment has one uplink, and OVS never sends a frame back where it came from, so nothing passes
+from one physnet or tunnel to another.
+"""
+
+from collections.abc import Iterable, Iterator
+from ipaddress import IPv4Address, IPv4Network, IPv6Network
+
+from dpagent.model.share import Audience, LocalPort, LocalSegment
+from dpagent.ovs.actions import NORMAL, POP_VLAN, goto, load, output, output_to, push_vlan
+from dpagent.ovs.flow import Flow
+from dpagent.ovs.match import match
+from dpagent.ovs.pipeline.classify import uplink_vlan
+from dpagent.ovs.pipeline.flooding import flood_chain, start_flood
+from dpagent.ovs.pipeline.headers import ESSENTIAL_INGRESS, GROUP_MAC, IP, Fields
+from dpagent.ovs.pipeline.layout import (
+    AUDIENCE,
+    BEYOND_UPLINK,
+    DELIVER,
+    DISPATCH,
+    FLOOD,
+    FORWARD,
+    FOUND,
+    KNOWN_MACS,
+    LEARNT_MACS,
+    NOT_FOUND,
+    PHYSNET_SWITCHING,
+    PORT,
+    SEGMENT,
+    TO_PORT,
+    TO_UPLINK,
+    Priority,
+)
+
+_GROUP_DESTINATIONS: list[Fields] = [
+    IP[4] | {"ipv4_dst": IPv4Network("224.0.0.0/4")},
+    IP[4] | {"ipv4_dst": IPv4Address("255.255.255.255")},
+    IP[6] | {"ipv6_dst": IPv6Network("ff00::/8")},
+]
+
+
+def _flood(audiences: Iterable[Audience]) -> list[bytes]:
+    return [*(load(AUDIENCE[audience]) + start_flood(FLOOD) for audience in audiences), goto(TO_UPLINK)]
+
+
+_TO_ALL = _flood(Audience)
+_TO_ALL_OPEN = _flood([Audience.PROMISCUOUS, Audience.UNFILTERED, Audience.FILTERED])
+_TO_UNFILTERED = _flood([Audience.PROMISCUOUS, Audience.UNFILTERED])
+_TO_POSSIBLE_OWNERS = _flood([Audience.PROMISCUOUS])
+
+
+def base() -> Iterator[Flow]:
+    # A known location overwrites a learnt one.
+    yield Flow(FORWARD, Priority.MISS, match(), [goto(LEARNT_MACS), goto(KNOWN_MACS), goto(DISPATCH)])
+    for kind in ESSENTIAL_INGRESS:
+        yield Flow(FORWARD, Priority.OVERRIDE, match(eth_dst=GROUP_MAC, **kind), _TO_ALL)
+    for kind in _GROUP_DESTINATIONS:
+        yield Flow(FORWARD, Priority.EXCEPTION, match(eth_dst=GROUP_MAC, **kind), _TO_ALL_OPEN)
+    # Guests accept a packet for their own address under a broadcast MAC, which would get round their rules.
+    for ip in IP.values():
+        yield Flow(FORWARD, Priority.RESOURCE, match(eth_dst=GROUP_MAC, **ip), _TO_UNFILTERED)
+    yield Flow(FORWARD, Priority.CLASS, match(eth_dst=GROUP_MAC), _TO_ALL_OPEN)
+
+    yield Flow(DISPATCH, Priority.CLASS, match(FOUND), [goto(TO_PORT.entry)])
+    yield Flow(DISPATCH, Priority.CLASS, match(BEYOND_UPLINK), [goto(TO_UPLINK)])
+    yield Flow(DISPATCH, Priority.MISS, match(), _TO_POSSIBLE_OWNERS)
+    yield Flow(DELIVER, Priority.MISS, match(), [output_to(PORT)])
+
+
+def locate(local: LocalPort) -> Iterator[Flow]:
+    if local.port.mac_address not in local.roaming_macs:
+        destination = match(SEGMENT.holds(local.local_vlan), eth_dst=local.port.mac_address)
+        yield Flow(KNOWN_MACS, Priority.RESOURCE, destination, [load(FOUND), load(PORT.holds(local.ofport))])
+
+
+def segment(local: LocalSegment) -> Iterator[Flow]:
+    here = SEGMENT.holds(local.local_vlan)
+    for audience, ofports in local.ofports.items():
+        yield from flood_chain(FLOOD, [here, AUDIENCE[audience]], [output(ofport) for ofport in ofports])
+    for address in local.broadcast_addresses:
+        broadcast = match(here, eth_dst=GROUP_MAC, **IP[4], ipv4_dst=address)
+        yield Flow(FORWARD, Priority.EXCEPTION, broadcast, _TO_ALL_OPEN)
+    for mac, ofports in local.roaming_macs.items():
+        to_each = [load(PORT.holds(ofport)) + goto(TO_PORT.entry) for ofport in ofports]
+        yield Flow(
+            DISPATCH, Priority.RESOURCE, match(here, NOT_FOUND, eth_dst=mac), _TO_POSSIBLE_OWNERS + to_each
+        )
+    if local.uplink.ofport is not None:
+        vlan, send = uplink_vlan(local), output(local.uplink.ofport)
+        yield Flow(
+            TO_UPLINK, Priority.RESOURCE, match(here), [push_vlan(vlan), send, POP_VLAN] if vlan else [send]
+        )
+
+
+def physnet_bridge() -> Iterator[Flow]:
+    """Provider VLANs are pushed and popped on the integration bridge, so plain switching is enough."""
+    yield Flow(PHYSNET_SWITCHING, Priority.MISS, match(), [NORMAL])

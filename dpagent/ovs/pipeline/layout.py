@@ -1,0 +1,114 @@
+"""Every table, register and priority. No other module knows their numbers."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from dpagent.model.resources import Direction
+from dpagent.model.share import Audience, Filtering
+from dpagent.ovs.flow import Role, Table
+from dpagent.ovs.match import Register
+
+
+class Priority(IntEnum):
+    MISS = 0
+    CLASS = 100
+    RESOURCE = 200
+    EXCEPTION = 300
+    OVERRIDE = 400
+
+
+def _int(number: int, name: str) -> Table:
+    return Table(Role.INTEGRATION, number, name)
+
+
+def _tun(number: int, name: str) -> Table:
+    return Table(Role.TUNNEL, number, name)
+
+
+class FirewallStage(NamedTuple):
+    """The tables that one direction of the firewall runs through, in order."""
+
+    direction: Direction
+    entry: Table
+    gate: Table
+    state: Table
+    recheck: Table
+    verdict: Table
+    next: Table
+
+
+# The integration bridge, in the order that a frame meets it. The gaps leave room for stages between.
+CLASSIFY = _int(0, "classify")
+SOURCE_ADDRESS = _int(10, "source-address")
+ADVERTS = _int(11, "adverts")
+SENDER = _int(12, "sender")
+SENDER_MAC = _int(13, "sender-mac")
+FORWARD = _int(40, "forward")
+DISPATCH = _int(41, "dispatch")
+FLOOD = _int(42, "flood")
+TO_UPLINK = _int(50, "to-uplink")
+DELIVER = _int(70, "deliver")
+FROM_PORT = FirewallStage(
+    Direction.EGRESS,
+    _int(20, "from-port"),
+    _int(21, "egress-gate"),
+    _int(22, "egress-state"),
+    _int(23, "egress-recheck"),
+    _int(24, "egress-verdict"),
+    FORWARD,
+)
+TO_PORT = FirewallStage(
+    Direction.INGRESS,
+    _int(60, "to-port"),
+    _int(61, "ingress-gate"),
+    _int(62, "ingress-state"),
+    _int(63, "ingress-recheck"),
+    _int(64, "ingress-verdict"),
+    DELIVER,
+)
+
+# Its lookups, which only set registers, and do nothing on a miss.
+PORT_POLICY = _int(80, "port-policy")
+RULES = {Direction.EGRESS: _int(81, "egress-rules"), Direction.INGRESS: _int(82, "ingress-rules")}
+LEARNT_MACS = _int(83, "learnt-macs")
+KNOWN_MACS = _int(84, "known-macs")
+
+# The tunnel bridge.
+TUN_CLASSIFY = _tun(0, "classify")
+TUN_PEERS = _tun(10, "peers")
+TUN_FROM_TUNNEL = _tun(11, "from-tunnel")
+TUN_FORWARD = _tun(20, "forward")
+TUN_ARP_SENDER = _tun(21, "arp-sender")
+TUN_ARP_ANSWER = _tun(22, "arp-answer")
+TUN_DISPATCH = _tun(23, "dispatch")
+TUN_FLOOD = _tun(24, "flood")
+TUN_ARP_OWNERS = _tun(80, "arp-owners")
+TUN_LEARNT_MACS = _tun(83, "learnt-macs")
+TUN_KNOWN_MACS = _tun(84, "known-macs")
+
+PHYSNET_SWITCHING = Table(Role.PHYSICAL, 0, "switching")
+
+# The local VLAN of the frame's segment.
+SEGMENT = Register("reg0", 0, 12)
+FLOOD_CHUNK = Register("reg0", 12, 12)
+_AUDIENCE = Register("reg0", 24, 3)
+# The port that the frame is from, and later the one that it is for. Also that port's conntrack zone.
+PORT = Register("reg1", 0, 16)
+_FILTERING = Register("reg2", 0, 3)
+_LOOKUP = Register("reg2", 3, 2)
+_BY_CONNECTION = Register("reg2", 5, 1)
+_ANY_REMOTE_ONLY = Register("reg2", 6, 1)
+_ALLOWED = Register("reg2", 7, 1)
+PROFILE = Register("reg3", 0, 32)
+ARP_ADDRESS = Register("reg4", 0, 32)
+# A MAC taken from, or meant for, the body of an ARP or neighbour discovery packet.
+CARRIED_MAC = Register("metadata", 0, 48)
+
+AUDIENCE = {audience: _AUDIENCE.holds(number) for number, audience in enumerate(Audience)}
+FILTERING = {filtering: _FILTERING.holds(number) for number, filtering in enumerate(Filtering, 1)}
+NO_POLICY = _FILTERING.holds(0)
+
+NOT_FOUND, FOUND, BEYOND_UPLINK = map(_LOOKUP.holds, range(3))
+BY_PACKET, BY_CONNECTION = map(_BY_CONNECTION.holds, range(2))
+ALL_RULES, ANY_REMOTE_RULES = map(_ANY_REMOTE_ONLY.holds, range(2))
+REFUSED, ALLOWED = map(_ALLOWED.holds, range(2))

@@ -1,0 +1,88 @@
+"""Port security: a guest speaks only as itself, and never as a DHCP server or a router."""
+
+from collections.abc import Iterator
+from ipaddress import IPv6Address
+
+from dpagent.model.resources import Addresses, Port
+from dpagent.model.share import LocalPort
+from dpagent.ovs.actions import goto, move, whole
+from dpagent.ovs.flow import Flow
+from dpagent.ovs.match import match
+from dpagent.ovs.pipeline import headers
+from dpagent.ovs.pipeline.headers import ARP, IP, NEIGHBOUR_ADVERT, NEIGHBOUR_SOLICIT
+from dpagent.ovs.pipeline.layout import (
+    ADVERTS,
+    CARRIED_MAC,
+    FROM_PORT,
+    SENDER,
+    SENDER_MAC,
+    SOURCE_ADDRESS,
+    Priority,
+)
+
+_UNSPECIFIED = 0
+_PASS = goto(FROM_PORT.entry)
+
+
+def base() -> Iterator[Flow]:
+    yield Flow(SOURCE_ADDRESS, Priority.MISS, match(), [_PASS])
+    for kind in (ARP, *IP.values()):
+        yield Flow(SOURCE_ADDRESS, Priority.CLASS, match(**kind), [])
+    before_having_an_address = [
+        headers.DHCP_REQUEST[4] | {"ipv4_src": _UNSPECIFIED},
+        headers.ARP_REQUEST | {"arp_spa": _UNSPECIFIED},
+        *(
+            kind | {"ipv6_src": _UNSPECIFIED}
+            for kind in (NEIGHBOUR_SOLICIT, headers.ROUTER_SOLICIT, *headers.MULTICAST_REPORTS)
+        ),
+    ]
+    for kind in before_having_an_address:
+        yield Flow(SOURCE_ADDRESS, Priority.EXCEPTION, match(**kind), [goto(ADVERTS)])
+
+    yield Flow(ADVERTS, Priority.MISS, match(), [goto(SENDER)])
+    # Clients take a DHCP reply from any source port.
+    for kind in (*headers.TO_DHCP_CLIENT.values(), headers.ROUTER_ADVERT, headers.ANY_NEIGHBOUR_ADVERT):
+        yield Flow(ADVERTS, Priority.CLASS, match(**kind), [])
+    # OVS reports a malformed solicitation, with two link-layer options say, as one with no target.
+    yield Flow(ADVERTS, Priority.CLASS, match(**NEIGHBOUR_SOLICIT, ipv6_nd_target=_UNSPECIFIED), [])
+
+    yield Flow(SENDER, Priority.MISS, match(), [_PASS])
+    for kind, field in ((ARP, "arp_sha_nxm"), (NEIGHBOUR_SOLICIT, "nd_sll"), (NEIGHBOUR_ADVERT, "nd_tll")):
+        yield Flow(SENDER, Priority.CLASS, match(**kind), [move(whole(field), CARRIED_MAC), goto(SENDER_MAC)])
+    yield Flow(SENDER, Priority.EXCEPTION, match(**NEIGHBOUR_SOLICIT, ipv6_nd_sll=0), [_PASS])
+    yield Flow(SENDER, Priority.EXCEPTION, match(**NEIGHBOUR_ADVERT, ipv6_nd_tll=0), [_PASS])
+    yield Flow(SENDER_MAC, Priority.MISS, match(), [])
+
+
+def own_addresses(local: LocalPort) -> Iterator[Flow]:
+    if not local.port.port_security_enabled:
+        return
+    ofport, onward = local.ofport, [goto(ADVERTS)]
+    for mac in local.port.macs:
+        carried = CARRIED_MAC.holds(int(mac.replace(":", ""), 16))
+        yield Flow(SENDER_MAC, Priority.RESOURCE, match(carried, in_port=ofport), [_PASS])
+    for mac, address in _bindings(local.port):
+        if address.version == 4:
+            sources = [
+                match(**IP[4], in_port=ofport, eth_src=mac, ipv4_src=address),
+                match(**ARP, in_port=ofport, arp_sha=mac, arp_spa=address),
+            ]
+        else:
+            sources = [match(**IP[6], in_port=ofport, eth_src=mac, ipv6_src=address)]
+            target = match(**NEIGHBOUR_ADVERT, in_port=ofport, ipv6_nd_target=address)
+            yield Flow(ADVERTS, Priority.RESOURCE, target, [goto(SENDER)])
+        for source in sources:
+            yield Flow(SOURCE_ADDRESS, Priority.RESOURCE, source, onward)
+
+
+def _bindings(port: Port) -> Iterator[tuple[str, Addresses]]:
+    yield from ((port.mac_address, address) for address in port.fixed_ips)
+    yield from ((pair.mac_address, pair.ip_address) for pair in port.allowed_address_pairs)
+    yield from ((mac, _link_local(mac)) for mac in port.macs)
+
+
+def _link_local(mac: str) -> IPv6Address:
+    octets = bytes.fromhex(mac.replace(":", ""))
+    return IPv6Address(
+        b"\xfe\x80" + bytes(6) + bytes([octets[0] ^ 2]) + octets[1:3] + b"\xff\xfe" + octets[3:]
+    )

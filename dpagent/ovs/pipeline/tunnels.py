@@ -1,0 +1,130 @@
+"""The tunnel bridge: local VLANs on one side, tunnel ids and peers on the other."""
+
+from collections.abc import Iterator
+
+from dpagent.model.resources import Address
+from dpagent.model.share import LocalSegment, Peer, RemotePort
+from dpagent.ovs.actions import (
+    BACK_TO_SENDER,
+    POP_VLAN,
+    goto,
+    load,
+    move,
+    output,
+    output_to,
+    push_vlan,
+    set_field,
+    whole,
+)
+from dpagent.ovs.flow import Flow
+from dpagent.ovs.match import UNTAGGED, match, tagged
+from dpagent.ovs.pipeline.flooding import flood_chain, start_flood
+from dpagent.ovs.pipeline.headers import ARP_REPLY_OP, ARP_REQUEST, BROADCAST_MAC, ETH_DST, ETH_SRC, GROUP_MAC
+from dpagent.ovs.pipeline.layout import (
+    ARP_ADDRESS,
+    CARRIED_MAC,
+    FOUND,
+    PORT,
+    SEGMENT,
+    TUN_ARP_ANSWER,
+    TUN_ARP_OWNERS,
+    TUN_ARP_SENDER,
+    TUN_CLASSIFY,
+    TUN_DISPATCH,
+    TUN_FLOOD,
+    TUN_FORWARD,
+    TUN_FROM_TUNNEL,
+    TUN_KNOWN_MACS,
+    TUN_LEARNT_MACS,
+    TUN_PEERS,
+    Priority,
+)
+from dpagent.ovs.pipeline.learning import MACS_PER_UPLINK, learn_sender
+
+_SENDER_IP, _TARGET_IP = whole("arp_spa_nxm"), whole("arp_tpa_nxm")
+_SENDER_MAC, _TARGET_MAC = whole("arp_sha_nxm"), whole("arp_tha_nxm")
+_FLOOD = [start_flood(TUN_FLOOD)]
+
+
+def _aim_at(peer: Address) -> bytes:
+    return set_field(f"tun_ipv{peer.version}_dst", peer)
+
+
+def base() -> Iterator[Flow]:
+    # Frames from the patch port have no tunnel source, so they end here too.
+    yield Flow(TUN_CLASSIFY, Priority.MISS, match(), [goto(TUN_PEERS)])
+    for table in (TUN_PEERS, TUN_FROM_TUNNEL):
+        yield Flow(table, Priority.MISS, match(), [])
+    yield Flow(
+        TUN_FORWARD, Priority.MISS, match(), [goto(TUN_LEARNT_MACS), goto(TUN_KNOWN_MACS), goto(TUN_DISPATCH)]
+    )
+    yield Flow(TUN_FORWARD, Priority.CLASS, match(eth_dst=GROUP_MAC), _FLOOD)
+    yield Flow(TUN_DISPATCH, Priority.MISS, match(), _FLOOD)
+    yield from _arp_responder()
+
+
+def _arp_responder() -> Iterator[Flow]:
+    """Answer for remote ports. Probes go on, as do requests from their addresses: gratuitous ones."""
+    look_up_sender = [move(_SENDER_IP, ARP_ADDRESS), goto(TUN_ARP_OWNERS), goto(TUN_ARP_SENDER)]
+    yield Flow(TUN_FORWARD, Priority.RESOURCE, match(eth_dst=BROADCAST_MAC, **ARP_REQUEST), look_up_sender)
+    yield Flow(
+        TUN_FORWARD, Priority.EXCEPTION, match(eth_dst=BROADCAST_MAC, **ARP_REQUEST, arp_spa=0), _FLOOD
+    )
+    yield Flow(TUN_ARP_SENDER, Priority.RESOURCE, match(FOUND), _FLOOD)
+    look_up_target = [move(_TARGET_IP, ARP_ADDRESS), goto(TUN_ARP_OWNERS), goto(TUN_ARP_ANSWER)]
+    yield Flow(TUN_ARP_SENDER, Priority.CLASS, match(**ARP_REQUEST), look_up_target)
+    yield Flow(TUN_ARP_ANSWER, Priority.MISS, match(), _FLOOD)
+
+
+def peer(known: Peer) -> Iterator[Flow]:
+    """Accept from a peer and send to it. A MAC learnt behind one that has since gone is flooded again."""
+    source, destination = (
+        {f"tun_ipv{known.tunnel_ip.version}_{end}": known.tunnel_ip} for end in ("src", "dst")
+    )
+    yield Flow(TUN_PEERS, Priority.RESOURCE, match(**source), [goto(TUN_FROM_TUNNEL)])
+    yield Flow(TUN_DISPATCH, Priority.RESOURCE, match(FOUND, **destination), [output_to(PORT)])
+
+
+def segment(local: LocalSegment, underlay_version: int) -> Iterator[Flow]:
+    path, tunnel_id = local.uplink.tunnel, local.segment.segmentation_id
+    if path is None or tunnel_id is None:
+        return
+    here = SEGMENT.holds(local.local_vlan)
+    # A mark left by the host's own rules must not steer the encapsulated packet.
+    outward = [
+        load(here),
+        load(PORT.holds(path.tunnel)),
+        set_field("tunnel_id", tunnel_id),
+        set_field("pkt_mark", 0),
+    ]
+    from_patch = match(in_port=path.patch, vlan_vid=tagged(local.local_vlan))
+    yield Flow(TUN_CLASSIFY, Priority.RESOURCE, from_patch, [POP_VLAN, *outward, goto(TUN_FORWARD)])
+    yield from flood_chain(TUN_FLOOD, [here], [_aim_at(ip) + output(path.tunnel) for ip in local.flood_peers])
+
+    source = whole(f"tun_ipv{underlay_version}_src"), whole(f"tun_ipv{underlay_version}_dst")
+    learning = learn_sender(TUN_LEARNT_MACS, [FOUND, source], local.local_vlan, MACS_PER_UPLINK)
+    from_tunnel = match(in_port=path.tunnel, tunnel_id=tunnel_id, vlan_vid=UNTAGGED)
+    inward = [load(here), learning, push_vlan(local.local_vlan), output(path.patch)]
+    yield Flow(TUN_FROM_TUNNEL, Priority.RESOURCE, from_tunnel, inward)
+
+    answer = [
+        move(ETH_SRC, ETH_DST),
+        move(CARRIED_MAC, ETH_SRC),
+        set_field("arp_op", ARP_REPLY_OP),
+        move(_SENDER_MAC, _TARGET_MAC),
+        move(_SENDER_IP, _TARGET_IP),
+        move(CARRIED_MAC, _SENDER_MAC),
+        move(ARP_ADDRESS, _SENDER_IP),
+        push_vlan(local.local_vlan),
+        BACK_TO_SENDER,
+    ]
+    yield Flow(TUN_ARP_ANSWER, Priority.RESOURCE, match(here, FOUND, **ARP_REQUEST), answer)
+
+
+def remote_port(remote: RemotePort) -> Iterator[Flow]:
+    here = SEGMENT.holds(remote.local_vlan)
+    location = [load(FOUND), _aim_at(remote.tunnel_ip)]
+    yield Flow(TUN_KNOWN_MACS, Priority.RESOURCE, match(here, eth_dst=remote.mac_address), location)
+    owner = [load(FOUND), load(CARRIED_MAC.holds(int(remote.mac_address.replace(":", ""), 16)))]
+    for address in remote.arp_addresses:
+        yield Flow(TUN_ARP_OWNERS, Priority.RESOURCE, match(here, ARP_ADDRESS.holds(int(address))), owner)

@@ -1,0 +1,245 @@
+"""The bridges, patch ports and tunnel ports that this host should have. Pure."""
+
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from dpagent.model.locality import TunnelPath, Uplink
+from dpagent.model.resources import Address, NetworkType
+from dpagent.ovs.flow import Role
+from dpagent.ovs.inventory import LOCAL_VLAN, MADE_BY_US, MARKS_VERSION, PORT_ID, Inventory
+from dpagent.ovs.rows import (
+    AddBridge,
+    AddPort,
+    BridgeRow,
+    DeleteBridge,
+    DeletePort,
+    Edit,
+    InterfaceRow,
+    Write,
+    edit_ids,
+)
+
+_OPENFLOW = "OpenFlow14"
+_MARK = {MADE_BY_US: MARKS_VERSION}
+# In-band control would add hidden flows ahead of ours if anyone set a controller.
+_NO_IN_BAND = {"disable-in-band": "true"}
+
+
+@dataclass(frozen=True, slots=True)
+class SwitchSettings:
+    ovsdb_connection: str
+    rundir: Path
+    integration_bridge: str
+    tunnel_bridge: str
+    datapath_type: str
+    bridge_mappings: Mapping[str, str]
+    tunnel_types: tuple[NetworkType, ...]
+    local_ip: Address | None
+    tunnel_patch: str
+    integration_patch: str
+    vxlan_udp_port: int
+    dont_fragment: bool
+    tunnel_csum: bool | None
+    tunnel_tos: str | None
+
+
+def allows_openflow(bridge: BridgeRow) -> bool:
+    return not bridge.protocols or _OPENFLOW in bridge.protocols
+
+
+class Wiring:
+    def __init__(self, settings: SwitchSettings, inventory: Inventory) -> None:
+        self._settings = settings
+        self._inventory = inventory
+
+    def bridges_to_program(self) -> dict[str, Role]:
+        roles = self._own_bridges()
+        for name in self._settings.bridge_mappings.values():
+            if (bridge := self._inventory.bridges.get(name)) and (
+                bridge.is_secure or allows_openflow(bridge)
+            ):
+                roles[name] = Role.PHYSICAL
+        return roles
+
+    def own_bridges_are_ready(self) -> bool:
+        """Making a bridge secure empties it, so flows must wait for that."""
+        bridges = self._inventory.bridges
+        return all(name in bridges and bridges[name].is_secure for name in self._own_bridges())
+
+    def physnets(self) -> dict[str, Uplink]:
+        uplinks = {}
+        for physnet, bridge in self._settings.bridge_mappings.items():
+            problem = self._physnet_problem(physnet, bridge)
+            ofports, problem = ([], problem) if problem else self._ofports(self._physnet_patches(bridge))
+            uplinks[physnet] = Uplink(ofports[0] if ofports else None, problem=problem)
+        return uplinks
+
+    def tunnels(self) -> dict[NetworkType, Uplink]:
+        uplinks = {}
+        for kind in self._settings.tunnel_types:
+            ofports, problem = self._ofports([*self._tunnel_patches(), self._tunnel_port(kind)])
+            uplinks[kind] = (
+                Uplink(ofports[0], TunnelPath(*ofports[1:])) if ofports else Uplink(problem=problem)
+            )
+        return uplinks
+
+    def plan(
+        self, vlans: Mapping[str, int], attach: Mapping[str, str], keep: Container[str] | None
+    ) -> list[Write]:
+        """The writes that are still needed.
+
+        `attach` maps our own devices to their port ids. Devices in `keep` are not ready but still wanted;
+        with None, the model is not known yet, and every device is kept.
+        """
+        inventory, own_bridges = self._inventory, self._own_bridges()
+        writes: list[Write] = []
+        for name, role in self.bridges_to_program().items():
+            writes += self._plan_bridge(name, role)
+        writes += [
+            DeleteBridge(bridge)
+            for bridge in inventory.bridges.values()
+            if bridge.external_ids.get(MADE_BY_US)
+            and bridge.name not in own_bridges
+            and self._only_ours_on(bridge)
+        ]
+        if bridge := inventory.bridges.get(self._settings.integration_bridge):
+            stale = dict.fromkeys(key for key in bridge.external_ids if key.startswith(LOCAL_VLAN))
+            writes += edit_ids(bridge, stale | {LOCAL_VLAN + name: str(vlan) for name, vlan in vlans.items()})
+
+        ports = {port.name: port for port in self._wanted_ports(attach)}
+        for name in sorted(inventory.made_by_us - ports.keys()):
+            row = inventory.interfaces[name]
+            if PORT_ID not in row.external_ids or (keep is not None and name not in keep):
+                writes.append(DeletePort(row))
+        for port in ports.values():
+            writes += self._plan_port(port)
+        return writes
+
+    def _only_ours_on(self, bridge: BridgeRow) -> bool:
+        rows = (row for row in self._inventory.interfaces.values() if row.bridge == bridge.name)
+        return all(row.name == bridge.name or MADE_BY_US in row.external_ids for row in rows)
+
+    def plan_removal(self, spare: Container[str]) -> list[Write]:
+        """The writes that take away all that the agent made, except the bridges in `spare`."""
+        inventory = self._inventory
+        writes: list[Write] = [
+            DeletePort(inventory.interfaces[name]) for name in sorted(inventory.made_by_us)
+        ]
+        rows: list[InterfaceRow | BridgeRow] = [*inventory.interfaces.values(), *inventory.bridges.values()]
+        for row in rows:
+            marks = (key for key in row.external_ids if key.startswith("dpagent-") and key != MADE_BY_US)
+            writes += edit_ids(row, dict.fromkeys(marks))
+        return writes + [
+            DeleteBridge(bridge)
+            for bridge in inventory.bridges.values()
+            if MADE_BY_US in bridge.external_ids and bridge.name not in spare and self._only_ours_on(bridge)
+        ]
+
+    def _own_bridges(self) -> dict[str, Role]:
+        roles = {self._settings.integration_bridge: Role.INTEGRATION}
+        if self._settings.tunnel_types:
+            roles[self._settings.tunnel_bridge] = Role.TUNNEL
+        return roles
+
+    def _plan_bridge(self, name: str, role: Role) -> list[Write]:
+        own: dict[str, object] = {"fail_mode": "secure", "datapath_type": self._settings.datapath_type}
+        bridge = self._inventory.bridges.get(name)
+        if bridge is None:
+            return [AddBridge(name, own | {"other_config": _NO_IN_BAND, "external_ids": _MARK})]
+        writes: list[Write] = []
+        if not allows_openflow(bridge):
+            writes.append(Edit(bridge, {"protocols": [*bridge.protocols, _OPENFLOW]}))
+        if role is not Role.PHYSICAL and not (
+            bridge.is_secure
+            and bridge.datapath_type == self._settings.datapath_type
+            and _NO_IN_BAND.items() <= bridge.other_config.items()
+        ):
+            writes.append(Edit(bridge, own, {"other_config": _NO_IN_BAND}))
+        return writes
+
+    def _plan_port(self, port: AddPort) -> list[Write]:
+        row = self._inventory.interfaces.get(port.name)
+        if row is None:
+            return [port]
+        if self._name_clash(port):
+            return []
+        if row.bridge != port.bridge:
+            return [DeletePort(row)]
+        writes = edit_ids(row, port.external_ids)
+        if (row.type, row.options) != (port.type, port.options):
+            writes.append(Edit(row, {"type": port.type, "options": dict(port.options)}))
+        return writes
+
+    def _name_clash(self, port: AddPort) -> bool:
+        """Someone else's port has the name. One that is already what we want is adopted."""
+        row = self._inventory.interfaces.get(port.name)
+        if row is None or MADE_BY_US in row.external_ids:
+            return False
+        return (row.bridge, row.type) != (port.bridge, port.type)
+
+    def _ofports(self, ports: list[AddPort]) -> tuple[list[int], str | None]:
+        """All the ports' numbers, or none, with the reason if waiting won't help."""
+        ofports = []
+        for port in ports:
+            row = self._inventory.interfaces.get(port.name)
+            if row and self._name_clash(port):
+                return [], f"port {port.name} on {row.bridge} has a name that we need; rename it"
+            if row and row.ofport == -1 and port.type != "patch":
+                return [], f"Open vSwitch can't add port {port.name}: {row.error}"
+            if row and row.valid_ofport and row.bridge == port.bridge:
+                ofports.append(row.valid_ofport)
+        return ofports if len(ofports) == len(ports) else [], None
+
+    def _physnet_problem(self, physnet: str, name: str) -> str | None:
+        bridge = self._inventory.bridges.get(name)
+        if bridge is None:
+            return f"physnet {physnet} is mapped to bridge {name}, which does not exist on this host"
+        if bridge.datapath_type != self._settings.datapath_type:
+            return (
+                f"physnet {physnet} is mapped to bridge {name}, whose datapath_type is "
+                f"{bridge.datapath_type}; it can be patched only if that is {self._settings.datapath_type}"
+            )
+        return None
+
+    def _wanted_ports(self, attach: Mapping[str, str]) -> Iterator[AddPort]:
+        for physnet, bridge in self._settings.bridge_mappings.items():
+            if not self._physnet_problem(physnet, bridge):
+                yield from self._physnet_patches(bridge)
+        if self._settings.tunnel_types:
+            yield from self._tunnel_patches()
+            yield from map(self._tunnel_port, self._settings.tunnel_types)
+        for device, port_id in attach.items():
+            yield AddPort(self._settings.integration_bridge, device, "", {}, _MARK | {PORT_ID: port_id})
+
+    def _patches(self, near: str, bridge: str, far: str) -> list[AddPort]:
+        return [
+            AddPort(self._settings.integration_bridge, near, "patch", {"peer": far}, _MARK),
+            AddPort(bridge, far, "patch", {"peer": near}, _MARK),
+        ]
+
+    def _physnet_patches(self, bridge: str) -> list[AddPort]:
+        return self._patches(f"int-{bridge}", bridge, f"phy-{bridge}")
+
+    def _tunnel_patches(self) -> list[AddPort]:
+        settings = self._settings
+        return self._patches(settings.tunnel_patch, settings.tunnel_bridge, settings.integration_patch)
+
+    def _tunnel_port(self, kind: NetworkType) -> AddPort:
+        settings = self._settings
+        over_ipv6 = settings.local_ip is not None and settings.local_ip.version == 6
+        # Linux drops UDP over IPv6 that has no checksum.
+        checksum = over_ipv6 if settings.tunnel_csum is None else settings.tunnel_csum
+        options = {
+            "remote_ip": "flow",
+            "key": "flow",
+            "local_ip": str(settings.local_ip),
+            "df_default": str(settings.dont_fragment).lower(),
+            "csum": str(checksum).lower(),
+        }
+        if settings.tunnel_tos:
+            options["tos"] = settings.tunnel_tos
+        if kind is NetworkType.VXLAN:
+            options["dst_port"] = str(settings.vxlan_udp_port)
+        port_type = "ip6gre" if kind is NetworkType.GRE and over_ipv6 else kind.value
+        return AddPort(settings.tunnel_bridge, f"tunnel-{kind}", port_type, options, _MARK)
