@@ -1,0 +1,184 @@
+"""What a segment's dnsmasq is told. Pure."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from ipaddress import IPv4Address, IPv4Network, IPv6Address
+from typing import NamedTuple
+
+from dpagent.model import dhcp_options
+from dpagent.model.dhcp_options import DomainName, Item
+from dpagent.model.resources import Address, Ipv6Mode, Port, Route, Subnet
+from dpagent.model.share import DhcpSegment
+from dpagent.privileged.dhcp import HOSTS, NAMES, OPTIONS, subnet_tag
+
+_ROUTER, _DNS, _MTU, _ROUTES, _WINDOWS_ROUTES = 3, 6, 26, 121, 249
+_DNS_V6, _SEARCH_V6 = 23, 24
+_EVERYWHERE = IPv4Network("0.0.0.0/0")
+_ON_LINK = IPv4Address(0)
+_SHORTEST_DHCPV6_PREFIX = 64
+# dnsmasq reads lines of about 1,000 characters, and would take the rest of one for a line of its own.
+_LONGEST_LINE = 1000
+_MOST_IPV6_ADDRESSES = 12
+
+
+class Link(NamedTuple):
+    mac: str
+    mtu: int
+    addresses: tuple[str, ...]
+    gateways: tuple[str, ...]
+
+
+class Command(NamedTuple):
+    """What dnsmasq's command line depends on. Only a change in this restarts it."""
+
+    cidrs: tuple[str, ...]
+    domain: str
+
+
+@dataclass(frozen=True, slots=True)
+class Rendering:
+    link: Link
+    command: Command
+    files: dict[str, str]
+    # The MAC that each address is reserved for.
+    owners: dict[str, str]
+    problems: tuple[str, ...]
+
+    @property
+    def digest(self) -> str:
+        return hashlib.blake2s(repr(self.files).encode()).hexdigest()
+
+
+def render(wanted: DhcpSegment, default_domain: str) -> Rendering:
+    network, problems = wanted.network, list[str]()
+    domain = network.dns_domain or default_domain
+    own = {subnet: address for address in wanted.server.fixed_ips if (subnet := network.subnet_of(address))}
+    served = [subnet for subnet in own if _has_range(subnet, problems)]
+    leasing = [subnet for subnet in served if subnet.ipv6_address_mode is not Ipv6Mode.STATELESS]
+
+    options = [line for subnet in served for line in _subnet_options(wanted, subnet, domain, problems)]
+    hosts, names, owners = [], [], {}
+    for port in wanted.clients:
+        leased = _leased_addresses(port, leasing)
+        owners.update(dict.fromkeys(map(str, leased), port.mac_address))
+        tag = "port-" + port.mac_address.replace(":", "")
+        extras = list(_extra_options(port, tag, problems))
+        options += extras
+        if leased or extras:
+            hosts.append(_host_line(port, tag if extras else None, leased, domain))
+        for address in port.fixed_ips:
+            name = _host_name(port, address)
+            names.append(f"{address} {name}.{domain} {name}")
+
+    link = Link(
+        wanted.server.mac_address,
+        network.mtu,
+        tuple(f"{address}/{subnet.cidr.prefixlen}" for subnet, address in own.items()),
+        tuple(str(subnet.gateway_ip) for subnet in own if subnet.gateway_ip),
+    )
+    files = {HOSTS: hosts, OPTIONS: options, NAMES: names}
+    return Rendering(
+        link,
+        Command(tuple(sorted(str(subnet.cidr) for subnet in served)), domain),
+        {name: "".join(f"{line}\n" for line in _fitting(lines, problems)) for name, lines in files.items()},
+        owners,
+        tuple(problems),
+    )
+
+
+def _fitting(lines: Iterable[str], problems: list[str]) -> Iterator[str]:
+    for line in lines:
+        if len(line.encode()) > _LONGEST_LINE:
+            problems.append(f"the setting {line[:60]!r}... is too long for dnsmasq, and is skipped")
+        else:
+            yield line
+
+
+def _has_range(subnet: Subnet, problems: list[str]) -> bool:
+    if subnet.cidr.version == 6 and subnet.cidr.prefixlen < _SHORTEST_DHCPV6_PREFIX:
+        problems.append(
+            f"subnet {subnet.id} ({subnet.cidr}) is skipped: DHCPv6 needs a /64 or a longer prefix"
+        )
+        return False
+    return subnet.ipv6_address_mode is not Ipv6Mode.SLAAC
+
+
+def _leased_addresses(port: Port, subnets: Sequence[Subnet]) -> list[Address]:
+    """DHCPv4 gives a client one address; DHCPv6 can give several."""
+    addresses = [ip for ip in port.fixed_ips if any(ip in subnet.cidr for subnet in subnets)]
+    ipv4, ipv6 = ([ip for ip in addresses if ip.version == version] for version in (4, 6))
+    return ipv4[:1] + ipv6[:_MOST_IPV6_ADDRESSES]
+
+
+def _host_name(port: Port, address: Address | None) -> str:
+    if port.dns_name:
+        return port.dns_name.partition(".")[0]
+    return "host-" + str(address).replace(".", "-").replace(":", "-").removesuffix("-")
+
+
+def _host_line(port: Port, tag: str | None, addresses: Sequence[Address], domain: str) -> str:
+    # Both families share a line, or one would hide the other. A bare name such as "ignore" is a keyword.
+    fields = [port.mac_address, *([f"set:{tag}"] if tag else []), *map(_item, addresses)]
+    if addresses:
+        fields.append(f"{_host_name(port, addresses[0])}.{domain}")
+    return ",".join(fields)
+
+
+def _item(item: Item) -> str:
+    if isinstance(item, IPv6Address):
+        return f"[{item}]"
+    if isinstance(item, bytes):
+        return item.hex(":")
+    if isinstance(item, str) and not isinstance(item, DomainName):
+        return '"' + item.replace("\\", "\\\\").replace('"', '\\"') + '"'
+    return str(item)
+
+
+def _option(tag: str, version: int, code: int, items: Iterable[Item]) -> str:
+    """With no items, the option is not sent at all."""
+    return ",".join([f"tag:{tag}", f"option6:{code}" if version == 6 else str(code), *map(_item, items)])
+
+
+def _extra_options(port: Port, tag: str, problems: list[str]) -> Iterator[str]:
+    for option in port.extra_dhcp_opts:
+        try:
+            yield _option(tag, option.ip_version, *dhcp_options.parse(option))
+        except dhcp_options.BadOption as error:
+            problems.append(f"port {port.id}: an extra DHCP option is skipped: {error}")
+
+
+def _subnet_options(wanted: DhcpSegment, subnet: Subnet, domain: str, problems: list[str]) -> Iterator[str]:
+    tag, version = subnet_tag(subnet.cidr), subnet.cidr.version
+    servers = subnet.dns_nameservers or [address for _, address in subnet.dhcp_servers]
+    yield _option(
+        tag, version, _DNS if version == 4 else _DNS_V6, [ip for ip in servers if not ip.is_unspecified]
+    )
+    if version == 6:
+        yield _option(tag, 6, _SEARCH_V6, [DomainName(domain)])
+        return
+    yield _option(tag, 4, _MTU, [wanted.network.mtu])
+    explicit = {route.destination: route.nexthop for route in subnet.host_routes}
+    gateway = explicit.pop(_EVERYWHERE, subnet.gateway_ip)
+    yield _option(tag, 4, _ROUTER, [gateway] if gateway else [])
+
+    others = [other for other in wanted.network.subnets if other is not subnet and other.cidr.version == 4]
+    on_link = {other.cidr: _ON_LINK for other in others if other.segment == subnet.segment}
+    remote = {other.cidr: subnet.gateway_ip for other in others if other.cidr not in on_link}
+    # If not all fit, those that the default route covers anyway are the first to go.
+    chosen = explicit | {to: via for to, via in (on_link | remote).items() if via and to not in explicit}
+    routes = [Route(*route) for route in chosen.items()]
+    if not routes:
+        return
+    # A client that gets routes ignores the router option.
+    default = [Route(_EVERYWHERE, gateway)] if gateway else []
+    while (
+        sum(5 + (route.destination.prefixlen + 7) // 8 for route in routes + default)
+        > dhcp_options.LONGEST_VALUE
+    ):
+        if (dropped := routes.pop()).nexthop != gateway:
+            problems.append(
+                f"subnet {subnet.id}: the route to {dropped.destination} does not fit DHCP's option"
+            )
+    for code in (_ROUTES, _WINDOWS_ROUTES):
+        yield _option(tag, 4, code, [item for route in routes + default for item in route])

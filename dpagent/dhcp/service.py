@@ -1,0 +1,125 @@
+"""Keeping a DHCP server running for each segment that wants one here."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from dpagent.common.errors import Failure
+from dpagent.dhcp.dnsmasq import Dnsmasq, segments_on_host
+from dpagent.dhcp.render import render
+from dpagent.host.exits import ExitWatch
+from dpagent.host.worker import Worker
+from dpagent.model.locality import Plug
+from dpagent.model.share import DhcpSegment
+from dpagent.privileged.dhcp import device_name
+
+LOG = logging.getLogger(__name__)
+
+# Changes that come faster than this share a reload.
+_SECONDS_BETWEEN_PASSES = 0.25
+_SECONDS_TO_PLUG = 10
+
+
+class Server:
+    def __init__(self, segment_id: str, state_path: Path, domain: str, wake: Callable[[], None]) -> None:
+        self.wanted: DhcpSegment | None = None
+        self.device = device_name(segment_id)
+        self.has_device = False
+        self.is_serving = False
+        self.problems: tuple[str, ...] = ()
+        self.dnsmasq = Dnsmasq(segment_id, state_path)
+        self.worker = Worker(f"DHCP of segment {segment_id}", self._work, wake)
+        self.process = ExitWatch(self._died)
+        self._segment_id = segment_id
+        self._domain = domain
+        self._wake = wake
+        self._is_suspect = False
+        self._plugged = asyncio.Event()
+        self._next_pass = 0.0
+
+    def set_plugged(self, is_plugged: bool) -> None:
+        if is_plugged:
+            if not self._plugged.is_set() and self.worker.error:
+                self.worker.request()
+            self._plugged.set()
+        elif self._plugged.is_set():
+            self._plugged.clear()
+            self._is_suspect = True
+            self.worker.request_after_pause()
+
+    def _died(self) -> None:
+        self.is_serving = False
+        LOG.warning("segment %s: dnsmasq has ended, and will be replaced", self._segment_id)
+        self.worker.request_after_pause()
+
+    async def _work(self) -> None:
+        await asyncio.sleep(self._next_pass - time.monotonic())
+        self._next_pass = time.monotonic() + _SECONDS_BETWEEN_PASSES
+        pid, self._is_suspect = None if self._is_suspect else self.process.pid, False
+        # An exit during the pass is our own doing, or is found when following resumes.
+        self.process.follow(None)
+        if self.wanted is None:
+            self.has_device = self.is_serving = False
+            await asyncio.to_thread(self.dnsmasq.remove)
+            LOG.info("segment %s: DHCP server removed", self._segment_id)
+            return
+        rendering = await asyncio.to_thread(render, self.wanted, self._domain)
+        self.problems = rendering.problems
+        self.process.follow(await asyncio.to_thread(self.dnsmasq.serve, rendering, pid))
+        self.has_device = self.is_serving = True
+        self._wake()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._plugged.wait(), _SECONDS_TO_PLUG)
+        if not self._plugged.is_set():
+            self._is_suspect = True
+            raise Failure(f"Open vSwitch has not taken up device {self.device}")
+
+    def stop_waiting_for_plug(self) -> None:
+        self._plugged.set()
+
+
+class DhcpService:
+    def __init__(self, state_path: Path, domain: str, wake: Callable[[], None]) -> None:
+        self.servers: dict[str, Server] = {}
+        self._state_path = state_path
+        self._domain = domain
+        self._wake = wake
+        self._sweeper = Worker("DHCP leftovers", self._sweep, wake)
+
+    @property
+    def is_idle(self) -> bool:
+        return self._sweeper.is_idle and all(server.worker.is_idle for server in self.servers.values())
+
+    def want(self, segment_id: str, wanted: DhcpSegment | None) -> None:
+        if segment_id not in self.servers:
+            self.servers[segment_id] = Server(segment_id, self._state_path, self._domain, self._wake)
+        self.servers[segment_id].wanted = wanted
+        self.servers[segment_id].worker.request()
+
+    def remove_leftovers(self) -> None:
+        """Call once, after the wishes of the first complete model."""
+        self._sweeper.request()
+
+    async def _sweep(self) -> None:
+        for segment_id in await asyncio.to_thread(segments_on_host, self._state_path):
+            if segment_id not in self.servers:
+                self.want(segment_id, None)
+
+    def follow_plugs(self, plug_of: Callable[[str], Plug | None]) -> None:
+        for segment_id, server in list(self.servers.items()):
+            if server.wanted:
+                plug = plug_of(server.wanted.server.id)
+                server.set_plugged(plug is not None and plug.ofport is not None)
+            elif server.worker.is_idle and not server.worker.error:
+                del self.servers[segment_id]
+            else:
+                server.stop_waiting_for_plug()
+
+    def devices(self) -> tuple[dict[str, str], set[str]]:
+        """The port id of each device that is ready for the switch, and the names of all that are wanted."""
+        wanted = [(server, server.wanted) for server in self.servers.values() if server.wanted]
+        ready = {server.device: segment.server.id for server, segment in wanted if server.has_device}
+        return ready, {server.device for server, _ in wanted}

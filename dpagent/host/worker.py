@@ -1,0 +1,72 @@
+"""Slow work for one resource: off the loop, one pass at a time, and always on the newest wish."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+
+from dpagent.common.backoff import Backoff
+from dpagent.common.errors import Failure, explain
+
+LOG = logging.getLogger(__name__)
+
+_SECONDS_UNTIL_STABLE = 10
+
+
+class Worker:
+    """Runs `work` after each `request`. Requests made meanwhile share one more pass."""
+
+    def __init__(self, name: str, work: Callable[[], Awaitable[None]], on_idle: Callable[[], None]) -> None:
+        self.error: str | None = None
+        self._name = name
+        self._work = work
+        self._on_idle = on_idle
+        self._is_requested = False
+        self._task: asyncio.Task[None] | None = None
+        self._retry: asyncio.TimerHandle | None = None
+        self._backoff = Backoff(0.1, 10)
+        self._last_trouble = 0.0
+
+    @property
+    def is_idle(self) -> bool:
+        """A pass that failed and waits for its retry counts as done."""
+        return self._task is None and (self._retry is None or self.error is not None)
+
+    def request(self) -> None:
+        self.cancel_retry()
+        self._is_requested = True
+        self._task = self._task or asyncio.create_task(self._run())
+
+    def request_after_pause(self) -> None:
+        """For trouble: the pause grows while trouble keeps coming."""
+        if self._retry:
+            return
+        if time.monotonic() - self._last_trouble > _SECONDS_UNTIL_STABLE:
+            self._backoff.reset()
+        pause = self._backoff.next_pause()
+        self._last_trouble = time.monotonic() + pause
+        self._retry = asyncio.get_running_loop().call_later(pause, self.request)
+
+    def cancel_retry(self) -> None:
+        if self._retry:
+            self._retry.cancel()
+            self._retry = None
+
+    async def _run(self) -> None:
+        while self._is_requested:
+            self._is_requested = False
+            try:
+                await self._work()
+                self.error = None
+            except Exception as error:
+                if explain(error) != self.error:
+                    LOG.error(
+                        "%s: %s",
+                        self._name,
+                        explain(error),
+                        exc_info=not isinstance(error, Failure | OSError),
+                    )
+                self.error = explain(error)
+                self.request_after_pause()
+        self._task = None
+        self._on_idle()

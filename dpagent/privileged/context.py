@@ -1,0 +1,59 @@
+"""The privsep context, and the life of its helper process."""
+
+import gc
+import os
+import shlex
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from oslo_config import cfg
+from oslo_privsep import capabilities, priv_context
+
+from dpagent.common.errors import Failure, explain
+from dpagent.common.options import HELPER_OPTIONS
+
+cfg.CONF.register_opts(HELPER_OPTIONS)
+
+default = priv_context.PrivContext(
+    "dpagent.privileged",
+    cfg_section="privsep_dpagent",
+    pypath=f"{__name__}.default",
+    capabilities=[
+        capabilities.CAPS_BYNAME[f"CAP_{name}"]
+        for name in ("CHOWN", "DAC_OVERRIDE", "KILL", "NET_ADMIN", "NET_RAW", "SYS_ADMIN")
+    ],
+)
+
+
+def start_helper(root_helper: str, config_arguments: Sequence[str]) -> None:
+    """Call before any thread exists."""
+    try:
+        if os.geteuid() == 0:
+            # A fork shares the memory of all that is imported, as long as the collector leaves it alone.
+            gc.freeze()
+            default.start(priv_context.Method.FORK)
+        else:
+            helper = Path(sys.executable).with_name("privsep-helper")
+            program = "privsep-helper" if "rootwrap" in root_helper or not helper.exists() else str(helper)
+            command = shlex.join([*shlex.split(root_helper), program, *config_arguments])
+            cfg.CONF.set_override("helper_command", command.replace("$", "$$"), group=default.cfg_section)
+            default.start(priv_context.Method.ROOTWRAP)
+    except Exception as error:
+        raise Failure(
+            f"can't start the privileged helper: {explain(error)}; "
+            f"run as root, or let this user run [agent] root_helper ({root_helper!r})"
+        ) from None
+
+
+def when_helper_dies(callback: Callable[[], object]) -> None:
+    """`callback` runs on another thread."""
+    channel = default.channel
+
+    def wait() -> None:
+        if channel:
+            channel.reader_thread.join()
+        callback()
+
+    threading.Thread(target=wait, name="helper-watch", daemon=True).start()

@@ -1,0 +1,177 @@
+"""Daemons that run in a namespace, under their own user, and outlive the agent. For use inside verbs."""
+
+import contextlib
+import os
+import pwd
+import select
+import shutil
+import signal
+import stat
+import subprocess
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from oslo_config import cfg
+
+from dpagent.common import linux
+from dpagent.common.errors import Failure
+from dpagent.common.files import opened
+from dpagent.privileged import netns
+
+_SEARCH_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_CAPABILITIES = "-all,+net_admin,+net_raw,+net_bind_service"
+_SECONDS_TO_START = 20
+_SECONDS_TO_STOP = 2
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    arguments: list[str]
+
+
+def user() -> pwd.struct_passwd:
+    name = cfg.CONF.daemon_user
+    try:
+        entry = pwd.getpwnam(name)
+    except KeyError:
+        raise Failure(f"daemon_user {name!r} does not exist; create that user") from None
+    if entry.pw_uid == 0:
+        raise Failure(f"daemon_user {name!r} is root; name an unprivileged user")
+    return entry
+
+
+def program(name: str, package: str) -> str:
+    if path := shutil.which(name, path=_SEARCH_PATH):
+        return path
+    raise Failure(f"{name} is not installed; install the package {package}")
+
+
+def inspect(pid: int) -> Process | None:
+    try:
+        arguments = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")[:-1]
+        parent = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+    except (OSError, IndexError):
+        return None
+    return Process(pid, parent, arguments)
+
+
+def is_marked(process: Process | None, name: str, mark: str) -> bool:
+    """`mark` is an argument that names a file in our state folder, which nobody else's daemon would."""
+    return (
+        process is not None and mark in process.arguments and os.path.basename(process.arguments[0]) == name
+    )
+
+
+def find(name: str, mark: str) -> list[Process]:
+    """A daemon and the workers that it forked, the daemon first."""
+    found = []
+    needle = os.fsencode(mark)
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb", buffering=0) as file:
+            if needle in file.read() and (process := inspect(int(pid))) and is_marked(process, name, mark):
+                found.append(process)
+    pids = {process.pid for process in found}
+    return sorted(found, key=lambda process: (process.parent in pids, process.pid))
+
+
+def send(pid: int, name: str, mark: str, number: signal.Signals, wait_seconds: float = 0) -> bool:
+    """Signal the process only if it still is that daemon. Says whether it has gone."""
+    try:
+        handle = os.pidfd_open(pid)
+    except ProcessLookupError:
+        return True
+    try:
+        if not is_marked(inspect(pid), name, mark):
+            return True
+        with contextlib.suppress(ProcessLookupError):
+            signal.pidfd_send_signal(handle, number)
+        exits = select.poll()
+        exits.register(handle, select.POLLIN)
+        return bool(exits.poll(wait_seconds * 1000))
+    finally:
+        os.close(handle)
+
+
+def stop(name: str, mark: str) -> None:
+    for process in find(name, mark):
+        if not send(process.pid, name, mark, signal.SIGTERM, _SECONDS_TO_STOP):
+            send(process.pid, name, mark, signal.SIGKILL, _SECONDS_TO_STOP)
+
+
+def start(namespace: str, folder: Path, command: Sequence[str]) -> None:
+    """Run a command that forks into the background once it is ready. It gets to read `folder`."""
+    account = user()
+    # A program run from privsep would regain every capability.
+    confined = [
+        program("setpriv", "util-linux"),
+        f"--reuid={account.pw_uid}",
+        f"--regid={account.pw_gid}",
+        "--clear-groups",
+        "--no-new-privs",
+        *(f"--{kind}={_CAPABILITIES}" for kind in ("inh-caps", "ambient-caps", "bounding-set")),
+        *command,
+    ]
+
+    def run() -> subprocess.CompletedProcess[str]:
+        with netns.inside(namespace):
+            _make_reachable(folder, account)
+            return subprocess.run(
+                confined,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                env={"PATH": _SEARCH_PATH},
+                start_new_session=True,
+                umask=0o022,
+                timeout=_SECONDS_TO_START,
+                check=False,
+            )
+
+    # A thread of its own, since it may leave our mount namespace for good.
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            result = thread.submit(run).result()
+        except subprocess.TimeoutExpired:
+            raise Failure(f"{command[0]} did not start within {_SECONDS_TO_START} seconds") from None
+    if result.returncode:
+        raise Failure(f"{command[0]} did not start: {' '.join(result.stderr.split()) or result.returncode}")
+
+
+def _make_reachable(folder: Path, account: pwd.struct_passwd) -> None:
+    """If a folder above is closed to the daemon's user, give this thread a view with only `folder` in it."""
+
+    def is_closed(path: Path) -> bool:
+        status = path.stat()
+        if status.st_uid == account.pw_uid:
+            return not status.st_mode & stat.S_IXUSR
+        return not status.st_mode & (stat.S_IXGRP if status.st_gid == account.pw_gid else stat.S_IXOTH)
+
+    closed = next(filter(is_closed, reversed(folder.parents)), None)
+    if closed is None:
+        return
+    linux.unshare(linux.CLONE_NEWNS)
+    linux.mount("", "/", linux.MS_SLAVE | linux.MS_REC)
+    os.umask(0o022)
+    with opened(folder, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW) as original:
+        linux.mount("tmpfs", closed, 0, "tmpfs", "mode=755,size=64k")
+        folder.mkdir(parents=True)
+        linux.mount(f"/proc/thread-self/fd/{original}", folder, linux.MS_BIND)
+
+
+def hand_over(root: Path, relative: Path) -> None:
+    """Let the daemon's user write one file below `root`, following no link that the caller planted."""
+    account = user()
+    with contextlib.ExitStack() as stack:
+        descriptor = stack.enter_context(opened(root, os.O_RDONLY | os.O_DIRECTORY))
+        for name in relative.parts:
+            descriptor = stack.enter_context(
+                opened(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, inside=descriptor)
+            )
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode) or status.st_nlink != 1:
+            raise Failure(f"{root / relative} is not a plain file; remove it")
+        os.fchown(descriptor, account.pw_uid, account.pw_gid)

@@ -1,0 +1,173 @@
+"""The verbs that run a segment's DHCP server."""
+
+import hashlib
+import re
+import signal
+import socket
+from collections.abc import Sequence
+from ipaddress import ip_address, ip_interface, ip_network
+from pathlib import Path
+
+from oslo_config import cfg
+
+from dpagent.common.errors import Failure
+from dpagent.privileged import daemons, links, netns
+from dpagent.privileged.context import default
+
+FOLDER = "dhcp"
+HOSTS, OPTIONS, NAMES, LEASES = "hosts", "opts", "names", "leases"
+
+_PREFIX = "qdhcp-"
+_DNSMASQ = "dnsmasq"
+_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
+_MAC = re.compile(r"[0-9a-f]{2}(:[0-9a-f]{2}){5}")
+_DOMAIN = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
+_ADDRESS = re.compile(r"[0-9a-f.:]+(/[0-9]+)?")
+# Addresses are only ever reserved ones, so the model bounds the leases. dnsmasq's own limit is 1,000.
+_MOST_LEASES = 2**24
+
+
+def _checked(pattern: re.Pattern[str], text: str) -> str:
+    if not isinstance(text, str) or not pattern.fullmatch(text):
+        raise Failure(f"the privileged helper refuses the name {text!r}")
+    return text
+
+
+def namespace_name(segment_id: str) -> str:
+    return _PREFIX + _checked(_ID, segment_id)
+
+
+def device_name(segment_id: str) -> str:
+    """The switch's end of the namespace's veth pair."""
+    return "dhcp" + hashlib.blake2s(segment_id.encode()).hexdigest()[:11]
+
+
+def subnet_tag(cidr: object) -> str:
+    """Named after the subnet itself, so that it stays the same whatever others come and go."""
+    return "net-" + re.sub(r"[:/]", "-", str(cidr))
+
+
+def _state_path() -> Path:
+    return Path(cfg.CONF.state_path).resolve()
+
+
+def _folder(segment_id: str) -> Path:
+    return _state_path() / FOLDER / _checked(_ID, segment_id)
+
+
+def _mark(segment_id: str) -> str:
+    return f"--dhcp-leasefile={_folder(segment_id) / LEASES}"
+
+
+def _command(segment_id: str, cidrs: Sequence[str], domain: str) -> list[str]:
+    folder, conf = _folder(segment_id), cfg.CONF
+    lease = "infinite" if conf.dhcp_lease_duration < 0 else f"{conf.dhcp_lease_duration}s"
+    # Not authoritative: that would refuse a client that chose the segment's other server.
+    command = [
+        daemons.program(_DNSMASQ, "dnsmasq-base"),
+        f"--conf-file={conf.dnsmasq_config_file or '/dev/null'}",
+        "--pid-file=",
+        "--no-hosts",
+        "--local-service",
+        "--dhcp-ignore-clid",
+        "--dhcp-ignore-names",
+        f"--dhcp-lease-max={_MOST_LEASES}",
+        f"--dhcp-hostsfile={folder / HOSTS}",
+        f"--dhcp-optsfile={folder / OPTIONS}",
+        f"--addn-hosts={folder / NAMES}",
+        _mark(segment_id),
+        f"--domain={_checked(_DOMAIN, domain)}",
+        *(f"--server={server}" for server in conf.dnsmasq_dns_servers),
+    ]
+    if not conf.dnsmasq_local_resolv:
+        command.append("--no-resolv")
+    if conf.dhcp_broadcast_reply:
+        command.append("--dhcp-broadcast")
+    for cidr in (ip_network(_checked(_ADDRESS, text)) for text in cidrs):
+        size = cidr.netmask if cidr.version == 4 else cidr.prefixlen
+        command.append(f"--dhcp-range=set:{subnet_tag(cidr)},{cidr.network_address},static,{size},{lease}")
+    return command
+
+
+@default.entrypoint
+def segments_with_namespace() -> list[str]:
+    return [name.removeprefix(_PREFIX) for name in netns.names(_PREFIX)]
+
+
+@default.entrypoint
+def ensure_namespace(
+    segment_id: str, mac: str, mtu: int, addresses: Sequence[str], gateways: Sequence[str]
+) -> None:
+    name = namespace_name(segment_id)
+    settings = (
+        _checked(_MAC, mac),
+        int(mtu),
+        [ip_interface(_checked(_ADDRESS, address)) for address in addresses],
+        [ip_address(_checked(_ADDRESS, gateway)) for gateway in gateways],
+    )
+    if not netns.is_ours(name):
+        # A server would be left running in the namespace that lost its name.
+        daemons.stop(_DNSMASQ, _mark(segment_id))
+        netns.ensure(name)
+    links.ensure(name, device_name(segment_id), *settings)
+
+
+@default.entrypoint
+def find_server(segment_id: str, cidrs: Sequence[str], domain: str) -> int | None:
+    """The pid of the segment's server, if it runs as it would be started now."""
+    processes = daemons.find(_DNSMASQ, _mark(segment_id))
+    return (
+        processes[0].pid
+        if processes and processes[0].arguments == _command(segment_id, cidrs, domain)
+        else None
+    )
+
+
+@default.entrypoint
+def stop_server(segment_id: str) -> None:
+    daemons.stop(_DNSMASQ, _mark(segment_id))
+
+
+@default.entrypoint
+def start_server(segment_id: str, cidrs: Sequence[str], domain: str) -> int:
+    name, folder = namespace_name(segment_id), _folder(segment_id)
+    if not netns.is_ours(name):
+        raise Failure(f"namespace {name} is not the agent's")
+    daemons.hand_over(_state_path(), Path(FOLDER, segment_id, LEASES))
+    daemons.start(name, folder, _command(segment_id, cidrs, domain))
+    if processes := daemons.find(_DNSMASQ, _mark(segment_id)):
+        return processes[0].pid
+    raise Failure("dnsmasq ended as soon as it had started")
+
+
+@default.entrypoint
+def reload_server(segment_id: str, pid: int) -> None:
+    daemons.send(pid, _DNSMASQ, _mark(segment_id), signal.SIGHUP)
+
+
+@default.entrypoint
+def send_to_server(segment_id: str, requests: Sequence[tuple[str, bytes]]) -> None:
+    """Deliver (server address, DHCP message) pairs from inside the namespace. They never leave it."""
+    name = namespace_name(segment_id)
+    if not netns.is_ours(name):
+        raise Failure(f"namespace {name} is not the agent's")
+    with netns.inside(name):
+        for server, message in requests:
+            if ip_address(_checked(_ADDRESS, server)).version == 4:
+                with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sender:
+                    sender.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, links.INNER_DEVICE.encode())
+                    # Only an address of the namespace itself can be bound.
+                    sender.bind((server, 0))
+                    sender.sendto(message, (server, 67))
+            else:
+                with socket.socket(socket.AF_INET6, socket.SOCK_DGRAM) as sender:
+                    sender.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_MULTICAST_HOPS, 0)
+                    sender.sendto(message, ("ff02::1:2", 547, 0, socket.if_nametoindex(links.INNER_DEVICE)))
+
+
+@default.entrypoint
+def remove_namespace(segment_id: str) -> None:
+    name = namespace_name(segment_id)
+    daemons.stop(_DNSMASQ, _mark(segment_id))
+    links.remove(device_name(segment_id))
+    netns.remove(name)
