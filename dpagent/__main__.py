@@ -1,0 +1,3 @@
+from dpagent.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""The daemon: configuration, the loop and its control socket."""

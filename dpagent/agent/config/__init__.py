@@ -1,0 +1,1 @@
+"""From ini files, ours or Neutron's, to checked settings."""

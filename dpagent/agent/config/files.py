@@ -1,0 +1,116 @@
+"""Feeding the configuration files to oslo.config."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from oslo_config import cfg
+
+from dpagent.agent.config import foreign
+from dpagent.agent.config.ini import Setting, read_ini
+from dpagent.common.errors import BadInput
+from dpagent.common.options import OPTIONS
+
+DEFAULT_FILE = Path("/etc/dpagent/dpagent.conf")
+
+_T = TypeVar("_T")
+_KNOWN = {(section, option.dest): option for section, options in OPTIONS.items() for option in options}
+_UNION = ("agent", "extensions")
+
+
+class Configuration:
+    """The merged files. Faults are collected, each with its file and line, until `raise_if_wrong`."""
+
+    def __init__(self, conf: cfg.ConfigOpts, paths: Sequence[tuple[str, Path]]) -> None:
+        """`paths` are the command line's ("--config-file" or "--config-dir", path) pairs, in order."""
+        self._conf = conf
+        self._errors: list[str] = []
+        self._settings: dict[tuple[str, str], Setting] = {}
+        self._foreign: dict[tuple[str, str], Setting] = {}
+        if not paths and DEFAULT_FILE.exists():
+            paths = [("--config-file", DEFAULT_FILE)]
+        self.arguments = [text for flag, path in paths for text in (flag, str(path.absolute()))]
+        for flag, path in paths:
+            for file in _files_in(path) if flag == "--config-dir" else [path]:
+                for setting in read_ini(file):
+                    self._take(setting)
+        for (section, _), option in _KNOWN.items():
+            conf.register_opt(option, group=None if section == "DEFAULT" else section)
+        conf([], default_config_files=[], default_config_dirs=[], use_env=False)
+        for key in _KNOWN:
+            if key in self._settings:
+                self._apply(self._settings[key])
+
+    def _take(self, setting: Setting) -> None:
+        key = setting.section, setting.name
+        if key not in _KNOWN:
+            self._foreign[key] = setting
+            return
+        if key == _UNION and key in self._settings:
+            setting = setting._replace(value=f"{self._settings[key].value},{setting.value}".strip(","))
+        self._settings[key] = setting
+
+    def _apply(self, setting: Setting) -> None:
+        value = setting.value
+        if isinstance(_KNOWN[setting.section, setting.name], cfg.ListOpt):
+            items = (item.strip(" \t\"'") for item in value.replace("\n", ",").split(","))
+            value = ",".join(filter(None, items))
+        elif not value:
+            return
+        elif not value.isprintable():
+            self._errors.append(f"{setting}: the value holds a line break or a control character; remove it")
+            return
+        try:
+            self._conf.set_override(
+                setting.name, value, None if setting.section == "DEFAULT" else setting.section
+            )
+        except cfg.NoSuchOptError as error:
+            self._errors.append(f"{setting}: ${error.opt_name} is not an option; write $$ for a dollar sign")
+        except (ValueError, RecursionError) as error:
+            self._errors.append(f"{setting}: {error}")
+
+    def raw(self, section: str, name: str) -> Any:
+        return (self._conf if section == "DEFAULT" else self._conf[section])[name]
+
+    def get(self, section: str, name: str, convert: Callable[[str], _T]) -> _T | None:
+        value = self.raw(section, name)
+        converted = self._converted(section, name, [value] if value else [], convert)
+        return converted[0] if converted else None
+
+    def each(self, section: str, name: str, convert: Callable[[str], _T]) -> list[_T]:
+        return list(dict.fromkeys(self._converted(section, name, self.raw(section, name), convert)))
+
+    def _converted(self, section: str, name: str, texts: list[str], convert: Callable[[str], _T]) -> list[_T]:
+        converted = []
+        for text in texts:
+            try:
+                converted.append(convert(text))
+            except ValueError as error:
+                self.fail(section, name, f"{text!r} {error}")
+        return converted
+
+    def fail(self, section: str, name: str, message: str) -> None:
+        setting = self._settings.get((section, name))
+        self._errors.append(f"{f'{setting.place}: ' if setting else ''}[{section}] {name}: {message}")
+
+    def refuse_unsupported(self) -> None:
+        self._errors += [
+            f"{each}: {reason}" for each in self._foreign.values() if (reason := foreign.refusal(each))
+        ]
+
+    def warnings(self) -> list[str]:
+        return [f"{each}: {reason}" for each in self._foreign.values() if (reason := foreign.warning(each))]
+
+    def raise_if_wrong(self) -> None:
+        if self._errors:
+            raise BadInput("\n".join(self._errors))
+
+    @property
+    def state_path(self) -> Path:
+        return Path(self.raw("DEFAULT", "state_path")).resolve()
+
+
+def _files_in(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise BadInput(f"--config-dir {str(folder)!r} is not a folder")
+    return sorted(folder.glob("[!.]*.conf"))

@@ -1,0 +1,138 @@
+"""The checked settings of a running agent."""
+
+import os
+import re
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+from dpagent.agent.config.files import Configuration
+from dpagent.model import values
+from dpagent.model.resources import TUNNEL_TYPES, NetworkType
+from dpagent.ovs.wiring import SwitchSettings
+
+_SERVICES = ("l2", "dhcp", "l3")
+_DATAPATH_TYPES = ("system", "netdev", "dummy")
+_DEVICE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
+# The pipeline deals with these itself: IPv4, ARP, IPv6 and VLAN tags.
+_OWN_ETHERTYPES = (0x0800, 0x0806, 0x86DD, 0x8100, 0x88A8)
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    host: str
+    state_path: Path
+    model_file: Path
+    serves_dhcp: bool
+    dns_domain: str
+    permitted_ethertypes: tuple[int, ...]
+    max_connections_per_port: int
+    switch: SwitchSettings
+    warnings: tuple[str, ...]
+
+
+def read_settings(config: Configuration) -> Settings:
+    """Raises BadInput with every fault found."""
+    config.refuse_unsupported()
+    model_file = config.raw("DEFAULT", "model_file")
+    if not model_file:
+        config.fail("DEFAULT", "model_file", "is not set; name the model in a file given by --config-file")
+    services = config.each("DEFAULT", "services", lambda text: _one_of(text, _SERVICES))
+    if "l2" not in services:
+        config.fail("DEFAULT", "services", f"{','.join(services)!r} lacks l2, which the others need; add it")
+    for name in config.each("agent", "extensions", str):
+        config.fail("agent", "extensions", f"the extension {name!r} is not installed; remove it")
+    settings = Settings(
+        config.get("DEFAULT", "host", values.identifier) or socket.gethostname(),
+        config.state_path,
+        Path(model_file or "").absolute(),
+        "dhcp" in services,
+        config.get("DEFAULT", "dns_domain", values.dns_domain) or "",
+        tuple(config.each("securitygroup", "permitted_ethertypes", _ethertype)),
+        config.raw("securitygroup", "max_connections_per_port"),
+        read_switch_settings(config),
+        tuple(config.warnings()),
+    )
+    config.raise_if_wrong()
+    return settings
+
+
+def read_switch_settings(config: Configuration) -> SwitchSettings:
+    rundir = Path(os.environ.get("OVS_RUNDIR") or "/run/openvswitch").absolute()
+    connection = config.get("ovs", "ovsdb_connection", _ovsdb_connection) or f"unix:{rundir / 'db.sock'}"
+    if connection.startswith("unix:"):
+        database = rundir / connection.removeprefix("unix:")
+        connection = f"unix:{database}"
+        if not os.environ.get("OVS_RUNDIR") or not (rundir / "db.sock").exists():
+            rundir = database.parent
+
+    integration, tunnel = (
+        config.get("ovs", f"{role}_bridge", _device_name) or "" for role in ("integration", "tunnel")
+    )
+    if integration and integration == tunnel:
+        config.fail("ovs", "tunnel_bridge", f"{tunnel!r} is also the integration bridge; give each its own")
+    mappings: dict[str, str] = {}
+    for physnet, bridge in config.each("ovs", "bridge_mappings", _mapping):
+        if physnet in mappings:
+            config.fail("ovs", "bridge_mappings", f"physnet {physnet!r} is mapped twice; keep one")
+        elif bridge in (integration, tunnel, *mappings.values()):
+            config.fail(
+                "ovs", "bridge_mappings", f"bridge {bridge!r} is already in use; give each physnet its own"
+            )
+        mappings[physnet] = bridge
+
+    tunnel_types = config.each(
+        "agent", "tunnel_types", lambda text: NetworkType(_one_of(text, sorted(TUNNEL_TYPES)))
+    )
+    if tunnel_types and not config.raw("ovs", "local_ip"):
+        config.fail("ovs", "local_ip", f"is not set, and tunnel_types {','.join(tunnel_types)!r} needs it")
+    dscp = config.raw("agent", "dscp")
+    return SwitchSettings(
+        connection,
+        rundir,
+        integration,
+        tunnel,
+        config.get("ovs", "datapath_type", lambda text: _one_of(text, _DATAPATH_TYPES)) or "",
+        mappings,
+        tuple(tunnel_types),
+        config.get("ovs", "local_ip", values.unicast_address),
+        config.get("ovs", "int_peer_patch_port", _device_name) or "",
+        config.get("ovs", "tun_peer_patch_port", _device_name) or "",
+        config.raw("agent", "vxlan_udp_port"),
+        config.raw("agent", "dont_fragment"),
+        config.raw("agent", "tunnel_csum"),
+        "inherit" if config.raw("agent", "dscp_inherit") else str(dscp << 2) if dscp else None,
+    )
+
+
+def _one_of(text: str, choices: "tuple[str, ...] | list[NetworkType]") -> str:
+    if text.lower() not in choices:
+        raise ValueError(f"is not one of {', '.join(choices)}")
+    return text.lower()
+
+
+def _ovsdb_connection(text: str) -> str:
+    if not text.startswith(("unix:", "tcp:")):
+        raise ValueError("is not supported; write unix:PATH or tcp:ADDRESS:PORT")
+    return text
+
+
+def _device_name(text: str) -> str:
+    if not _DEVICE_NAME.fullmatch(text):
+        raise ValueError("is not a device name; use letters, digits, '-', '_' and '.'")
+    return text
+
+
+def _mapping(text: str) -> tuple[str, str]:
+    physnet, _, bridge = (part.strip() for part in text.partition(":"))
+    if not physnet or not _DEVICE_NAME.fullmatch(bridge):
+        raise ValueError("is not a mapping; write physnet:bridge, with commas between mappings")
+    return physnet, bridge
+
+
+def _ethertype(text: str) -> int:
+    if not re.fullmatch(r"0[xX][0-9a-fA-F]{3,4}", text) or int(text, 16) < 0x600:
+        raise ValueError("is not an ethertype; write it like 0x8847")
+    if int(text, 16) in _OWN_ETHERTYPES:
+        raise ValueError("can't be permitted wholesale, since that would get round the firewall; remove it")
+    return int(text, 16)

@@ -1,0 +1,42 @@
+"""The control socket: one line of JSON in, one out. Only the agent's user and root can open it."""
+
+import json
+import socket
+from pathlib import Path
+from typing import Any
+
+from dpagent.common.errors import Failure
+from dpagent.common.files import socket_address
+
+
+class NotRunning(Failure):
+    pass
+
+
+def socket_path(state_path: Path) -> Path:
+    return state_path / "control.sock"
+
+
+def ask(state_path: Path, request: dict[str, Any], seconds: float) -> dict[str, Any]:
+    path = socket_path(state_path)
+    try:
+        with socket.socket(socket.AF_UNIX) as connection, socket_address(path) as address:
+            connection.settimeout(seconds)
+            connection.connect(address)
+            connection.sendall(json.dumps(request).encode() + b"\n")
+            with connection.makefile("rb") as stream:
+                reply: dict[str, Any] = json.loads(stream.readline())
+    except PermissionError:
+        raise Failure(
+            f"no permission to open {str(path)!r}; run this as root or as the agent's user"
+        ) from None
+    except TimeoutError:
+        raise Failure(f"the agent at {str(path)!r} did not answer within {seconds:.3g} seconds") from None
+    except (OSError, ValueError):
+        raise NotRunning(
+            f"no agent is running on state_path {str(state_path)!r}; "
+            "start 'dpagent run' with the same configuration"
+        ) from None
+    if "refused" in reply:
+        raise Failure(f"the agent refused the request: {reply['refused']}")
+    return reply

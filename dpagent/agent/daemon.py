@@ -1,0 +1,77 @@
+"""Starting and stopping the process. The dataplane runs on without it."""
+
+import asyncio
+import gc
+import logging
+import os
+import resource
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NoReturn
+
+from dpagent.agent import state
+from dpagent.agent.config.files import Configuration
+from dpagent.agent.config.settings import Settings, read_settings
+from dpagent.common.errors import Failure, explain
+from dpagent.privileged import context
+
+LOG = logging.getLogger(__name__)
+
+_WORKER_THREADS = 32
+
+
+def run(config: Configuration) -> NoReturn:
+    settings = read_settings(config)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
+    logging.getLogger("dpagent").setLevel(logging.DEBUG if config.raw("DEFAULT", "debug") else logging.INFO)
+    state.lock(settings.state_path)
+    # These often go to the whole process group. The helper must end only when we do.
+    for number in (signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
+    context.start_helper(config.raw("agent", "root_helper"), config.arguments)
+    # Each DHCP server costs a descriptor.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    # A thread that parses a large model must not keep the loop waiting, nor must the collector.
+    sys.setswitchinterval(0.001)
+    gc.set_threshold(50_000, 20, 100)
+    status = asyncio.new_event_loop().run_until_complete(_serve(settings))
+    logging.shutdown()
+    # Threads may be waiting for a switch that is gone, and none holds anything that a start can't redo.
+    os._exit(status)
+
+
+async def _serve(settings: Settings) -> int:
+    # Imported after the fork, so that the helper holds none of this.
+    from dpagent.agent import control_server
+    from dpagent.agent.loop import Agent
+
+    loop = asyncio.get_running_loop()
+    loop.set_default_executor(ThreadPoolExecutor(_WORKER_THREADS))
+    stopping, helper_died = asyncio.Event(), asyncio.Event()
+    context.when_helper_dies(lambda: loop.call_soon_threadsafe(helper_died.set))
+    try:
+        agent = Agent(settings)
+        control = await control_server.serve(agent, settings.state_path)
+    except OSError as error:
+        raise Failure(f"can't start: {explain(error)}") from None
+    loop.add_signal_handler(signal.SIGHUP, agent.source.reload)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, stopping.set)
+    LOG.info("host %s: started", settings.host)
+
+    work = asyncio.gather(agent.source.run(), agent.database.connect(), agent.run())
+    jobs: list[asyncio.Future[Any]] = [
+        work,
+        *(loop.create_task(each.wait()) for each in (stopping, helper_died)),
+    ]
+    ended, _ = await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED)
+    control.close()
+    if stopping.is_set():
+        LOG.info("host %s: stopped; the dataplane keeps running", settings.host)
+        return 0
+    LOG.critical(
+        "the privileged helper has ended" if helper_died.is_set() else "the agent has failed",
+        exc_info=ended.pop().exception(),
+    )
+    return 1

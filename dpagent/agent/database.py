@@ -1,0 +1,78 @@
+"""The loop's side of OVSDB: connecting, and writing off the loop."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from dpagent.common.backoff import Backoff
+from dpagent.common.errors import Failure
+from dpagent.host.worker import Worker
+from dpagent.ovs.ovsdb import Ovsdb
+from dpagent.ovs.rows import Update, Write
+
+
+class Database:
+    """`plan` is asked for the writes just before each transaction, so they are never out of date."""
+
+    def __init__(
+        self,
+        remote: str,
+        on_update: Callable[[Update], None],
+        plan: Callable[[], list[Write]],
+        wake: Callable[[], None],
+    ) -> None:
+        self.is_connected = False
+        self._problem: str | None = None
+        self._remote = remote
+        self._on_update = on_update
+        self._plan = plan
+        self._wake = wake
+        self._ovsdb: Ovsdb | None = None
+        self._writer = Worker("OVSDB", self._write, wake)
+
+    @property
+    def problem(self) -> str | None:
+        return self._problem or self._writer.error
+
+    @property
+    def is_idle(self) -> bool:
+        return self.is_connected and self._writer.is_idle and not self._writer.error
+
+    async def connect(self) -> None:
+        loop, backoff = asyncio.get_running_loop(), Backoff(0.05, 0.5)
+
+        def publish(update: Update | None) -> None:
+            loop.call_soon_threadsafe(self._updated, update)
+
+        while self._ovsdb is None:
+            try:
+                self._ovsdb = await asyncio.to_thread(Ovsdb, self._remote, publish)
+            except Failure as error:
+                self._problem = str(error)
+                self._wake()
+                await asyncio.sleep(backoff.next_pause())
+        self._wake()
+
+    def _updated(self, update: Update | None) -> None:
+        self.is_connected = update is not None
+        self._problem = None if update else f"the connection to ovsdb-server at {self._remote!r} is lost"
+        if update:
+            self._on_update(update)
+            if update.is_whole and self._writer.error:
+                self._writer.request()
+        self._wake()
+
+    def write_if_needed(self) -> None:
+        # After a failure, the worker's own back-off decides when to try again.
+        if self._ovsdb and self.is_idle and self._plan():
+            self._writer.request()
+
+    async def _write(self) -> None:
+        if self._ovsdb and self.is_connected and (writes := self._plan()):
+            await asyncio.to_thread(self._ovsdb.write, writes)
+
+    async def catch_up(self) -> None:
+        """Return once every change made before this call has reached `on_update`."""
+        if self._ovsdb and self.is_connected:
+            with contextlib.suppress(Failure):
+                await asyncio.to_thread(self._ovsdb.write, [])

@@ -1,0 +1,131 @@
+"""The flows and conntrack zones of all the bridges, as one thing to commit."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+
+from dpagent.agent.config.settings import Settings
+from dpagent.common.backoff import Backoff
+from dpagent.common.errors import Failure, explain
+from dpagent.model.share import Changes, Key, Kind
+from dpagent.ovs import conntrack
+from dpagent.ovs.bridge import Bridge, Rejected
+from dpagent.ovs.channel import Channel
+from dpagent.ovs.flow import Role
+from dpagent.ovs.flow_table import FlowTable
+from dpagent.ovs.pipeline.compiler import BASE, base_flows, compile_changes
+
+
+class Dataplane:
+    def __init__(self, settings: Settings, wake: Callable[[float], None]) -> None:
+        self.bridges: dict[str, Bridge] = {}
+        self.zones = conntrack.Zones()
+        self._settings = settings
+        self._wake = wake
+        self._reconnect = Backoff(0.01, 0.25)
+        self._sent_by_dropped_bridges = 0
+        self._limited_on: Channel | None = None
+        self._limit_problem: str | None = None
+
+    @property
+    def flow_mods_sent(self) -> int:
+        return self._sent_by_dropped_bridges + sum(bridge.flow_mods_sent for bridge in self.bridges.values())
+
+    @property
+    def is_in_step(self) -> bool:
+        return all(bridge.is_in_step for bridge in self.bridges.values())
+
+    @property
+    def outage(self) -> str | None:
+        """Why the integration bridge may not hold our flows."""
+        bridge = self.bridges.get(self._settings.switch.integration_bridge)
+        return f"bridge {bridge.name}: {bridge.problem}" if bridge and bridge.problem else None
+
+    def warnings(self) -> Iterator[str]:
+        for bridge in self.bridges.values():
+            if bridge.problem:
+                yield f"bridge {bridge.name}: {bridge.problem}"
+            if bridge.role is not Role.PHYSICAL and bridge.foreign:
+                yield f"bridge {bridge.name} has {len(bridge.foreign)} foreign flows, which are left in place"
+            elif any(bridge.foreign.get(name, ours) != ours for name, ours in bridge.flows.wanted.items()):
+                yield f"bridge {bridge.name} has its own priority-0 flow, which is left in place of NORMAL"
+        if self._limit_problem:
+            yield f"ports have no limit on their connections: {self._limit_problem}"
+
+    def set_bridges(self, roles: Mapping[str, Role]) -> None:
+        for name in self.bridges.keys() - roles.keys():
+            self._sent_by_dropped_bridges += self.bridges[name].flow_mods_sent
+            self.bridges.pop(name).close()
+        for name in roles.keys() - self.bridges.keys():
+            bridge = self.bridges[name] = Bridge(name, roles[name], self._settings.switch.rundir, self._wake)
+            bridge.flows.set(BASE, base_flows(bridge.role, self._settings.permitted_ethertypes))
+
+    def compile(self, changes: Changes) -> None:
+        tables: dict[Role, FlowTable] = {
+            bridge.role: bridge.flows for bridge in self.bridges.values() if bridge.role is not Role.PHYSICAL
+        }
+        local_ip = self._settings.switch.local_ip
+        compile_changes(changes, tables, local_ip.version if local_ip else 4)
+
+    async def commit(self, has_model: bool) -> tuple[bool, dict[Key, str]]:
+        """Says whether our own bridges now hold the wanted flows, and which keys the switch refused.
+
+        Until there is a model, only the physnet bridges are touched.
+        """
+        bridges = [bridge for bridge in self.bridges.values() if has_model or bridge.role is Role.PHYSICAL]
+        refused: dict[Key, str] = {}
+        await asyncio.gather(*(self._sync(bridge, refused) for bridge in bridges))
+        if any(bridge.problem for bridge in bridges):
+            self._wake(self._reconnect.next_pause())
+        else:
+            self._reconnect.reset()
+        own = [bridge for bridge in self.bridges.values() if bridge.role is not Role.PHYSICAL]
+        return has_model and all(bridge.is_connected and not bridge.flows.dirty for bridge in own), refused
+
+    async def _sync(self, bridge: Bridge, refused: dict[Key, str]) -> None:
+        try:
+            if bridge.role is Role.INTEGRATION:
+                await self._limit_zones(await bridge.connect())
+                await bridge.sync(self.zones.flush_requests())
+                self.zones.flushed()
+            else:
+                await bridge.sync()
+            bridge.problem = None
+        except ConnectionError as error:
+            bridge.problem = explain(error)
+        except Rejected as rejection:
+            culprits = {
+                key: why for key, why in rejection.culprits.items() if key and key.kind is not Kind.BASE
+            }
+            refused.update(culprits)
+            bridge.problem = None if culprits else f"the switch refuses the pipeline: {rejection}"
+
+    async def _limit_zones(self, channel: Channel) -> None:
+        if channel is not self._limited_on:
+            self._limited_on = channel
+            self.zones.limits_lost()
+        add, drop = self.zones.take_limit_changes()
+        switch = self._settings.switch
+        if add or drop:
+            limit = self._settings.max_connections_per_port
+            try:
+                await asyncio.to_thread(
+                    conntrack.set_limits,
+                    switch.rundir,
+                    channel.switch_pid,
+                    switch.datapath_type,
+                    limit,
+                    add,
+                    drop,
+                )
+                self._limit_problem = None
+            except (Failure, OSError) as error:
+                self._limit_problem = explain(error)
+                self.zones.limits_lost()
+
+    async def catch_up(self) -> None:
+        """Return once every outside change made before this call has been noticed."""
+        for bridge in list(self.bridges.values()):
+            if bridge.channel:
+                with contextlib.suppress(ConnectionError):
+                    await bridge.channel.exchange(b"")

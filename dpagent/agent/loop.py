@@ -1,0 +1,214 @@
+"""The loop. Events only change inputs and wake it; each step computes the difference and applies it."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+from typing import NoReturn
+
+from dpagent.agent.config.settings import Settings
+from dpagent.agent.database import Database
+from dpagent.agent.dataplane import Dataplane
+from dpagent.agent.marks import Marks, zone_of
+from dpagent.agent.underlay import underlay_warnings
+from dpagent.common.backoff import Backoff
+from dpagent.dhcp.service import DhcpService
+from dpagent.model.locality import Locality
+from dpagent.model.share import Changes, DhcpSegment, Key, Kind, LocalPort
+from dpagent.model.store import Delta
+from dpagent.model.view import HostView
+from dpagent.ovs.inventory import Inventory
+from dpagent.ovs.rows import Update, Write
+from dpagent.ovs.wiring import Wiring
+from dpagent.sources.file import FileSource
+
+LOG = logging.getLogger(__name__)
+
+
+class Agent:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.view = HostView(Locality(settings.host))
+        self.inventory = Inventory(settings.switch.integration_bridge)
+        self.marks = Marks(self.inventory)
+        self.source = FileSource(settings.model_file, settings.state_path, self._model_changed, self.wake)
+        self.database = Database(
+            settings.switch.ovsdb_connection, self._switch_changed, self._plan, self.wake
+        )
+        self.dataplane = Dataplane(settings, self.wake)
+        self.dhcp = DhcpService(settings.state_path, settings.dns_domain, self.wake)
+        self._wiring = Wiring(settings.switch, self.inventory)
+        self._woken = asyncio.Event()
+        self._stepped = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+        self._retry: asyncio.TimerHandle | None = None
+        self._retry_backoff = Backoff(1, 60)
+        self._is_stepping = False
+        self._knows_switch = False
+        self._has_compiled = False
+        self._has_committed = False
+        self._underlay_is_stale = True
+        self._underlay_warnings: list[str] = []
+        self._logged_warnings: set[str] = set()
+        self._uncommitted: dict[str, LocalPort | None] = {}
+
+    @property
+    def is_converged(self) -> bool:
+        return (
+            self.source.is_idle
+            and self._has_committed
+            and not (self._woken.is_set() or self._is_stepping or self._uncommitted)
+            and not (self.view.awaits_vlans or self.inventory.without_ofport)
+            and self.database.is_idle
+            and self.dataplane.is_in_step
+            and self.dhcp.is_idle
+        )
+
+    def wake(self, after_seconds: float = 0) -> None:
+        if not after_seconds:
+            self._woken.set()
+            return
+        loop = asyncio.get_running_loop()
+        when = loop.time() + after_seconds
+        if self._timer is None or not loop.time() < self._timer.when() <= when:
+            self._timer = loop.call_at(when, self._woken.set)
+
+    async def run(self) -> NoReturn:
+        self.wake()
+        while True:
+            await self._woken.wait()
+            self._woken.clear()
+            self._is_stepping = True
+            if self._knows_switch:
+                await self._step()
+            self._is_stepping = False
+            self._log_new_warnings()
+            self._stepped.set()
+            self._stepped = asyncio.Event()
+
+    async def catch_up(self, seconds: float) -> bool:
+        """Wait until the model and the switch, as they are now, are applied, or the model is refused."""
+        try:
+            async with asyncio.timeout(seconds):
+                # Shielded, since an exchange that is given up would leave its reply for the next.
+                await asyncio.shield(asyncio.gather(self.database.catch_up(), self.dataplane.catch_up()))
+                while not (self.is_converged or self._is_refused_and_quiet()):
+                    await self._stepped.wait()
+        except TimeoutError:
+            return self.is_converged
+        return True
+
+    def _is_refused_and_quiet(self) -> bool:
+        return self.source.is_idle and self.source.error is not None and not self.source.has_model
+
+    def warnings(self) -> Iterator[str]:
+        yield from self.settings.warnings
+        yield from self.source.warnings
+        if self.database.problem:
+            yield self.database.problem
+        yield from self.dataplane.warnings()
+        yield from self._underlay_warnings
+        yield from dict.fromkeys(self.view.blocked.values())
+        for segment_id, server in self.dhcp.servers.items():
+            yield from (f"DHCP of segment {segment_id}: {problem}" for problem in server.problems)
+
+    def check_underlay(self) -> None:
+        self._underlay_warnings = list(underlay_warnings(self.view))
+        self._underlay_is_stale = False
+
+    def _log_new_warnings(self) -> None:
+        warnings = set(self.warnings())
+        for warning in sorted(warnings - self._logged_warnings):
+            LOG.warning("%s", warning)
+        self._logged_warnings = warnings
+
+    def _model_changed(self, delta: Delta) -> None:
+        self.view.apply(delta)
+        self._underlay_is_stale |= bool(delta.hosts or delta.networks)
+        self._retry_backoff.reset()
+        self._retry_blocked()
+
+    def _switch_changed(self, update: Update) -> None:
+        names, port_ids = self.inventory.apply(update)
+        self.marks.recheck(names)
+        for port_id in port_ids:
+            self.view.set_plug(port_id, self.inventory.plug(port_id))
+        if not self._knows_switch:
+            self._knows_switch = True
+            self.view.vlans.restore(self.inventory.stored_vlans())
+        if update.bridges:
+            self.view.confirm_vlans(self.inventory.stored_vlans())
+
+    def _retry_blocked(self) -> None:
+        if self._retry:
+            self._retry.cancel()
+            self._retry = None
+        self.view.unblock_all()
+        self.wake()
+
+    def _plan(self) -> list[Write]:
+        attach, keep = self.dhcp.devices()
+        writes = self._wiring.plan(self.view.vlans.allocations, attach, keep if self._has_compiled else None)
+        return writes + self.marks.plan() if self._has_committed else writes
+
+    async def _step(self) -> None:
+        settings, wiring = self.settings, self._wiring
+        self.dataplane.set_bridges(wiring.bridges_to_program())
+        if self.source.has_model:
+            self.view.set_locality(
+                Locality(
+                    settings.host,
+                    settings.switch.local_ip,
+                    settings.serves_dhcp,
+                    wiring.physnets(),
+                    wiring.tunnels(),
+                )
+            )
+            self._hand_out(self.view.refresh())
+        self.dhcp.follow_plugs(self.inventory.plug)
+        self.database.write_if_needed()
+
+        is_ready = self._has_compiled and wiring.own_bridges_are_ready()
+        committed, refused = await self.dataplane.commit(is_ready)
+        self._block(refused)
+        if committed:
+            self._after_commit()
+        self.database.write_if_needed()
+        if self._underlay_is_stale and committed and not self.view.awaits_vlans:
+            self.check_underlay()
+
+    def _hand_out(self, changes: Changes) -> None:
+        for key, value in changes.items():
+            if key.kind is Kind.DHCP:
+                self.dhcp.want(key.id, value if isinstance(value, DhcpSegment) else None)
+            elif key.kind is Kind.PORT:
+                local = self._uncommitted[key.id] = value if isinstance(value, LocalPort) else None
+                adopted = (
+                    local is not None and not self._has_committed and self.marks.owned_zone_before(local)
+                )
+                self.dataplane.zones.assign(key.id, zone_of(local), holds_own_connections=adopted)
+        self.dataplane.compile(changes)
+        if not self._has_compiled:
+            self._has_compiled = True
+            self.dhcp.remove_leftovers()
+
+    def _block(self, refused: dict[Key, str]) -> None:
+        for key, why in refused.items():
+            self.view.block(key, f"the flows of {key} can't be installed: {why}")
+            self.wake()
+        if refused and self._retry is None:
+            self._retry = asyncio.get_running_loop().call_later(
+                self._retry_backoff.next_pause(), self._retry_blocked
+            )
+
+    def _after_commit(self) -> None:
+        for port_id, local in list(self._uncommitted.items()):
+            if local and self.view.awaits_uplink(local):
+                continue
+            was_active = port_id in self.marks.committed
+            self.marks.record(port_id, self._uncommitted.pop(port_id))
+            if was_active != bool(local):
+                verdict = self.view.verdicts.get(port_id)
+                LOG.info("port %s: %s", port_id, ": ".join(filter(None, verdict)) if verdict else "gone")
+        self._has_committed = True
+        if self.view.release_vlans():
+            self.wake()

@@ -1,0 +1,74 @@
+"""Reports for people. Users' text is never read as markup."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_STATE_STYLES = {"active": "green", "waiting": "yellow", "error": "red", "unknown": "red"}
+_WIDTH_IN_A_PIPE = 240
+
+
+def console() -> Console:
+    return Console(
+        markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else _WIDTH_IN_A_PIPE
+    )
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text | None]]) -> Table:
+    result = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in headings:
+        result.add_column(heading, overflow="fold")
+    for row in rows:
+        result.add_row(*(cell if isinstance(cell, Text) else Text(_harmless(cell or "")) for cell in row))
+    return result
+
+
+def _harmless(text: str) -> str:
+    return text if text.isprintable() else repr(text)
+
+
+def yes_or_no(answer: bool) -> Text:
+    return Text("yes", "green") if answer else Text("no", "dim")
+
+
+def print_status(status: dict[str, Any]) -> None:
+    out = console()
+    progress = "converged" if status["converged"] else "not converged"
+    out.print(
+        f"Host {status['host']}: {progress}, {status['flow_mods_sent']} flow changes sent", style="bold"
+    )
+    if error := status["source"]["error"]:
+        out.print(f"The newest model is refused:\n{error}", style="red")
+    ports = [
+        (
+            port["id"],
+            Text(port["state"], _STATE_STYLES.get(port["state"], "")),
+            port["interface"],
+            port["reason"],
+        )
+        for port in status["ports"]
+    ]
+    out.print(
+        table(("Port", "State", "Interface", "Reason"), ports)
+        if ports
+        else "No port is bound or plugged here."
+    )
+    segments = [
+        (
+            each["id"],
+            each["network"],
+            each["network_type"],
+            *map(yes_or_no, (each["served"], each["dhcp"])),
+            each["reason"],
+        )
+        for each in status["segments"]
+    ]
+    if segments:
+        out.print(table(("Segment", "Network", "Type", "Served", "DHCP", "Reason"), segments))
+    for warning in status["warnings"]:
+        out.print(f"Warning: {_harmless(warning)}", style="yellow")

@@ -1,0 +1,73 @@
+"""The agent on a lab host, used as an operator would: through the installed command."""
+
+import json
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from dpagent.common.errors import Failure
+from dpagent.lab.sandbox import Node
+
+_INSTALLED = Path(sys.executable).with_name("dpagent")
+COMMAND = [str(_INSTALLED)] if _INSTALLED.exists() else [sys.executable, "-m", "dpagent"]
+
+
+class Daemon:
+    def __init__(self, node: Node, folder: Path, options: Mapping[str, Mapping[str, object]]) -> None:
+        self.options = {section: dict(settings) for section, settings in options.items()}
+        self.config_file = folder / "dpagent.conf"
+        self.log_file = folder / "dpagent.log"
+        self.process: subprocess.Popen[str] | None = None
+        self._node = node
+
+    @property
+    def is_running(self) -> bool:
+        return self.process is not None and self.process.poll() is None
+
+    def write_config(self) -> None:
+        with self.config_file.open("w") as file:
+            for section, settings in self.options.items():
+                file.writelines(
+                    [f"[{section}]\n", *(f"{name} = {value}\n" for name, value in settings.items())]
+                )
+
+    def start(self, *launcher: str) -> subprocess.Popen[str]:
+        self.write_config()
+        with self.log_file.open("a") as log:
+            self.process = self._node.spawn(
+                *launcher, *COMMAND, "run", "--config-file", self.config_file, output=log
+            )
+        return self.process
+
+    def send_signal(self, number: signal.Signals) -> None:
+        assert self.process
+        self.process.send_signal(number)
+
+    def stop(self, number: signal.Signals = signal.SIGTERM) -> int:
+        assert self.process
+        self.send_signal(number)
+        return self.process.wait(60)
+
+    def kill_and_restart(self) -> dict[str, Any]:
+        self.stop(signal.SIGKILL)
+        self.start()
+        return self.converge()
+
+    def command(self, name: str, *arguments: object) -> subprocess.CompletedProcess[str]:
+        return self._node.attempt(*COMMAND, name, "--config-file", self.config_file, *arguments)
+
+    def status(self, *arguments: object) -> dict[str, Any]:
+        result = self.command("status", "--json", *arguments)
+        if result.returncode:
+            raise Failure(f"{self._node.name}: {result.stderr}{result.stdout[-3000:]}\n{self.log()[-3000:]}")
+        status: dict[str, Any] = json.loads(result.stdout)
+        return status
+
+    def converge(self, seconds: float = 60) -> dict[str, Any]:
+        return self.status("--wait", seconds)
+
+    def log(self) -> str:
+        return self.log_file.read_text() if self.log_file.exists() else ""
