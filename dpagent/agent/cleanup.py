@@ -13,7 +13,7 @@ from dpagent.dhcp.dnsmasq import Dnsmasq, segments_on_host
 from dpagent.ovs import conntrack, messages
 from dpagent.ovs.bridge import Bridge
 from dpagent.ovs.flow import Role
-from dpagent.ovs.inventory import ZONE_OWNER, Inventory
+from dpagent.ovs.inventory import Inventory
 from dpagent.ovs.ovsdb import Ovsdb
 from dpagent.ovs.rows import DeleteBridge, DeletePort, Update
 from dpagent.ovs.wiring import SwitchSettings, Wiring
@@ -47,8 +47,7 @@ def _clean_switch(switch: SwitchSettings) -> Iterator[str]:
     ovsdb = Ovsdb(switch.ovsdb_connection, updates.put)
     inventory = Inventory(switch.integration_bridge)
     inventory.apply(next(filter(None, iter(updates.get, False))))
-    marks = (row.external_ids.get(ZONE_OWNER, "").partition(":")[0] for row in inventory.interfaces.values())
-    zones = {int(mark) for mark in marks if mark.isdecimal() and 0 < int(mark) < 2**16}
+    zones = set(inventory.zone_owners())
 
     in_other_use = set()
     for name in (switch.integration_bridge, switch.tunnel_bridge):

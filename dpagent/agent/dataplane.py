@@ -15,6 +15,9 @@ from dpagent.ovs.flow import Role
 from dpagent.ovs.flow_table import FlowTable
 from dpagent.ovs.pipeline.compiler import BASE, base_flows, compile_changes
 
+# A new bridge's socket appears a moment after its row.
+_FAILURES_UNREMARKED = 6
+
 
 class Dataplane:
     def __init__(self, settings: Settings, wake: Callable[[float], None]) -> None:
@@ -23,6 +26,7 @@ class Dataplane:
         self._settings = settings
         self._wake = wake
         self._reconnect = Backoff(0.01, 0.25)
+        self._failed_commits = 0
         self._sent_by_dropped_bridges = 0
         self._limited_on: Channel | None = None
         self._limit_problem: str | None = None
@@ -43,12 +47,13 @@ class Dataplane:
 
     def warnings(self) -> Iterator[str]:
         for bridge in self.bridges.values():
-            if bridge.problem:
+            if bridge.problem and self._failed_commits > _FAILURES_UNREMARKED:
                 yield f"bridge {bridge.name}: {bridge.problem}"
-            if bridge.role is not Role.PHYSICAL and bridge.foreign:
+            if bridge.role is Role.PHYSICAL:
+                if any(bridge.foreign.get(name, ours) != ours for name, ours in bridge.flows.wanted.items()):
+                    yield f"bridge {bridge.name} has its own priority-0 flow, which is left in place of NORMAL"
+            elif bridge.foreign:
                 yield f"bridge {bridge.name} has {len(bridge.foreign)} foreign flows, which are left in place"
-            elif any(bridge.foreign.get(name, ours) != ours for name, ours in bridge.flows.wanted.items()):
-                yield f"bridge {bridge.name} has its own priority-0 flow, which is left in place of NORMAL"
         if self._limit_problem:
             yield f"ports have no limit on their connections: {self._limit_problem}"
 
@@ -76,8 +81,10 @@ class Dataplane:
         refused: dict[Key, str] = {}
         await asyncio.gather(*(self._sync(bridge, refused) for bridge in bridges))
         if any(bridge.problem for bridge in bridges):
+            self._failed_commits += 1
             self._wake(self._reconnect.next_pause())
         else:
+            self._failed_commits = 0
             self._reconnect.reset()
         own = [bridge for bridge in self.bridges.values() if bridge.role is not Role.PHYSICAL]
         return has_model and all(bridge.is_connected and not bridge.flows.dirty for bridge in own), refused

@@ -134,9 +134,9 @@ class Agent:
             self.view.set_plug(port_id, self.inventory.plug(port_id))
         if not self._knows_switch:
             self._knows_switch = True
-            self.view.vlans.restore(self.inventory.stored_vlans())
+            self.view.vlans.restore(self.inventory.stored_vlans)
         if update.bridges:
-            self.view.confirm_vlans(self.inventory.stored_vlans())
+            self.view.confirm_vlans(self.inventory.stored_vlans)
 
     def _retry_blocked(self) -> None:
         if self._retry:
@@ -146,8 +146,8 @@ class Agent:
         self.wake()
 
     def _plan(self) -> list[Write]:
-        attach, keep = self.dhcp.devices()
-        writes = self._wiring.plan(self.view.vlans.allocations, attach, keep if self._has_compiled else None)
+        devices = self.dhcp.devices() if self._has_compiled else None
+        writes = self._wiring.plan(self.view.vlans.allocations, devices)
         return writes + self.marks.plan() if self._has_committed else writes
 
     async def _step(self) -> None:
@@ -182,13 +182,11 @@ class Agent:
                 self.dhcp.want(key.id, value if isinstance(value, DhcpSegment) else None)
             elif key.kind is Kind.PORT:
                 local = self._uncommitted[key.id] = value if isinstance(value, LocalPort) else None
-                adopted = (
-                    local is not None and not self._has_committed and self.marks.owned_zone_before(local)
-                )
-                self.dataplane.zones.assign(key.id, zone_of(local), holds_own_connections=adopted)
+                self.dataplane.zones.assign(key.id, zone_of(local))
         self.dataplane.compile(changes)
         if not self._has_compiled:
             self._has_compiled = True
+            self.dataplane.zones.inherit(self.inventory.zone_owners())
             self.dhcp.remove_leftovers()
 
     def _block(self, refused: dict[Key, str]) -> None:

@@ -31,11 +31,6 @@ class Marks:
             self.committed.pop(port_id, None)
         self.recheck(self._inventory.carriers(port_id))
 
-    def owned_zone_before(self, local: LocalPort) -> bool:
-        """Whether an earlier run gave this very port its zone, so that its connections should live on."""
-        row = self._inventory.winner(local.port.id)
-        return row is not None and row.external_ids.get(ZONE_OWNER) == _zone_mark(local)
-
     def plan(self) -> list[Write]:
         writes = []
         for name in list(self._unchecked):

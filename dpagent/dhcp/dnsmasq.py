@@ -30,12 +30,13 @@ def segments_on_host(state_path: Path) -> set[str]:
 class Dnsmasq:
     def __init__(self, segment_id: str, state_path: Path) -> None:
         self.reloads = 0
+        self.device: str | None = None
         self._segment_id = segment_id
         self._folder = state_path / verbs.FOLDER / segment_id
         self._applied: Rendering | None = None
 
     def remove(self) -> None:
-        self._applied = None
+        self._applied = self.device = None
         verbs.remove_namespace(self._segment_id)
         if self._folder.exists():
             shutil.rmtree(self._folder)
@@ -44,7 +45,7 @@ class Dnsmasq:
         """Returns the server's pid. Given none, it checks everything and adopts what is already right."""
         applied, self._applied = self._applied if pid else None, None
         if not applied or applied.link != wanted.link:
-            verbs.ensure_namespace(self._segment_id, *wanted.link)
+            self.device = verbs.ensure_namespace(self._segment_id, *wanted.link)
         if not applied or (applied.link, applied.command) != (wanted.link, wanted.command):
             pid = verbs.find_server(self._segment_id, *wanted.command)
         if not (self._folder / verbs.LEASES).is_file():

@@ -65,8 +65,11 @@ def render(wanted: DhcpSegment, default_domain: str) -> Rendering:
         tag = "port-" + port.mac_address.replace(":", "")
         extras = list(_extra_options(port, tag, problems))
         options += extras
-        if leased or extras:
+        if leased:
             hosts.append(_host_line(port, tag if extras else None, leased, domain))
+        if extras and not any(address.version == 6 for address in leased):
+            # For stateless DHCPv6. Without the condition, this line would hide the IPv4 one.
+            hosts.append(f"{port.mac_address},tag:dhcpv6,set:{tag}")
         for address in port.fixed_ips:
             name = _host_name(port, address)
             names.append(f"{address} {name}.{domain} {name}")
@@ -111,7 +114,7 @@ def _leased_addresses(port: Port, subnets: Sequence[Subnet]) -> list[Address]:
     return ipv4[:1] + ipv6[:_MOST_IPV6_ADDRESSES]
 
 
-def _host_name(port: Port, address: Address | None) -> str:
+def _host_name(port: Port, address: Address) -> str:
     if port.dns_name:
         return port.dns_name.partition(".")[0]
     return "host-" + str(address).replace(".", "-").replace(":", "-").removesuffix("-")
@@ -119,10 +122,9 @@ def _host_name(port: Port, address: Address | None) -> str:
 
 def _host_line(port: Port, tag: str | None, addresses: Sequence[Address], domain: str) -> str:
     # Both families share a line, or one would hide the other. A bare name such as "ignore" is a keyword.
-    fields = [port.mac_address, *([f"set:{tag}"] if tag else []), *map(_item, addresses)]
-    if addresses:
-        fields.append(f"{_host_name(port, addresses[0])}.{domain}")
-    return ",".join(fields)
+    # dnsmasq offers the last IPv6 address first.
+    fields = [port.mac_address, *([f"set:{tag}"] if tag else []), *map(_item, reversed(addresses))]
+    return ",".join([*fields, f"{_host_name(port, addresses[0])}.{domain}"])
 
 
 def _item(item: Item) -> str:

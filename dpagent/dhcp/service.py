@@ -14,7 +14,6 @@ from dpagent.host.exits import ExitWatch
 from dpagent.host.worker import Worker
 from dpagent.model.locality import Plug
 from dpagent.model.share import DhcpSegment
-from dpagent.privileged.dhcp import device_name
 
 LOG = logging.getLogger(__name__)
 
@@ -26,13 +25,12 @@ _SECONDS_TO_PLUG = 10
 class Server:
     def __init__(self, segment_id: str, state_path: Path, domain: str, wake: Callable[[], None]) -> None:
         self.wanted: DhcpSegment | None = None
-        self.device = device_name(segment_id)
-        self.has_device = False
+        self.device: str | None = None
         self.is_serving = False
         self.problems: tuple[str, ...] = ()
         self.dnsmasq = Dnsmasq(segment_id, state_path)
         self.worker = Worker(f"DHCP of segment {segment_id}", self._work, wake)
-        self.process = ExitWatch(self._died)
+        self._process = ExitWatch(self._died)
         self._segment_id = segment_id
         self._domain = domain
         self._wake = wake
@@ -40,10 +38,8 @@ class Server:
         self._plugged = asyncio.Event()
         self._next_pass = 0.0
 
-    def set_plugged(self, is_plugged: bool) -> None:
-        if is_plugged:
-            if not self._plugged.is_set() and self.worker.error:
-                self.worker.request()
+    def follow_plug(self, plug: Plug | None) -> None:
+        if self.wanted is None or (plug and plug.ofport and plug.name == self.device):
             self._plugged.set()
         elif self._plugged.is_set():
             self._plugged.clear()
@@ -51,34 +47,34 @@ class Server:
             self.worker.request_after_pause()
 
     def _died(self) -> None:
-        self.is_serving = False
         LOG.warning("segment %s: dnsmasq has ended, and will be replaced", self._segment_id)
+        self.is_serving = False
         self.worker.request_after_pause()
 
     async def _work(self) -> None:
         await asyncio.sleep(self._next_pass - time.monotonic())
         self._next_pass = time.monotonic() + _SECONDS_BETWEEN_PASSES
-        pid, self._is_suspect = None if self._is_suspect else self.process.pid, False
+        pid, self._is_suspect = None if self._is_suspect else self._process.pid, False
         # An exit during the pass is our own doing, or is found when following resumes.
-        self.process.follow(None)
+        self._process.follow(None)
         if self.wanted is None:
-            self.has_device = self.is_serving = False
+            self.device, self.is_serving, self.problems = None, False, ()
             await asyncio.to_thread(self.dnsmasq.remove)
             LOG.info("segment %s: DHCP server removed", self._segment_id)
             return
         rendering = await asyncio.to_thread(render, self.wanted, self._domain)
         self.problems = rendering.problems
-        self.process.follow(await asyncio.to_thread(self.dnsmasq.serve, rendering, pid))
-        self.has_device = self.is_serving = True
+        self._process.follow(await asyncio.to_thread(self.dnsmasq.serve, rendering, pid))
+        self.is_serving = True
+        if self.device != self.dnsmasq.device:
+            self.device = self.dnsmasq.device
+            self._plugged.clear()
         self._wake()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._plugged.wait(), _SECONDS_TO_PLUG)
         if not self._plugged.is_set():
             self._is_suspect = True
             raise Failure(f"Open vSwitch has not taken up device {self.device}")
-
-    def stop_waiting_for_plug(self) -> None:
-        self._plugged.set()
 
 
 class DhcpService:
@@ -110,16 +106,10 @@ class DhcpService:
 
     def follow_plugs(self, plug_of: Callable[[str], Plug | None]) -> None:
         for segment_id, server in list(self.servers.items()):
-            if server.wanted:
-                plug = plug_of(server.wanted.server.id)
-                server.set_plugged(plug is not None and plug.ofport is not None)
-            elif server.worker.is_idle and not server.worker.error:
+            server.follow_plug(server.wanted and plug_of(server.wanted.server.id))
+            if not server.wanted and server.worker.is_idle and not server.worker.error:
                 del self.servers[segment_id]
-            else:
-                server.stop_waiting_for_plug()
 
-    def devices(self) -> tuple[dict[str, str], set[str]]:
-        """The port id of each device that is ready for the switch, and the names of all that are wanted."""
-        wanted = [(server, server.wanted) for server in self.servers.values() if server.wanted]
-        ready = {server.device: segment.server.id for server, segment in wanted if server.has_device}
-        return ready, {server.device for server, _ in wanted}
+    def devices(self) -> dict[str, str | None]:
+        """The device of each wanted server by its port's id, or None while that is not known."""
+        return {server.wanted.server.id: server.device for server in self.servers.values() if server.wanted}

@@ -4,6 +4,7 @@ import contextlib
 import re
 import signal
 import socket
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import resources
@@ -79,9 +80,12 @@ class Guest(Node):
 
     def reaches(self, target: "Guest | str", *options: object, seconds: int = 8) -> bool:
         address = target if isinstance(target, str) else target.address
-        return (
-            self.attempt("ping", "-n", "-c", 1, "-i", 0.1, "-w", seconds, *options, address).returncode == 0
-        )
+        deadline = time.monotonic() + seconds
+        # ping gives up at the first ICMP error, such as one for a neighbour that failed earlier.
+        while self.attempt("ping", "-n", "-c", 1, "-i", 0.1, "-w", 1, *options, address).returncode:
+            if time.monotonic() > deadline:
+                return False
+        return True
 
     def connects(self, target: "Guest", port: int, *, address: str = "", seconds: float = 8) -> bool:
         """Whether a TCP handshake with a listener on the target completes."""

@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 from dpagent.lab.sandbox import Node
@@ -47,6 +48,12 @@ class Switch:
             lambda: self._node.attempt("ovs-appctl", "-t", daemon, "version").returncode == 0,
             pause=0.005,
         )
+
+    def restart(self, daemon: str) -> None:
+        """Returns once ovs-vswitchd has made its bridges again."""
+        self.kill(daemon)
+        self.start(daemon)
+        self.vsctl("set", "Open_vSwitch", ".", f"external_ids:restarted={time.time_ns()}")
 
     def kill(self, daemon: str) -> None:
         self.processes[daemon].send_signal(signal.SIGKILL)

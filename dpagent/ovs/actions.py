@@ -95,8 +95,9 @@ def track(zone: Register, then: Table) -> bytes:
 
 
 @_cached
-def commit(zone: Register) -> bytes:
-    return _encode(parser.NXActionCT(_CT_COMMIT, zone.field, _span(zone), _NX_NO_TABLE, 0, []))
+def commit(zone: Register, then: Table | None = None) -> bytes:
+    table = then.number if then else _NX_NO_TABLE
+    return _encode(parser.NXActionCT(_CT_COMMIT, zone.field, _span(zone), table, 0, []))
 
 
 @_cached

@@ -1,7 +1,7 @@
 """Each filtered port's conntrack zone: emptied before a new port uses it, and limited in size."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from ovs.unixctl.client import UnixctlClient
@@ -15,20 +15,34 @@ _ZONES_PER_COMMAND = 500
 
 class Zones:
     def __init__(self) -> None:
-        self.owners: dict[int, str] = {}
+        self._owners: dict[int, str] = {}
         self._zone_of: dict[str, int] = {}
         self._to_flush: set[int] = set()
-        self._limited: set[int] = set()
+        self._to_limit: set[int] = set()
+        self._to_unlimit: set[int] = set()
 
-    def assign(self, port_id: str, zone: int | None, *, holds_own_connections: bool = False) -> None:
+    def inherit(self, earlier_owners: Mapping[int, str]) -> None:
+        """Call after the first assignments. A port that had its zone in an earlier run keeps its connections."""
+        for zone, port_id in earlier_owners.items():
+            if self._owners.get(zone) == port_id:
+                self._to_flush.discard(zone)
+            elif zone not in self._owners:
+                self._give_up(zone)
+
+    def assign(self, port_id: str, zone: int | None) -> None:
         old = self._zone_of.pop(port_id, None)
-        if old is not None and old != zone and self.owners.get(old) == port_id:
-            del self.owners[old]
-            self._to_flush.add(old)
+        if old is not None and old != zone and self._owners.get(old) == port_id:
+            del self._owners[old]
+            self._give_up(old)
         if zone is not None:
-            if self.owners.get(zone) != port_id and not holds_own_connections:
+            if self._owners.get(zone) != port_id:
                 self._to_flush.add(zone)
-            self.owners[zone], self._zone_of[port_id] = port_id, zone
+                self._to_limit.add(zone)
+            self._owners[zone], self._zone_of[port_id] = port_id, zone
+
+    def _give_up(self, zone: int) -> None:
+        self._to_flush.add(zone)
+        self._to_unlimit.add(zone)
 
     def flush_requests(self) -> bytes:
         return b"".join(map(messages.flush_zone, self._to_flush))
@@ -38,12 +52,14 @@ class Zones:
 
     def limits_lost(self) -> None:
         """ovs-vswitchd keeps limits in memory only."""
-        self._limited.clear()
+        self._to_limit.update(self._owners)
 
     def take_limit_changes(self) -> tuple[set[int], set[int]]:
         """The zones that need a limit, and those that need it no longer."""
-        before, self._limited = self._limited, set(self.owners)
-        return self._limited - before, before - self._limited
+        add = {zone for zone in self._to_limit if zone in self._owners}
+        drop = {zone for zone in self._to_unlimit if zone not in self._owners}
+        self._to_limit, self._to_unlimit = set(), set()
+        return add, drop
 
 
 def set_limits(rundir: Path, pid: int, datapath_type: str, limit: int, add: set[int], drop: set[int]) -> None:

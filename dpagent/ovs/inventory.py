@@ -21,6 +21,7 @@ class Inventory:
         self.bridges: dict[str, BridgeRow] = {}
         self.interfaces: dict[str, InterfaceRow] = {}
         self.made_by_us: set[str] = set()
+        self.stored_vlans: dict[str, int] = {}
         # Ours, and those on the integration bridge, that ovs-vswitchd has not dealt with yet.
         self.without_ofport: set[str] = set()
         self._integration_bridge = integration_bridge
@@ -37,6 +38,8 @@ class Inventory:
                 self.bridges[name] = bridge
             else:
                 self.bridges.pop(name, None)
+        if update.is_whole or update.bridges:
+            self.stored_vlans = self._read_vlans()
         port_ids = set()
         for name, row in interfaces.items():
             self.made_by_us.discard(name)
@@ -73,10 +76,20 @@ class Inventory:
         row = self.winner(port_id)
         return row and Plug(row.name, row.valid_ofport, row.error)
 
-    def stored_vlans(self) -> dict[str, int]:
+    def _read_vlans(self) -> dict[str, int]:
         bridge = self.bridges.get(self._integration_bridge)
         return {
-            key.removeprefix(LOCAL_VLAN): int(value)
+            key.removeprefix(LOCAL_VLAN): int(value) if _is_number(value) else 0
             for key, value in (bridge.external_ids.items() if bridge else ())
-            if key.startswith(LOCAL_VLAN) and value.isascii() and value.isdigit() and len(value) < 10
+            if key.startswith(LOCAL_VLAN)
         }
+
+    def zone_owners(self) -> dict[int, str]:
+        marks = (row.external_ids.get(ZONE_OWNER, "").partition(":") for row in self.interfaces.values())
+        return {
+            int(zone): port_id for zone, _, port_id in marks if _is_number(zone) and 0 < int(zone) < 2**16
+        }
+
+
+def _is_number(text: str) -> bool:
+    return text.isascii() and text.isdigit() and len(text) < 10

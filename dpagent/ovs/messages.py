@@ -54,7 +54,10 @@ def _bundle_control(kind: int) -> bytes:
     return _serialize(parser.OFPBundleCtrlMsg(_PROTOCOL, _BUNDLE_ID, kind, _BUNDLE_FLAGS, []))
 
 
-HELLO = _serialize(parser.OFPHello(_PROTOCOL))
+# With no list of versions, a bridge that lacks 1.4 would settle on an older one and ignore us.
+HELLO = HEADER.pack(ofp.OFP_VERSION, ofp.OFPT_HELLO, 16, 0) + struct.pack(
+    "!HHI", ofp.OFPHET_VERSIONBITMAP, 8, 1 << ofp.OFP_VERSION
+)
 BARRIER = _serialize(parser.OFPBarrierRequest(_PROTOCOL))
 OPEN_BUNDLE = _bundle_control(ofp.OFPBCT_OPEN_REQUEST)
 COMMIT_BUNDLE = _bundle_control(ofp.OFPBCT_COMMIT_REQUEST)

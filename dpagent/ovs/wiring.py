@@ -84,13 +84,11 @@ class Wiring:
             )
         return uplinks
 
-    def plan(
-        self, vlans: Mapping[str, int], attach: Mapping[str, str], keep: Container[str] | None
-    ) -> list[Write]:
+    def plan(self, vlans: Mapping[str, int], devices: Mapping[str, str | None] | None) -> list[Write]:
         """The writes that are still needed.
 
-        `attach` maps our own devices to their port ids. Devices in `keep` are not ready but still wanted;
-        with None, the model is not known yet, and every device is kept.
+        `devices` has the device of each port that the agent plugs itself. Where that is not known yet
+        (None, for one port or for all), whatever is plugged stays.
         """
         inventory, own_bridges = self._inventory, self._own_bridges()
         writes: list[Write] = []
@@ -103,14 +101,17 @@ class Wiring:
             and bridge.name not in own_bridges
             and self._only_ours_on(bridge)
         ]
-        if bridge := inventory.bridges.get(self._settings.integration_bridge):
-            stale = dict.fromkeys(key for key in bridge.external_ids if key.startswith(LOCAL_VLAN))
+        if vlans != inventory.stored_vlans and (
+            bridge := inventory.bridges.get(self._settings.integration_bridge)
+        ):
+            stale = dict.fromkeys(LOCAL_VLAN + name for name in inventory.stored_vlans)
             writes += edit_ids(bridge, stale | {LOCAL_VLAN + name: str(vlan) for name, vlan in vlans.items()})
 
-        ports = {port.name: port for port in self._wanted_ports(attach)}
+        ports = {port.name: port for port in self._wanted_ports(devices or {})}
         for name in sorted(inventory.made_by_us - ports.keys()):
             row = inventory.interfaces[name]
-            if PORT_ID not in row.external_ids or (keep is not None and name not in keep):
+            port_id = row.external_ids.get(PORT_ID)
+            if port_id is None or not (devices is None or (port_id in devices and devices[port_id] is None)):
                 writes.append(DeletePort(row))
         for port in ports.values():
             writes += self._plan_port(port)
@@ -202,15 +203,16 @@ class Wiring:
             )
         return None
 
-    def _wanted_ports(self, attach: Mapping[str, str]) -> Iterator[AddPort]:
+    def _wanted_ports(self, devices: Mapping[str, str | None]) -> Iterator[AddPort]:
         for physnet, bridge in self._settings.bridge_mappings.items():
             if not self._physnet_problem(physnet, bridge):
                 yield from self._physnet_patches(bridge)
         if self._settings.tunnel_types:
             yield from self._tunnel_patches()
             yield from map(self._tunnel_port, self._settings.tunnel_types)
-        for device, port_id in attach.items():
-            yield AddPort(self._settings.integration_bridge, device, "", {}, _MARK | {PORT_ID: port_id})
+        for port_id, device in devices.items():
+            if device:
+                yield AddPort(self._settings.integration_bridge, device, "", {}, _MARK | {PORT_ID: port_id})
 
     def _patches(self, near: str, bridge: str, far: str) -> list[AddPort]:
         return [

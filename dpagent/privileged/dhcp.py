@@ -1,5 +1,6 @@
 """The verbs that run a segment's DHCP server."""
 
+import base64
 import hashlib
 import re
 import signal
@@ -37,9 +38,8 @@ def namespace_name(segment_id: str) -> str:
     return _PREFIX + _checked(_ID, segment_id)
 
 
-def device_name(segment_id: str) -> str:
-    """The switch's end of the namespace's veth pair."""
-    return "dhcp" + hashlib.blake2s(segment_id.encode()).hexdigest()[:11]
+def _device_prefix(segment_id: str) -> str:
+    return "dh" + base64.b32encode(hashlib.blake2s(segment_id.encode()).digest()).decode().lower()[:10]
 
 
 def subnet_tag(cidr: object) -> str:
@@ -97,7 +97,8 @@ def segments_with_namespace() -> list[str]:
 @default.entrypoint
 def ensure_namespace(
     segment_id: str, mac: str, mtu: int, addresses: Sequence[str], gateways: Sequence[str]
-) -> None:
+) -> str:
+    """Returns the name of the device to plug into the switch."""
     name = namespace_name(segment_id)
     settings = (
         _checked(_MAC, mac),
@@ -109,7 +110,7 @@ def ensure_namespace(
         # A server would be left running in the namespace that lost its name.
         daemons.stop(_DNSMASQ, _mark(segment_id))
         netns.ensure(name)
-    links.ensure(name, device_name(segment_id), *settings)
+    return links.ensure(name, _device_prefix(segment_id), *settings)
 
 
 @default.entrypoint
@@ -169,5 +170,5 @@ def send_to_server(segment_id: str, requests: Sequence[tuple[str, bytes]]) -> No
 def remove_namespace(segment_id: str) -> None:
     name = namespace_name(segment_id)
     daemons.stop(_DNSMASQ, _mark(segment_id))
-    links.remove(device_name(segment_id))
+    links.remove(_device_prefix(segment_id))
     netns.remove(name)

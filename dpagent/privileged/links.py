@@ -4,6 +4,7 @@ import array
 import contextlib
 import fcntl
 import os
+import secrets
 import socket
 import struct
 from collections.abc import Collection
@@ -17,6 +18,7 @@ from dpagent.privileged import netns
 
 INNER_DEVICE = "eth0"
 
+_LONGEST_NAME = 15
 _SIOCETHTOOL = 0x8946
 _SET_TX_CHECKSUM = 0x17
 _IFF_UP, _IFF_NOARP = 0x1, 0x80
@@ -27,8 +29,11 @@ _FAMILIES = {4: socket.AF_INET, 6: socket.AF_INET6}
 
 
 def _find(ip: Any, name: str) -> Any:
-    indices = ip.link_lookup(ifname=name)
-    return ip.link("get", index=indices[0])[0] if indices else None
+    try:
+        index = socket.if_nametoindex(name)
+    except OSError:
+        return None
+    return ip.link("get", index=index)[0]
 
 
 def _sysctl(name: str, value: int) -> None:
@@ -44,43 +49,55 @@ def _compute_checksums(device: str) -> None:
         fcntl.ioctl(control, _SIOCETHTOOL, struct.pack("16sP16x", device.encode(), command.buffer_info()[0]))
 
 
-def remove(outer: str) -> None:
-    with netns.netlink() as ip:
-        if link := _find(ip, outer):
-            if link.get(("linkinfo", "kind")) != "veth":
-                raise Failure(f"device {outer} exists and belongs to something else; rename it")
-            ip.link("del", index=link["index"])
+def _named(prefix: str) -> dict[int, str]:
+    return {index: name for index, name in socket.if_nameindex() if name.startswith(prefix)}
+
+
+def remove(prefix: str) -> None:
+    for index in _named(prefix):
+        with netns.netlink() as ip:
+            if ip.link("get", index=index)[0].get(("linkinfo", "kind")) == "veth":
+                ip.link("del", index=index)
+
+
+def _pair(namespace: str, prefix: str) -> str:
+    """The outer end of the namespace's pair, made if need be."""
+    with netns.inside(namespace), netns.netlink() as ip:
+        inner = _find(ip, INNER_DEVICE)
+        for name in ("ipv4/ip_forward", "ipv6/conf/default/accept_ra", "ipv6/conf/default/accept_dad"):
+            _sysctl(name, 0)
+    if inner:
+        if outer := _named(prefix).get(inner.get("link")):
+            return outer
+        raise Failure(f"namespace {namespace} is plugged into something else; stop that, and delete it")
+    remove(prefix)
+    # The userspace datapath stays bound to a deleted device, even when another takes its name.
+    outer = prefix + secrets.token_hex(_LONGEST_NAME)[: _LONGEST_NAME - len(prefix)]
+    with netns.netlink() as ip, opened(netns.FOLDER / namespace, os.O_RDONLY) as target:
+        ip.link("add", ifname=outer, kind="veth", peer={"ifname": INNER_DEVICE, "net_ns_fd": target})
+    return outer
 
 
 def ensure(
     namespace: str,
-    outer: str,
+    prefix: str,
     mac: str,
     mtu: int,
     addresses: Collection[IPv4Interface | IPv6Interface],
     gateways: Collection[IPv4Address | IPv6Address],
-) -> None:
-    with contextlib.ExitStack() as stack:
-        host = stack.enter_context(netns.netlink())
-        with netns.inside(namespace), netns.netlink() as ip:
-            is_paired = _find(ip, INNER_DEVICE) is not None
-            for name in ("ipv4/ip_forward", "ipv6/conf/default/accept_ra", "ipv6/conf/default/accept_dad"):
-                _sysctl(name, 0)
-        if not is_paired:
-            remove(outer)
-            target = stack.enter_context(opened(netns.FOLDER / namespace, os.O_RDONLY))
-            host.link("add", ifname=outer, kind="veth", peer={"ifname": INNER_DEVICE, "net_ns_fd": target})
-        link = _find(host, outer)
-        if link is None:
-            raise Failure(f"namespace {namespace} is plugged into something else; stop that, and delete it")
-        _compute_checksums(outer)
-        # Under the userspace datapath, the host's own stack hears this device too.
-        _sysctl(f"ipv6/conf/{outer}/disable_ipv6", 1)
-        _sysctl(f"ipv4/conf/{outer}/forwarding", 0)
-        _sysctl(f"ipv4/conf/{outer}/rp_filter", 1)
+) -> str:
+    """Returns the name of the outer device, which starts with `prefix`."""
+    outer = _pair(namespace, prefix)
+    _compute_checksums(outer)
+    # Under the userspace datapath, the host's own stack hears this device too.
+    _sysctl(f"ipv6/conf/{outer}/disable_ipv6", 1)
+    _sysctl(f"ipv4/conf/{outer}/forwarding", 0)
+    _sysctl(f"ipv4/conf/{outer}/rp_filter", 1)
+    with netns.netlink() as ip:
+        link = _find(ip, outer)
         if link.get("mtu") != mtu or not link["flags"] & _IFF_UP:
             flags = _IFF_UP | _IFF_NOARP
-            host.link("set", index=link["index"], mtu=mtu, flags=flags, change=flags)
+            ip.link("set", index=link["index"], mtu=mtu, flags=flags, change=flags)
 
     with netns.inside(namespace), netns.netlink() as ip:
         link = _find(ip, INNER_DEVICE)
@@ -89,6 +106,7 @@ def ensure(
             ip.link("set", index=link["index"], address=mac, mtu=mtu, state="up")
         _set_addresses(ip, link["index"], set(addresses))
         _set_default_routes(ip, link["index"], gateways)
+    return outer
 
 
 def _set_addresses(ip: Any, index: int, wanted: set[IPv4Interface | IPv6Interface]) -> None:

@@ -126,5 +126,8 @@ def _verdict(stage: FirewallStage) -> Iterator[Flow]:
     for ip in IP.values():
         opening = match(ALLOWED, _STATEFUL, **OPENING, **ip)
         yield Flow(stage.verdict, Priority.EXCEPTION, opening, [commit(PORT), goto(stage.next)])
+        # Userspace conntrack releases all fragments with the last one's actions, so look each up afresh.
+        fragment = match(ALLOWED, _STATEFUL, **OPENING, **ip, **FRAGMENT)
+        yield Flow(stage.verdict, Priority.OVERRIDE, fragment, [commit(PORT, stage.next)])
     yield Flow(stage.verdict, Priority.CLASS, match(ALLOWED), [goto(stage.next)])
     yield Flow(stage.verdict, Priority.MISS, match(), [])

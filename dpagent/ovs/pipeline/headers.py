@@ -17,7 +17,7 @@ ARP_REPLY_OP = 2
 RARP: Fields = {"eth_type": 0x8035}
 
 FRAGMENT: Fields = {"ip_frag": Masked(1, 1)}
-LATER_FRAGMENT: Fields = {"ip_frag": Masked(3, 3)}
+LATER_FRAGMENT: Fields = {"ip_frag": 3}
 
 
 def _icmpv6(icmp_type: int) -> Fields:

@@ -63,10 +63,13 @@ def _traffic(service: Service, version: int, stateful: bool) -> Iterator[bytes]:
     if stateful:
         for fields in _connection_fields(service):
             yield match(BY_CONNECTION, **ip, ct_nw_proto=protocol, **fields)
-    elif version == 6:
-        # A later fragment shows no ports, and in IPv6 no protocol. Without the first it is harmless.
+    # A later fragment shows no ports, and in IPv6 no protocol. Without the first it is harmless.
+    has_ports = service.port_range_min is not None
+    if stateful and has_ports:
+        yield match(BY_CONNECTION, **ip, **VALID, ct_nw_proto=protocol, **LATER_FRAGMENT)
+    elif not stateful and version == 6:
         yield match(BY_PACKET, **ip, **LATER_FRAGMENT)
-    elif service.port_range_min is not None:
+    elif not stateful and has_ports:
         yield match(BY_PACKET, **ip, ip_proto=protocol, **LATER_FRAGMENT)
 
 

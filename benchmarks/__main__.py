@@ -1,0 +1,30 @@
+"""Run the named measurements, or all. The exit status is 1 if a bar is missed."""
+
+import argparse
+
+from benchmarks.measurements import ALL, Figure
+
+
+def _row(figure: Figure) -> str:
+    spread = f" ({min(figure.samples):.3g} to {max(figure.samples):.3g})" if len(figure.samples) > 1 else ""
+    value = f"{figure.value:,.0f}" if figure.value >= 100 else f"{figure.value:.3g}"
+    bar = "" if figure.at_most is None else f"{figure.at_most:,g}" + (", MISSED" if figure.is_missed else "")
+    return f"| {figure.name} | {f'{value} {figure.unit}'.strip()}{spread} | {bar} |"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="tools/bench", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(ALL))
+    names = parser.parse_args().names or list(ALL)
+    if unknown := set(names) - ALL.keys():
+        parser.error(f"no such measurement: {', '.join(sorted(unknown))}; there are {', '.join(ALL)}")
+    print("| Measurement | Median (range) | At most |\n| --- | --- | --- |")
+    missed = False
+    for name in names:
+        for figure in ALL[name]():
+            print(_row(figure), flush=True)
+            missed |= figure.is_missed
+    return int(missed)
+
+
+raise SystemExit(main())

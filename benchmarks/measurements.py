@@ -1,0 +1,132 @@
+"""The measurements. Each yields figures, with the bar that they are held to."""
+
+import time
+from collections.abc import Callable, Iterator
+from statistics import median
+from typing import NamedTuple
+
+from benchmarks.rig import Rig, rig
+from benchmarks.workload import OTHER_HOST
+from dpagent.lab.waiting import wait_for
+
+_STARTS = 5
+_IDLE_SECONDS = 10
+_LARGE_GROUP = 2000
+
+
+class Figure(NamedTuple):
+    name: str
+    samples: list[float]
+    unit: str
+    at_most: float | None = None
+
+    @property
+    def value(self) -> float:
+        return median(self.samples)
+
+    @property
+    def is_missed(self) -> bool:
+        return self.at_most is not None and self.value > self.at_most
+
+
+def _plugs(bench: Rig, label: str, names: list[str]) -> Iterator[Figure]:
+    waits, costs = [], []
+    for name in names:
+        before = bench.cpu_seconds()
+        waits.append(bench.plug(name) * 1000)
+        # The agent still has its own mark's echo to read.
+        time.sleep(0.3)
+        costs.append((bench.cpu_seconds() - before) * 1000)
+    yield Figure(f"{label}: one more port, agent's CPU", costs, "ms", 10)
+    yield Figure(f"{label}: one more port, until installed", waits, "ms")
+
+
+def _host(groups: bool) -> Iterator[Figure]:
+    label = "W500" if groups else "W500 without groups"
+    starts, sizes = [], []
+    for _ in range(_STARTS):
+        with rig(500, groups=groups) as bench:
+            starts.append(bench.start())
+            sizes.append(bench.megabytes())
+    yield Figure(f"{label}: start to all ports wired", starts, "s", 2)
+    yield Figure(f"{label}: memory with the helper", sizes, "MB", 80)
+    with rig(500, groups=groups) as bench:
+        bench.start()
+        yield Figure(f"{label}: flows", [bench.flow_count()], "", 7000)
+        before = bench.cpu_seconds()
+        time.sleep(_IDLE_SECONDS)
+        yield Figure(f"{label}: idle CPU", [(bench.cpu_seconds() - before) / _IDLE_SECONDS * 100], "%", 0.3)
+        yield from _plugs(bench, label, bench.workload.spares)
+
+
+def core() -> Iterator[Figure]:
+    yield from _host(groups=False)
+
+
+def firewall() -> Iterator[Figure]:
+    yield from _host(groups=True)
+    with rig(500, groups=True) as bench:
+        bench.start()
+        bench.workload.add_tcp_rule("g0")
+        yield Figure("W500: one more rule, flows written", [bench.apply()], "", 10)
+        bench.workload.add_port("remote", "n0", "198.18.0.200", "g0", OTHER_HOST)
+        yield Figure("W500: one more remote member, flows written", [bench.apply()], "", 4)
+
+
+def large_group() -> Iterator[Figure]:
+    """Plug a port at several moments of the removal of a large remote group, and keep the worst."""
+    with rig(500, groups=True, spares=20) as bench:
+        bench.start()
+        workload, spares = bench.workload, iter(bench.workload.spares)
+        usual = median(bench.plug(next(spares)) for _ in range(5))
+        small = workload.text()
+        workload.add_network("far", 9000, "198.19.128.0/17")
+        workload.model["security_groups"]["large"] = {"rules": []}
+        workload.add_rule("g1", ethertype="IPv4", remote_group="large")
+        for number in range(_LARGE_GROUP):
+            address = f"198.19.{128 + number // 250}.{1 + number % 250}"
+            workload.add_port(f"member{number}", "far", address, "large", OTHER_HOST)
+        delays = []
+        for head_start in range(0, 150, 10):
+            assert bench.apply() >= _LARGE_GROUP
+            bench.lab.write_model(small)
+            time.sleep(head_start / 1000)
+            delays.append((bench.plug(next(spares)) - usual) * 1000)
+        yield Figure("W500: a plug's worst delay while a 2,000-member group goes", [max(delays)], "ms", 100)
+
+
+def recovery() -> Iterator[Figure]:
+    with rig(500, groups=True) as bench:
+        bench.start()
+        switch = bench.host.switch
+
+        def fingerprint() -> tuple[str, str]:
+            table = switch.ofctl("--no-stats", "--no-names", "dump-flows", "br-int", "table=0,in_port=1")
+            return table, switch.ofctl("dump-aggregate", "br-int").rpartition("flow_count")[2]
+
+        faults: dict[str, Callable[[], object]] = {
+            "del-flows": lambda: switch.ofctl("del-flows", "br-int"),
+            "mod-flows": lambda: switch.ofctl("mod-flows", "br-int", "table=0,actions=drop"),
+            "an ovs-vswitchd restart": lambda: switch.restart("ovs-vswitchd"),
+            "an ovsdb-server restart": lambda: switch.restart("ovsdb-server"),
+        }
+        sound = fingerprint()
+        for name, fault in faults.items():
+            seconds = []
+            for _ in range(3):
+                fault()
+                started = time.monotonic()
+                wait_for("the repair", lambda: fingerprint() == sound and bench.agent.status()["converged"])
+                seconds.append(time.monotonic() - started)
+            yield Figure(f"W500: all as before after {name}", seconds, "s", 2)
+
+
+def scale() -> Iterator[Figure]:
+    with rig(5000, groups=False, spares=5) as bench:
+        bench.start()
+        yield Figure("W5000 without groups: agent's CPU for the start", [bench.cpu_seconds()], "s")
+        yield Figure("W5000 without groups: memory with the helper", [bench.megabytes()], "MB")
+        yield from _plugs(bench, "W5000 without groups", bench.workload.spares)
+
+
+ALL = {measure.__name__: measure for measure in (core, firewall, large_group, recovery, scale)}

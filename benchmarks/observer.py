@@ -1,0 +1,71 @@
+"""Watching and plugging through ovsdb-server's own protocol, with no process start inside a timing."""
+
+import json
+import socket
+import time
+from pathlib import Path
+from typing import Any
+
+_DECODER = json.JSONDecoder()
+
+
+class Observer:
+    def __init__(self, database: Path) -> None:
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.settimeout(300)
+        self._socket.connect(str(database))
+        self._pending = ""
+        self._installed: set[str] = set()
+        self._call("monitor", "Open_vSwitch", None, {"Interface": {"columns": ["name", "external_ids"]}})
+        self._receive()
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _call(self, method: str, *parameters: object) -> None:
+        self._socket.sendall(json.dumps({"id": 0, "method": method, "params": parameters}).encode())
+
+    def _receive(self) -> dict[str, Any]:
+        while True:
+            if "}{" in self._pending or self._pending.endswith("}"):
+                try:
+                    message, end = _DECODER.raw_decode(self._pending)
+                    self._pending = self._pending[end:]
+                    return dict(message)
+                except ValueError:
+                    pass
+            self._pending += self._socket.recv(1 << 24).decode()
+
+    def plug(self, name: str) -> float:
+        """Returns when the transaction was sent."""
+        interface = {"name": name, "external_ids": ["map", [["iface-id", name]]]}
+        started = time.monotonic()
+        self._call(
+            "transact",
+            "Open_vSwitch",
+            {"op": "insert", "table": "Interface", "uuid-name": "i", "row": interface},
+            {
+                "op": "insert",
+                "table": "Port",
+                "uuid-name": "p",
+                "row": {"name": name, "interfaces": ["named-uuid", "i"]},
+            },
+            {
+                "op": "mutate",
+                "table": "Bridge",
+                "where": [["name", "==", "br-int"]],
+                "mutations": [["ports", "insert", ["named-uuid", "p"]]],
+            },
+        )
+        return started
+
+    def seconds_until_installed(self, names: list[str], since: float) -> float:
+        wanted = set(names)
+        while not wanted <= self._installed:
+            message = self._receive()
+            for row in (
+                message["params"][1]["Interface"].values() if message.get("method") == "update" else ()
+            ):
+                if ["dpagent-installed", "true"] in row["new"]["external_ids"][1]:
+                    self._installed.add(row["new"]["name"])
+        return time.monotonic() - since

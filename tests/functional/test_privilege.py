@@ -1,0 +1,121 @@
+import os
+import pwd
+import re
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from dpagent.lab.daemon import COMMAND
+from tests.functional.base import Scenario, address
+
+ROOT = Path(__file__).parents[2]
+NET_BIND_SERVICE_ADMIN_AND_RAW = 1 << 10 | 1 << 12 | 1 << 13
+
+
+class TestPrivilege(Scenario):
+    def build(self):
+        self.host = self.create_host()
+        self.create_network("n1", dhcp_servers={"h1": address(2)})
+        self.client.create_port("a", "n1", "h1", address(11))
+
+    def assert_server_is_confined(self):
+        [pid] = self.host.dnsmasq_pids()["n1"]
+        status = dict(re.findall(r"(\w+):\s*(.*)", self.host.path(f"/proc/{pid}/status").read_text()))
+        assert set(status["Uid"].split()) == {str(pwd.getpwnam("nobody").pw_uid)}
+        assert status["NoNewPrivs"] == "1"
+        for kind in ("CapEff", "CapPrm", "CapBnd"):
+            assert int(status[kind], 16) == NET_BIND_SERVICE_ADMIN_AND_RAW
+
+    def test_server_is_not_root_and_a_planted_link_is_not_followed(self):
+        self.build()
+        victim = self.lab.folder / "victim"
+        victim.write_text("precious")
+        (self.host.state_path / "dhcp/n1").mkdir(parents=True)
+        (self.host.state_path / "dhcp/n1/leases").symlink_to(victim)
+        [a] = self.boot("a", configure=False)
+        a.lease()
+        self.assert_server_is_confined()
+        assert (victim.read_text(), victim.stat().st_uid) == ("precious", 0)
+        assert (self.host.state_path / "control.sock").stat().st_mode & 0o077 == 0
+
+    def test_second_agent_is_refused_and_the_first_ends_with_its_helper(self):
+        self.build()
+        self.apply()
+        second = self.host.agent.command("run")
+        assert second.returncode == 1
+        assert "already running" in second.stderr
+        assert self.host.agent.status()["converged"]
+
+        agent = self.host.agent.process
+        os.kill(int(Path(f"/proc/{agent.pid}/task/{agent.pid}/children").read_text()), signal.SIGKILL)
+        assert agent.wait(30) == 1
+        assert "helper has ended" in self.host.agent.log()
+
+    @pytest.mark.parametrize(
+        "call",
+        [
+            "ensure_namespace('../../etc/x', '06:00:00:00:00:01', 1500, [], [])",
+            "ensure_namespace('n1', '06:00:00:00:00:01 up', 1500, [], [])",
+            "start_server('theirs', [], 'example.test')",
+            "find_server('n1\\n', [], 'example.test')",
+            "send_to_server('theirs', [])",
+            "remove_namespace('/')",
+        ],
+    )
+    def test_verbs_refuse_names_and_namespaces_that_are_not_the_agents(self, call):
+        host = self.create_host()
+        host.ip("netns add qdhcp-theirs")
+        script = (
+            "from dpagent.privileged import context, dhcp\n"
+            "context.cfg.CONF([])\n"
+            f"context.cfg.CONF.set_override('state_path', {str(host.state_path)!r})\n"
+            f"context.start_helper('', [])\ndhcp.remove_namespace('theirs')\ndhcp.{call}"
+        )
+        assert re.search(
+            r"Failure: .*(refuses the name|not the agent's)",
+            host.attempt(sys.executable, "-c", script).stderr,
+        )
+        assert host.namespaces() == ["qdhcp-theirs"]
+
+    def test_ordinary_user_runs_it_through_sudo_and_the_shipped_filter(self):
+        self.build()
+        host, user = self.host, pwd.getpwnam("daemon")
+        host.agent.options["agent"]["root_helper"] = (
+            f"sudo -n {Path(COMMAND[0]).parent}/dpagent-rootwrap /etc/dpagent/rootwrap.conf"
+        )
+        host.agent.write_config()
+        etc = host.folder / "etc"
+        files = {
+            "dpagent/dpagent.conf": host.agent.config_file.read_text(),
+            "dpagent/rootwrap.conf": (ROOT / "etc/rootwrap.conf").read_text(),
+            "dpagent/rootwrap.d/dpagent.filters": (ROOT / "rootwrap.d/dpagent.filters").read_text(),
+            "sudoers": "Defaults !fqdn\n"
+            + (ROOT / "etc/sudoers").read_text().replace("dpagent ALL", "daemon ALL"),
+        }
+        for name, text in files.items():
+            (etc / name).parent.mkdir(parents=True, exist_ok=True)
+            (etc / name).write_text(text.replace("/opt/dpagent/bin", str(Path(COMMAND[0]).parent)))
+        host.run("mount", "-t", "overlay", "-o", f"lowerdir={etc}:/etc", "overlay", "/etc")
+        self.lab.write_model(self.client.text())
+
+        # The capability stands in for access to the checkout and to the switch's sockets.
+        as_user = ["setpriv", f"--reuid={user.pw_uid}", f"--regid={user.pw_gid}", "--clear-groups"]
+        as_user += ["--inh-caps=+dac_override", "--ambient-caps=+dac_override"]
+        with host.agent.log_file.open("a") as log:
+            host.agent.process = host.spawn(*as_user, *COMMAND, "run", output=log)
+        [a] = self.boot("a", configure=False)
+        assert a.lease()["ip"] == address(11)
+        self.assert_server_is_confined()
+        assert Path(f"/proc/{host.agent.process.pid}/status").read_text().count(f"Uid:\t{user.pw_uid}\t") == 1
+
+        wrapper = [*as_user, *host.agent.options["agent"]["root_helper"].split()]
+        tail = [
+            "--privsep_context",
+            "dpagent.privileged.context.default",
+            "--privsep_sock_path",
+            "/tmp/tmpx/privsep.sock",
+        ]
+        for command in (["id"], ["privsep-helper", "--config-file", host.agent.config_file, *tail]):
+            assert "a password is required" in host.attempt(*wrapper, *command).stderr
