@@ -5,9 +5,13 @@ import argparse
 from benchmarks.measurements import ALL, Figure
 
 
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
+
+
 def _row(figure: Figure) -> str:
-    spread = f" ({min(figure.samples):.3g} to {max(figure.samples):.3g})" if len(figure.samples) > 1 else ""
-    value = f"{figure.value:,.0f}" if figure.value >= 100 else f"{figure.value:.3g}"
+    lowest, value, highest = map(_number, (min(figure.samples), figure.value, max(figure.samples)))
+    spread = f" ({lowest} to {highest})" if len(figure.samples) > 1 else ""
     bar = "" if figure.at_most is None else f"{figure.at_most:,g}" + (", MISSED" if figure.is_missed else "")
     return f"| {figure.name} | {f'{value} {figure.unit}'.strip()}{spread} | {bar} |"
 

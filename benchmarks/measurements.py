@@ -80,14 +80,15 @@ def large_group() -> Iterator[Figure]:
         workload, spares = bench.workload, iter(bench.workload.spares)
         usual = median(bench.plug(next(spares)) for _ in range(5))
         small = workload.text()
-        workload.add_network("far", 9000, "198.19.128.0/17")
         workload.model["security_groups"]["large"] = {"rules": []}
         workload.add_rule("g1", ethertype="IPv4", remote_group="large")
+        # They share the host's networks, so each also has its location and ARP flows to remove.
         for number in range(_LARGE_GROUP):
-            address = f"198.19.{128 + number // 250}.{1 + number % 250}"
-            workload.add_port(f"member{number}", "far", address, "large", OTHER_HOST)
+            network, place = divmod(number, _LARGE_GROUP // 20)
+            address = f"198.18.{network}.{110 + place}"
+            workload.add_port(f"member{number}", f"n{network}", address, "large", OTHER_HOST)
         delays = []
-        for head_start in range(0, 150, 10):
+        for head_start in range(0, 300, 20):
             assert bench.apply() >= _LARGE_GROUP
             bench.lab.write_model(small)
             time.sleep(head_start / 1000)

@@ -28,7 +28,7 @@ class Workload:
             "ports": {},
         }
         for number in range(ports // PORTS_PER_NETWORK):
-            self.add_network(f"n{number}", 1000 + number, f"198.18.{number}.0/24")
+            self._add_network(f"n{number}", 1000 + number, f"198.18.{number}.0/24")
         for number in range(ports // PORTS_PER_GROUP if groups else 0):
             self._add_group(f"g{number}")
         for number, name in enumerate(self.plugged):
@@ -42,7 +42,7 @@ class Workload:
     def text(self) -> str:
         return yaml.dump(self.model, Dumper=yaml.CSafeDumper, sort_keys=False)
 
-    def add_network(self, name: str, vni: int, cidr: str) -> None:
+    def _add_network(self, name: str, vni: int, cidr: str) -> None:
         self.model["networks"][name] = {
             "segments": {name: {"network_type": "vxlan", "segmentation_id": vni}},
             "subnets": {name: {"cidr": cidr}},

@@ -66,7 +66,7 @@ def _clean_switch(switch: SwitchSettings) -> Iterator[str]:
 async def _empty(name: str, switch: SwitchSettings, zones: set[int]) -> Bridge:
     bridge = Bridge(name, Role.TUNNEL, switch.rundir, wake=lambda seconds: None)
     try:
-        await bridge.sync(b"".join(map(messages.flush_zone, zones)))
+        await bridge.sync(messages.HIDE_FIRST_FRAGMENTS + b"".join(map(messages.flush_zone, zones)))
         if zones:
             # If they could not be set, there are none to remove.
             with contextlib.suppress(Failure, OSError):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 
 from dpagent.agent.config.settings import Settings
@@ -9,20 +10,22 @@ from dpagent.common.backoff import Backoff
 from dpagent.common.errors import Failure, explain
 from dpagent.model.share import Changes, Key, Kind
 from dpagent.ovs import conntrack
-from dpagent.ovs.bridge import Bridge, Rejected
+from dpagent.ovs.bridge import Bridge
 from dpagent.ovs.channel import Channel
 from dpagent.ovs.flow import Role
-from dpagent.ovs.flow_table import FlowTable
+from dpagent.ovs.flow_table import FlowTable, Rejected
 from dpagent.ovs.pipeline.compiler import BASE, base_flows, compile_changes
 
 # A new bridge's socket appears a moment after its row.
 _FAILURES_UNREMARKED = 6
+_DEPARTURES_PER_STEP = 200
 
 
 class Dataplane:
     def __init__(self, settings: Settings, wake: Callable[[float], None]) -> None:
         self.bridges: dict[str, Bridge] = {}
         self.zones = conntrack.Zones()
+        self.departures: set[Key] = set()
         self._settings = settings
         self._wake = wake
         self._reconnect = Backoff(0.01, 0.25)
@@ -51,7 +54,7 @@ class Dataplane:
                 yield f"bridge {bridge.name}: {bridge.problem}"
             if bridge.role is Role.PHYSICAL:
                 if any(bridge.foreign.get(name, ours) != ours for name, ours in bridge.flows.wanted.items()):
-                    yield f"bridge {bridge.name} has its own priority-0 flow, which is left in place of NORMAL"
+                    yield f"bridge {bridge.name} has its own priority-0 flow, left in place of NORMAL"
             elif bridge.foreign:
                 yield f"bridge {bridge.name} has {len(bridge.foreign)} foreign flows, which are left in place"
         if self._limit_problem:
@@ -70,7 +73,19 @@ class Dataplane:
             bridge.role: bridge.flows for bridge in self.bridges.values() if bridge.role is not Role.PHYSICAL
         }
         local_ip = self._settings.switch.local_ip
-        compile_changes(changes, tables, local_ip.version if local_ip else 4)
+        compile_changes(self._pace(changes), tables, local_ip.version if local_ip else 4)
+
+    def _pace(self, changes: Changes) -> Changes:
+        """Spread a mass removal of remote ports over steps. They allow nothing, so plugs may go first."""
+        remote = {key for key in changes if key.kind is Kind.REMOTE_PORT}
+        removed = {key for key in remote if changes[key] is None}
+        self.departures |= removed
+        # A port that comes or changes may take over the MAC or address of one that goes.
+        batch = list(itertools.islice(self.departures, _DEPARTURES_PER_STEP if remote == removed else None))
+        self.departures.difference_update(batch)
+        if self.departures:
+            self._wake(0)
+        return dict.fromkeys(batch) | {key: value for key, value in changes.items() if key not in removed}
 
     async def commit(self, has_model: bool) -> tuple[bool, dict[Key, str]]:
         """Says whether our own bridges now hold the wanted flows, and which keys the switch refused.

@@ -208,5 +208,5 @@ class Agent:
                 verdict = self.view.verdicts.get(port_id)
                 LOG.info("port %s: %s", port_id, ": ".join(filter(None, verdict)) if verdict else "gone")
         self._has_committed = True
-        if self.view.release_vlans():
+        if not self.dataplane.departures and self.view.release_vlans():
             self.wake()

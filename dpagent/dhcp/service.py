@@ -106,7 +106,7 @@ class DhcpService:
 
     def follow_plugs(self, plug_of: Callable[[str], Plug | None]) -> None:
         for segment_id, server in list(self.servers.items()):
-            server.follow_plug(server.wanted and plug_of(server.wanted.server.id))
+            server.follow_plug(plug_of(server.wanted.server.id) if server.wanted else None)
             if not server.wanted and server.worker.is_idle and not server.worker.error:
                 del self.servers[segment_id]
 

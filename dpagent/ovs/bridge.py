@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from dpagent.common.errors import explain
-from dpagent.model.share import Key
 from dpagent.ovs import messages
 from dpagent.ovs.channel import Channel
 from dpagent.ovs.flow import Owner, Role, cookie, is_learnt, is_ours
-from dpagent.ovs.flow_table import FlowTable
+from dpagent.ovs.flow_table import FlowTable, Rejected
 
 LOG = logging.getLogger(__name__)
 
@@ -18,14 +17,6 @@ LOG = logging.getLogger(__name__)
 _SECONDS_BETWEEN_AUDITS = 0.25
 # Equal to no list of actions, so that a flow that was tampered with is written again.
 _TAMPERED = b"?"
-
-
-class Rejected(Exception):
-    """The switch refused a bundle, and so applied none of it."""
-
-    def __init__(self, culprits: dict[Key | None, str]) -> None:
-        super().__init__("; ".join(sorted(set(culprits.values()))))
-        self.culprits = culprits
 
 
 class Bridge:

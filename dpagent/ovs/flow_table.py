@@ -8,6 +8,14 @@ from dpagent.ovs.actions import combine
 from dpagent.ovs.flow import Flow, identity
 
 
+class Rejected(Exception):
+    """A set of changes can't be committed, and none of it was. A culprit of None is no key's fault."""
+
+    def __init__(self, culprits: dict[Key | None, str]) -> None:
+        super().__init__("; ".join(sorted(set(culprits.values()))))
+        self.culprits = culprits
+
+
 class FlowTable:
     def __init__(self) -> None:
         # Identity to actions.
@@ -46,7 +54,10 @@ class FlowTable:
             elif len(keys) == 1:
                 self.wanted[name] = self._by_key[keys[0]][name]
             else:
-                self.wanted[name] = combine(self._by_key[key][name] for key in keys)
+                try:
+                    self.wanted[name] = combine(self._by_key[key][name] for key in keys)
+                except ValueError:
+                    raise Rejected({keys[-1]: f"they clash with those of {keys[0]}"}) from None
 
     def blame(self, flow_identity: bytes) -> Key | None:
         """The key with the largest part in a flow."""

@@ -71,6 +71,7 @@ MONITOR_FLOWS = _serialize(
 )
 # By default even a first fragment hides its ports, and so would slip past every rule that drops by port.
 MATCH_FIRST_FRAGMENTS = _serialize(parser.OFPSetConfig(_PROTOCOL, _FRAGMENTS_SHOW_PORTS, 0))
+HIDE_FIRST_FRAGMENTS = _serialize(parser.OFPSetConfig(_PROTOCOL, ofp.OFPC_FRAG_NORMAL, 0))
 
 
 def echo_reply(request: Message) -> bytes:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 from uuid import UUID
 
+_FIRST_RESERVED_OFPORT = 0xFF00
+
 
 class BridgeRow(NamedTuple):
     name: str
@@ -31,7 +33,7 @@ class InterfaceRow(NamedTuple):
 
     @property
     def valid_ofport(self) -> int | None:
-        return self.ofport if self.ofport and self.ofport > 0 else None
+        return self.ofport if self.ofport and 0 < self.ofport < _FIRST_RESERVED_OFPORT else None
 
 
 @dataclass(frozen=True, slots=True)

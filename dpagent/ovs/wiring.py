@@ -55,10 +55,11 @@ class Wiring:
 
     def bridges_to_program(self) -> dict[str, Role]:
         roles = self._own_bridges()
-        for name in self._settings.bridge_mappings.values():
-            if (bridge := self._inventory.bridges.get(name)) and (
-                bridge.is_secure or allows_openflow(bridge)
-            ):
+        for physnet, name in self._settings.bridge_mappings.items():
+            if self._physnet_problem(physnet, name):
+                continue
+            bridge = self._inventory.bridges[name]
+            if bridge.is_secure or allows_openflow(bridge):
                 roles[name] = Role.PHYSICAL
         return roles
 
@@ -129,7 +130,7 @@ class Wiring:
         ]
         rows: list[InterfaceRow | BridgeRow] = [*inventory.interfaces.values(), *inventory.bridges.values()]
         for row in rows:
-            marks = (key for key in row.external_ids if key.startswith("dpagent-") and key != MADE_BY_US)
+            marks = (key for key in row.external_ids if key.startswith("dpagent-"))
             writes += edit_ids(row, dict.fromkeys(marks))
         return writes + [
             DeleteBridge(bridge)

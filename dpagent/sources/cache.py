@@ -14,7 +14,8 @@ FORMAT = 1
 
 
 def cache_path(state_path: Path) -> Path:
-    return state_path / "model.json"
+    # Not a name that a model file could have, in case someone keeps theirs in this folder.
+    return state_path / "last-good-model"
 
 
 def save(path: Path, model: Model) -> None:

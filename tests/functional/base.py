@@ -46,7 +46,7 @@ class Scenario:
         return network
 
     def apply(self):
-        """Write the model, start the agents that have never run, and wait until all that run have applied it."""
+        """Write the model, start the agents that have never run, and wait until it is applied."""
         self.lab.write_model(self.client.text())
         for host in self.lab.hosts.values():
             if host.agent.process is None:
@@ -100,7 +100,7 @@ class Scenario:
             host.switch.appctl("tnl/neigh/set", "br-underlay", peer.agent.options["ovs"]["local_ip"], mac)
 
     def drain(self):
-        """Return once the switches have dealt with all that was sent: each moves packets between its answers."""
+        """Return once the switches have dealt with all that was sent: each forwards between answers."""
         hosts = list(self.lab.hosts.values())
         for host in hosts * (2 if len(hosts) == 1 else 3):
             host.switch.appctl("version")

@@ -96,9 +96,9 @@ class Tracer:
         self._socket.close()
 
     def is_delivered(self, sender, receiver, packet):
-        family = "ipv6,ipv6" if ":" in packet.source else "ip,nw"
-        kind, prefix = family.split(",")
-        flow = f"in_port={sender.tap},dl_src={sender.mac},dl_dst={receiver.mac},{kind},nw_proto={packet.protocol}"
+        kind, prefix = ("ipv6", "ipv6") if ":" in packet.source else ("ip", "nw")
+        flow = f"in_port={sender.tap},dl_src={sender.mac},dl_dst={receiver.mac}"
+        flow += f",{kind},nw_proto={packet.protocol}"
         flow += f",{prefix}_src={packet.source},{prefix}_dst={packet.destination}"
         if name := {6: "tcp", 17: "udp", 132: "sctp"}.get(packet.protocol):
             flow += f",{name}_src=5555,{name}_dst={packet.port}"

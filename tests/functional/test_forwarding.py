@@ -246,6 +246,20 @@ class TestTunnels(Scenario):
         self.apply()
         assert self.receivers(r, udp(r, a)) == []
 
+    def test_many_remote_ports_come_and_go(self):
+        h1, _ = self.two_hosts()
+        self.client.create_subnet("v1", "198.18.0.0/16")
+        a, r = self.boot("a", "r")
+        flows, names = h1.switch.all_flows(), [f"far{number}" for number in range(900)]
+        for number, name in enumerate(names):
+            self.client.create_port(name, "v1", "h2", f"198.18.{number // 200}.{1 + number % 200}")
+        self.apply()
+        assert len(h1.switch.flows("br-tun")) == len(flows["br-tun"]) + 2 * len(names)
+        self.client.delete("ports", *names)
+        self.apply()
+        assert h1.switch.all_flows() == flows
+        assert a.reaches(r)
+
     def test_multicast_is_always_delivered_and_snooping_is_reported_as_not_in_effect(self):
         h1, _ = self.two_hosts()
         h1.agent.options["ovs"]["igmp_snooping_enable"] = "True"

@@ -87,7 +87,7 @@ class TestPhysnetBridges(Scenario):
         host.agent.stop()
         host.switch.restart("ovs-vswitchd")
         self.lab.model_file.unlink()
-        (host.state_path / "model.json").unlink()
+        (host.state_path / "last-good-model").unlink()
         assert not self.leaks(wire)
 
         host.agent.start()

@@ -19,7 +19,7 @@ A6, B6 = "2001:db8::11", "2001:db8::12"
 LINK_LOCAL_OF_A = "fe80::f816:3eff:fe00:1"
 
 
-def arp(mac, source, carried_mac=None, target=address(77)):
+def arp(mac, source, carried_mac=None, target="198.51.100.77"):
     return Ether(src=mac, dst=BROADCAST) / ARP(hwsrc=carried_mac or mac, psrc=source, pdst=target)
 
 

@@ -146,7 +146,7 @@ class TestRepair(Site):
         self.host.agent.stop()
         self.lab.hosts["h2"].agent.stop()
         self.lab.model_file.unlink()
-        (self.host.state_path / "model.json").write_text("{ damaged")
+        (self.host.state_path / "last-good-model").write_text("{ damaged")
         self.host.agent.start()
         assert self.host.agent.command("status", "--wait", 30).returncode == 1
         assert "damaged" in self.host.agent.status()["warnings"][0]

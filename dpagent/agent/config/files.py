@@ -1,5 +1,6 @@
 """Feeding the configuration files to oslo.config."""
 
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ DEFAULT_FILE = Path("/etc/dpagent/dpagent.conf")
 
 _T = TypeVar("_T")
 _KNOWN = {(section, option.dest): option for section, options in OPTIONS.items() for option in options}
+_VARIABLE = re.compile(r"\$\{?([A-Za-z_]\w*)")
 _UNION = ("agent", "extensions")
 
 
@@ -40,6 +42,9 @@ class Configuration:
         for key in _KNOWN:
             if key in self._settings:
                 self._apply(self._settings[key])
+        self.state_path = Path(conf.state_path).resolve()
+        # The helper changes its working folder.
+        conf.set_override("state_path", str(self.state_path).replace("$", "$$"))
 
     def _take(self, setting: Setting) -> None:
         key = setting.section, setting.name
@@ -60,13 +65,16 @@ class Configuration:
         elif not value.isprintable():
             self._errors.append(f"{setting}: the value holds a line break or a control character; remove it")
             return
+        group = None if setting.section == "DEFAULT" else setting.section
+        for name in _VARIABLE.findall(value.replace("$$", "")):
+            if name == setting.name or ("DEFAULT", name) not in _KNOWN:
+                self._errors.append(f"{setting}: ${name} is not an option; write $$ for a dollar sign")
+                return
         try:
-            self._conf.set_override(
-                setting.name, value, None if setting.section == "DEFAULT" else setting.section
-            )
-        except cfg.NoSuchOptError as error:
-            self._errors.append(f"{setting}: ${error.opt_name} is not an option; write $$ for a dollar sign")
-        except (ValueError, RecursionError) as error:
+            self._conf.set_override(setting.name, value, group)
+            self.raw(setting.section, setting.name)
+        except (ValueError, cfg.Error, RecursionError) as error:
+            self._conf.clear_override(setting.name, group)
             self._errors.append(f"{setting}: {error}")
 
     def raw(self, section: str, name: str) -> Any:
@@ -104,10 +112,6 @@ class Configuration:
     def raise_if_wrong(self) -> None:
         if self._errors:
             raise BadInput("\n".join(self._errors))
-
-    @property
-    def state_path(self) -> Path:
-        return Path(self.raw("DEFAULT", "state_path")).resolve()
 
 
 def _files_in(folder: Path) -> list[Path]:

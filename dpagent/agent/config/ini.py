@@ -26,7 +26,9 @@ class Setting(NamedTuple):
     place: str
 
     def __str__(self) -> str:
-        return f"{self.place}: [{self.section}] {self.name} = {quote(self.value)}"
+        # A URL may hold a password.
+        shown = "" if "://" in self.value else f" = {quote(self.value)}"
+        return f"{self.place}: [{self.section}] {self.name}{shown}"
 
 
 def read_ini(path: Path) -> list[Setting]:

@@ -73,8 +73,13 @@ class DocumentParser:
             message += f" ({error.context} from line {min(error.context_mark.line + 1, last_line)})"
         if line > last_line:
             message += "; is the file cut short?"
-        elif "\t" in text.split("\n", line)[line - 1]:
-            message += "; this line has a tab, and YAML is indented with spaces"
+        else:
+            lines = text.split("\n", line)[:line]
+            message += f" at {quote(lines[-1].strip(' '))}"
+            if "\t" in lines[-1]:
+                message += "; this line has a tab, and YAML is indented with spaces"
+            elif any("\u00a0" in each for each in lines[-2:]):
+                message += "; this line or the one above has a no-break space, so type a plain one"
         return refusal(self._file, min(line, last_line), message)
 
     def _only_document(self, events: Iterator[Any]) -> Node:
