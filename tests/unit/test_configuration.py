@@ -1,0 +1,149 @@
+from pathlib import Path
+
+import pytest
+from oslo_config import cfg
+
+from dpagent.agent.config.files import Configuration
+from dpagent.agent.config.settings import read_settings
+from dpagent.common.errors import BadInput
+from dpagent.common.options import OPTIONS
+from tests.unit.models import ROOT
+
+CLEAN = """\
+[DEFAULT]
+host = compute-1
+state_path = /srv/dpagent
+model_file = /srv/dpagent/model.yaml
+[ovs]
+local_ip = 192.0.2.1
+bridge_mappings = p1:br-p1,p2:br-p2
+[agent]
+tunnel_types = vxlan
+"""
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.delenv("OVS_RUNDIR", raising=False)
+
+    def load(*contents):
+        paths = [tmp_path / f"{number}.conf" for number in range(len(contents))]
+        for path, content in zip(paths, contents, strict=True):
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_settings(Configuration(cfg.ConfigOpts(), [("--config-file", path) for path in paths]))
+
+    return load
+
+
+def test_clean_file(load):
+    settings = load(CLEAN)
+    assert (settings.host, settings.switch.bridge_mappings) == ("compute-1", {"p1": "br-p1", "p2": "br-p2"})
+    assert (settings.switch.ovsdb_connection, settings.switch.datapath_type) == (
+        "unix:/run/openvswitch/db.sock",
+        "system",
+    )
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("[ovs]", "[OVS] # switch").replace("[agent]", "[AGENT]").replace("DEFAULT", "default"),
+        CLEAN.replace("\n", "  \n\t").replace(" = ", "="),
+        CLEAN.replace("compute-1", '"compute-1" # name').replace("vxlan", "VXLAN, ; one is enough"),
+        CLEAN.replace("p1:br-p1,p2:br-p2", "'p1:br-p1', 'p2 : br-p2'"),
+        CLEAN.replace("p1:br-p1,p2:br-p2", "\n    p1:br-p1,\n    p2:br-p2"),
+        CLEAN.replace("= /srv/dpagent/model", ": $state_path/model"),
+        CLEAN + "vxlan_udp_port =\nextensions =\n",
+    ],
+)
+def test_ways_of_saving_change_nothing(load, variant):
+    assert load(variant) == load(CLEAN)
+
+
+def test_neutrons_harmless_options_are_accepted(load):
+    neutron = """\
+[DEFAULT]
+core_plugin = ml2
+interface_driver = neutron.agent.linux.interface.OVSInterfaceDriver
+dhcp_driver = neutron.agent.linux.dhcp.Dnsmasq
+dnsmasq_lease_max = 100
+agent_mode = legacy
+[database]
+connection = mysql+pymysql://neutron:pa$$#word@192.0.2.9/neutron
+[oslo_messaging_notifications]
+transport_url = rabbit://192.0.2.9/
+[agent]
+root_helper_daemon = sudo neutron-rootwrap-daemon /etc/neutron/rootwrap.conf
+l2_population = True
+arp_responder = True
+enable_distributed_routing = False
+[ovs]
+ovsdb_timeout = 10
+ovsdb_debug = false
+[securitygroup]
+firewall_driver = openvswitch
+enable_security_group = True
+"""
+    assert load(neutron, CLEAN) == load(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("extra", "complaint"),
+    [
+        ("[agent]\nenable_distributed_routing = True", "1.conf:2: .*enable_distributed_routing.*DVR"),
+        ("[securitygroup]\nfirewall_driver = iptables_hybrid", "firewall_driver = 'iptables_hybrid'"),
+        ("[DEFAULT]\ntransport_url = rabbit://u:secret@192.0.2.9", r"transport_url: running under Neutron"),
+        ("[ovs]\nbridge_mapping = p1:br-p1", "did you mean 'bridge_mappings'"),
+        ("[agent]\nlocal_ip = 192.0.2.1", r"belongs in \[ovs\]"),
+        ("[ovss]\nlocal_ip = 192.0.2.1", r"did you mean \[ovs\]"),
+        ("[ovs]\nbridge_mappings = br-p1", "1.conf:2: .*'br-p1' is not a mapping"),
+        ("[ovs]\nbridge_mappings = p1:br-a,p1:br-b", "'p1' is mapped twice"),
+        ("[ovs]\nbridge_mappings = p1:br-a,p2:br-a", "'br-a' is already in use"),
+        ("[ovs]\nbridge_mappings = p1:br-int", "'br-int' is already in use"),
+        ("[ovs]\nlocal_ip =", "local_ip: is not set"),
+        ("[ovs]\nlocal_ip = 192.0.2.300", "'192.0.2.300' is not an IP address"),
+        ("[ovs]\ndatapath_type = dpdk", "'dpdk' is not one of"),
+        ("[agent]\ntunnel_types = stt", "'stt' is not one of"),
+        ("[agent]\nvxlan_udp_port = many", "1.conf:2: .*'many'"),
+        ("[agent]\nextensions = qos", "'qos' is not installed"),
+        ("[DEFAULT]\nservices = dhcp", "lacks l2"),
+        ("[DEFAULT]\nmodel_file = $nowhere/m", r"\$nowhere is not an option"),
+        ("[DEFAULT]\ndnsmasq_dns_servers = --conf-file=/x", "'--conf-file=/x'"),
+        ("[securitygroup]\npermitted_ethertypes = 0x0800", "get round the firewall"),
+        ("host = x", "1.conf:1: .*above every section"),
+        ("[ovs\n", "1.conf:1: .*neither"),
+    ],
+)
+def test_fault_is_refused_by_name(load, extra, complaint):
+    with pytest.raises(BadInput, match=complaint):
+        load(CLEAN, extra)
+
+
+def test_extensions_are_the_union_of_all_files(load):
+    with pytest.raises(BadInput, match=r"(?s)'one'.*'two'"):
+        load(CLEAN + "extensions = one", "[agent]\nextensions = two")
+
+
+def test_folder_is_read_in_order_after_earlier_files(tmp_path):
+    (tmp_path / "first.ini").write_text(CLEAN)
+    for name in ("b.conf", "a.conf", "c.conf.bak"):
+        (tmp_path / name).write_text(f"[DEFAULT]\nhost = {name}\n")
+    paths = [("--config-file", tmp_path / "first.ini"), ("--config-dir", tmp_path)]
+    assert read_settings(Configuration(cfg.ConfigOpts(), paths)).host == "b.conf"
+
+
+def test_management_sockets_are_beside_the_databases(load, monkeypatch):
+    assert load(CLEAN, "[ovs]\novsdb_connection = unix:/x/db.sock").switch.rundir == Path("/x")
+    monkeypatch.setenv("OVS_RUNDIR", "/y")
+    assert load(CLEAN).switch.ovsdb_connection == "unix:/y/db.sock"
+    assert load(CLEAN, "[ovs]\novsdb_connection = tcp:127.0.0.1:6640").switch.rundir == Path("/y")
+
+
+def test_sample_loads_and_every_option_is_documented(load):
+    assert load((ROOT / "etc/dpagent.conf").read_text()).switch.bridge_mappings == {"rack1": "br-rack1"}
+    page = (ROOT / "docs/configuration.md").read_text()
+    assert [
+        option.dest for options in OPTIONS.values() for option in options if f"`{option.dest}`" not in page
+    ] == []
