@@ -19,7 +19,7 @@ from dpagent.ovs.rows import DeleteBridge, DeletePort, Update
 from dpagent.ovs.wiring import SwitchSettings, Wiring
 from dpagent.privileged import context
 from dpagent.privileged.dhcp import FOLDER, namespace_name
-from dpagent.sources.cache import cache_path
+from dpagent.sources.cache import cache_path, cloud_cache_path
 
 
 def cleanup(config: Configuration) -> list[str]:
@@ -35,9 +35,9 @@ def cleanup(config: Configuration) -> list[str]:
         removed.append(f"namespace {namespace_name(segment_id)}")
     with contextlib.suppress(OSError):
         (state_path / FOLDER).rmdir()
-    if cache_path(state_path).exists():
-        removed.append(f"saved model {cache_path(state_path)}")
-    for path in (cache_path(state_path), control.socket_path(state_path), state.lock_path(state_path)):
+    caches = [path for path in (cache_path(state_path), cloud_cache_path(state_path)) if path.exists()]
+    removed += [f"saved model {path}" for path in caches]
+    for path in (*caches, control.socket_path(state_path), state.lock_path(state_path)):
         path.unlink(missing_ok=True)
     return removed
 

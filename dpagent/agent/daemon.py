@@ -21,8 +21,8 @@ LOG = logging.getLogger(__name__)
 _WORKER_THREADS = 32
 
 
-def run(config: Configuration) -> NoReturn:
-    settings = read_settings(config)
+def run(config: Configuration, *, takeover: bool) -> NoReturn:
+    settings = read_settings(config, takeover=takeover)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
     logging.getLogger("dpagent").setLevel(logging.DEBUG if config.raw("DEFAULT", "debug") else logging.INFO)
     state.lock(settings.state_path)
@@ -70,8 +70,9 @@ async def _serve(settings: Settings) -> int:
     if stopping.is_set():
         LOG.info("host %s: stopped; the dataplane keeps running", settings.host)
         return 0
-    LOG.critical(
-        "the privileged helper has ended" if helper_died.is_set() else "the agent has failed",
-        exc_info=ended.pop().exception(),
-    )
+    cause = ended.pop().exception()
+    if isinstance(cause, Failure):
+        LOG.critical("%s", cause)
+        return cause.exit_status
+    LOG.critical("the agent has failed" if cause else "the privileged helper has ended", exc_info=cause)
     return 1

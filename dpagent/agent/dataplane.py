@@ -26,6 +26,7 @@ class Dataplane:
         self.bridges: dict[str, Bridge] = {}
         self.zones = conntrack.Zones()
         self.departures: set[Key] = set()
+        self._is_taking_over = settings.takeover
         self._settings = settings
         self._wake = wake
         self._reconnect = Backoff(0.01, 0.25)
@@ -66,7 +67,13 @@ class Dataplane:
             self.bridges.pop(name).close()
         for name in roles.keys() - self.bridges.keys():
             bridge = self.bridges[name] = Bridge(name, roles[name], self._settings.switch.rundir, self._wake)
+            bridge.evicts_foreign = self._is_taking_over
             bridge.flows.set(BASE, base_flows(bridge.role, self._settings.permitted_ethertypes))
+
+    def end_takeover(self) -> None:
+        self._is_taking_over = False
+        for bridge in self.bridges.values():
+            bridge.evicts_foreign = False
 
     def compile(self, changes: Changes) -> None:
         tables: dict[Role, FlowTable] = {
@@ -90,9 +97,13 @@ class Dataplane:
     async def commit(self, has_model: bool) -> tuple[bool, dict[Key, str]]:
         """Says whether our own bridges now hold the wanted flows, and which keys the switch refused.
 
-        Until there is a model, only the physnet bridges are touched.
+        Until there is a model, only the physnet bridges are touched, and in a takeover not even they.
         """
-        bridges = [bridge for bridge in self.bridges.values() if has_model or bridge.role is Role.PHYSICAL]
+        bridges = [
+            bridge
+            for bridge in self.bridges.values()
+            if has_model or (bridge.role is Role.PHYSICAL and not self._is_taking_over)
+        ]
         refused: dict[Key, str] = {}
         await asyncio.gather(*(self._sync(bridge, refused) for bridge in bridges))
         if any(bridge.problem for bridge in bridges):

@@ -2,24 +2,29 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
+from pathlib import Path
 from typing import NoReturn
 
 from dpagent.agent.config.settings import Settings
 from dpagent.agent.database import Database
 from dpagent.agent.dataplane import Dataplane
 from dpagent.agent.marks import Marks, zone_of
+from dpagent.agent.takeover import Takeover
 from dpagent.agent.underlay import underlay_warnings
 from dpagent.common.backoff import Backoff
+from dpagent.common.errors import BadInput
 from dpagent.dhcp.service import DhcpService
 from dpagent.model.locality import Locality
-from dpagent.model.share import Changes, DhcpSegment, Key, Kind, LocalPort
+from dpagent.model.resources import Port
+from dpagent.model.share import Changes, DhcpSegment, Key, Kind, LocalPort, PortState
 from dpagent.model.store import Delta
-from dpagent.model.view import HostView
+from dpagent.model.view import BEING_WIRED, HostView
 from dpagent.ovs.inventory import Inventory
 from dpagent.ovs.rows import Update, Write
 from dpagent.ovs.wiring import Wiring
 from dpagent.sources.file import FileSource
+from dpagent.sources.source import Source
 
 LOG = logging.getLogger(__name__)
 
@@ -30,13 +35,14 @@ class Agent:
         self.view = HostView(Locality(settings.host))
         self.inventory = Inventory(settings.switch.integration_bridge)
         self.marks = Marks(self.inventory)
-        self.source = FileSource(settings.model_file, settings.state_path, self._model_changed, self.wake)
+        self.source = self._make_source()
         self.database = Database(
             settings.switch.ovsdb_connection, self._switch_changed, self._plan, self.wake
         )
         self.dataplane = Dataplane(settings, self.wake)
         self.dhcp = DhcpService(settings.state_path, settings.dns_domain, self.wake)
         self._wiring = Wiring(settings.switch, self.inventory)
+        self._takeover = Takeover(settings.switch, self.inventory, self.wake) if settings.takeover else None
         self._woken = asyncio.Event()
         self._stepped = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
@@ -51,6 +57,38 @@ class Agent:
         self._logged_warnings: set[str] = set()
         self._uncommitted: dict[str, LocalPort | None] = {}
 
+    def _make_source(self) -> Source:
+        settings = self.settings
+        if isinstance(settings.source, Path):
+            return FileSource(settings.source, settings.state_path, self._model_changed, self.wake)
+        try:
+            # A standalone agent never loads oslo.messaging.
+            from dpagent.sources.neutron.source import NeutronSource
+        except ModuleNotFoundError as error:
+            raise BadInput(f"transport_url needs {error.name}; run: pip install 'dpagent[neutron]'") from None
+        return NeutronSource(
+            settings.source, settings.host, settings.state_path, self, self._model_changed, self.wake
+        )
+
+    def locality(self) -> Locality:
+        return self.view.locality
+
+    def plugged_ids(self) -> Set[str]:
+        return self.inventory.plugged_ids()
+
+    def passes_traffic(self, port_id: str) -> bool | None:
+        verdict = self.view.verdicts.get(port_id, BEING_WIRED)
+        if verdict is BEING_WIRED or port_id in self._uncommitted or self.dataplane.outage:
+            return None
+        if verdict.state is PortState.ACTIVE:
+            return True if port_id in self.marks.committed else None
+        return False if self._has_committed and self.dhcp.is_idle else None
+
+    def dhcp_clients(self) -> Iterator[Port]:
+        for server in self.dhcp.servers.values():
+            if server.is_serving and server.served and server.served.server.id in self.marks.committed:
+                yield from server.served.clients
+
     @property
     def is_converged(self) -> bool:
         return (
@@ -61,6 +99,7 @@ class Agent:
             and self.database.is_idle
             and self.dataplane.is_in_step
             and self.dhcp.is_idle
+            and (not self._takeover or self._takeover.is_idle)
         )
 
     def wake(self, after_seconds: float = 0) -> None:
@@ -80,6 +119,7 @@ class Agent:
             self._is_stepping = True
             if self._knows_switch:
                 await self._step()
+                self.source.host_changed()
             self._is_stepping = False
             self._log_new_warnings()
             self._stepped.set()
@@ -108,6 +148,8 @@ class Agent:
         yield from self.dataplane.warnings()
         yield from self._underlay_warnings
         yield from dict.fromkeys(self.view.blocked.values())
+        for name in self.inventory.on_trunks:
+            yield f"interface {name} is on a trunk bridge; trunks are not supported"
         for segment_id, server in self.dhcp.servers.items():
             yield from (f"DHCP of segment {segment_id}: {problem}" for problem in server.problems)
 
@@ -148,30 +190,37 @@ class Agent:
     def _plan(self) -> list[Write]:
         devices = self.dhcp.devices() if self._has_compiled else None
         writes = self._wiring.plan(self.view.vlans.allocations, devices)
-        return writes + self.marks.plan() if self._has_committed else writes
+        if self._has_committed:
+            writes += self.marks.plan() + (self._takeover.plan() if self._takeover else [])
+        return writes
 
     async def _step(self) -> None:
         settings, wiring = self.settings, self._wiring
+        if self._takeover:
+            await self._takeover.refuse_if_unsafe()
         self.dataplane.set_bridges(wiring.bridges_to_program())
+        reach = wiring.physnets(), wiring.tunnels()
+        self.view.set_locality(
+            Locality(settings.host, settings.switch.local_ip, settings.serves_dhcp, *reach)
+        )
         if self.source.has_model:
-            self.view.set_locality(
-                Locality(
-                    settings.host,
-                    settings.switch.local_ip,
-                    settings.serves_dhcp,
-                    wiring.physnets(),
-                    wiring.tunnels(),
-                )
-            )
             self._hand_out(self.view.refresh())
         self.dhcp.follow_plugs(self.inventory.plug)
         self.database.write_if_needed()
 
         is_ready = self._has_compiled and wiring.own_bridges_are_ready()
+        if self._takeover and not self._has_committed:
+            # The old flows carry the traffic until ours can carry all of it.
+            ports = filter(None, self._uncommitted.values())
+            is_ready &= not self.view.awaits_vlans and not any(map(self.view.awaits_uplink, ports))
         committed, refused = await self.dataplane.commit(is_ready)
         self._block(refused)
         if committed:
             self._after_commit()
+        if committed and self._takeover:
+            self._takeover.displace_dhcp(self.dhcp.devices())
+            if not self._takeover.plan():
+                self.dataplane.end_takeover()
         self.database.write_if_needed()
         if self._underlay_is_stale and committed and not self.view.awaits_vlans:
             self.check_underlay()

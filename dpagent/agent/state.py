@@ -8,7 +8,7 @@ from dpagent.common.errors import Failure
 
 
 def lock_path(state_path: Path) -> Path:
-    return state_path / "lock"
+    return state_path / "dpagent.lock"
 
 
 def lock(state_path: Path) -> None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from dpagent.agent.loop import Agent
-from dpagent.model.resources import Network, Segment
+from dpagent.model.resources import DHCP_OWNER, Network, Segment
 from dpagent.model.share import Key, Kind, LocalSegment, PortState, Verdict
 from dpagent.model.view import BEING_WIRED
 
@@ -14,12 +14,17 @@ def report(agent: Agent) -> dict[str, Any]:
     if converged:
         agent.check_underlay()
     # A DHCP server's own port is shown as part of its segment.
-    servers = {port.id for port in view.store.ports.values() if port.device_owner}
+    servers = {port.id for port in view.store.ports.values() if port.device_owner == DHCP_OWNER}
     return {
         "host": agent.settings.host,
         "converged": converged,
         "flow_mods_sent": agent.dataplane.flow_mods_sent,
-        "source": {"kind": agent.source.kind, "connected": True, "error": agent.source.error},
+        "source": {
+            "kind": agent.source.kind,
+            "connected": agent.source.is_connected,
+            "error": agent.source.error,
+            "age_seconds": agent.source.age_seconds,
+        },
         "ports": [_port(agent, port_id) for port_id in sorted(view.verdicts.keys() - servers)],
         "segments": [
             _segment(agent, network, segment)

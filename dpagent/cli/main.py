@@ -51,7 +51,8 @@ def _parser() -> argparse.ArgumentParser:
             name, help=summary, description=summary, parents=parents, allow_abbrev=False
         )
 
-    command("run", "run the daemon in the foreground", configured)
+    run = command("run", "run the daemon in the foreground", configured)
+    run.add_argument("--takeover", action="store_true", help="adopt this host from Neutron's stopped agents")
     check = command("check", "validate a model, without root or Open vSwitch", configured, reporting)
     check.add_argument("model", metavar="MODEL", type=Path, help="a YAML or JSON file, or a folder of them")
     status = command(
@@ -65,6 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     demo = command("demo", "show two hosts and their guests in a throw-away lab", reporting)
     demo.add_argument("--keep", action="store_true", help="leave the lab up to explore")
+    demo.add_argument("--neutron", action="store_true", help="run the hosts under a real neutron-server")
     command("cleanup", "remove all that the agent made, and nothing else", configured, reporting)
     return parser
 

@@ -9,4 +9,4 @@ from dpagent.agent.config.files import Configuration
 
 
 def main(arguments: argparse.Namespace) -> int:
-    daemon.run(Configuration(cfg.CONF, arguments.config))
+    daemon.run(Configuration(cfg.CONF, arguments.config), takeover=arguments.takeover)

@@ -42,6 +42,10 @@ def print_status(status: dict[str, Any]) -> None:
     out.print(
         f"Host {status['host']}: {progress}, {status['flow_mods_sent']} flow changes sent", style="bold"
     )
+    if not status["source"]["connected"]:
+        age = status["source"]["age_seconds"]
+        model = "there is no model yet" if age is None else f"the model is {age:.0f} seconds old"
+        out.print(f"Offline: {model}", style="yellow")
     if error := status["source"]["error"]:
         out.print(f"The newest model is refused:\n{error}", style="red")
     ports = [

@@ -38,7 +38,7 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
         *HELPER_OPTIONS,
         cfg.StrOpt("host"),
         cfg.StrOpt("model_file"),
-        cfg.ListOpt("services", default=["l2", "dhcp", "l3"]),
+        cfg.ListOpt("services", default=[]),
         cfg.StrOpt("dns_domain", default="openstacklocal"),
         cfg.BoolOpt("debug", default=False),
     ],
@@ -60,6 +60,8 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
         cfg.IntOpt("dscp", min=0, max=63),
         cfg.BoolOpt("dscp_inherit", default=False),
         cfg.ListOpt("extensions", default=[]),
+        cfg.FloatOpt("report_interval", default=30, min=0.1),
+        cfg.StrOpt("availability_zone", default="nova"),
         cfg.StrOpt("root_helper", default="sudo dpagent-rootwrap /etc/dpagent/rootwrap.conf"),
     ],
     "securitygroup": [

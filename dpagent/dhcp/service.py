@@ -25,6 +25,7 @@ _SECONDS_TO_PLUG = 10
 class Server:
     def __init__(self, segment_id: str, state_path: Path, domain: str, wake: Callable[[], None]) -> None:
         self.wanted: DhcpSegment | None = None
+        self.served: DhcpSegment | None = None
         self.device: str | None = None
         self.is_serving = False
         self.problems: tuple[str, ...] = ()
@@ -62,10 +63,11 @@ class Server:
             await asyncio.to_thread(self.dnsmasq.remove)
             LOG.info("segment %s: DHCP server removed", self._segment_id)
             return
-        rendering = await asyncio.to_thread(render, self.wanted, self._domain)
+        wanted = self.wanted
+        rendering = await asyncio.to_thread(render, wanted, self._domain)
         self.problems = rendering.problems
         self._process.follow(await asyncio.to_thread(self.dnsmasq.serve, rendering, pid))
-        self.is_serving = True
+        self.served, self.is_serving = wanted, True
         if self.device != self.dnsmasq.device:
             self.device = self.dnsmasq.device
             self._plugged.clear()

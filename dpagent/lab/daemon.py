@@ -15,6 +15,12 @@ _INSTALLED = Path(sys.executable).with_name("dpagent")
 COMMAND = [str(_INSTALLED)] if _INSTALLED.exists() else [sys.executable, "-m", "dpagent"]
 
 
+def write_ini(path: Path, options: Mapping[str, Mapping[str, object]]) -> None:
+    with path.open("w") as file:
+        for section, settings in options.items():
+            file.writelines([f"[{section}]\n", *(f"{name} = {value}\n" for name, value in settings.items())])
+
+
 class Daemon:
     def __init__(self, node: Node, folder: Path, options: Mapping[str, Mapping[str, object]]) -> None:
         self.options = {section: dict(settings) for section, settings in options.items()}
@@ -28,17 +34,13 @@ class Daemon:
         return self.process is not None and self.process.poll() is None
 
     def write_config(self) -> None:
-        with self.config_file.open("w") as file:
-            for section, settings in self.options.items():
-                file.writelines(
-                    [f"[{section}]\n", *(f"{name} = {value}\n" for name, value in settings.items())]
-                )
+        write_ini(self.config_file, self.options)
 
-    def start(self, *launcher: str) -> subprocess.Popen[str]:
+    def start(self, *arguments: object) -> subprocess.Popen[str]:
         self.write_config()
         with self.log_file.open("a") as log:
             self.process = self._node.spawn(
-                *launcher, *COMMAND, "run", "--config-file", self.config_file, output=log
+                *COMMAND, "run", *arguments, "--config-file", self.config_file, output=log
             )
         return self.process
 

@@ -15,9 +15,11 @@ UNDERLAY_BRIDGE = "br-underlay"
 _PORTS_PER_COMMAND = 2500
 
 
-def _plugging(device: str, port_id: str) -> list[str]:
-    identity = f"external_ids:iface-id={json.dumps(port_id)}"
-    return ["--", "add-port", "br-int", device, "--", "set", "Interface", device, identity]
+def plugging(device: str, port_id: str, mac: str | None = None) -> list[str]:
+    """ovs-vsctl's arguments. Neutron's agent ignores an interface with no MAC named."""
+    ids = {"iface-id": port_id} | ({"attached-mac": mac} if mac else {})
+    settings = [f"external_ids:{key}={json.dumps(value)}" for key, value in ids.items()]
+    return ["--", "add-port", "br-int", device, "--", "set", "Interface", device, *settings]
 
 
 class Host(Node):
@@ -47,10 +49,8 @@ class Host(Node):
     def add_nic(self, bridge: str, wires: Node, wire: str) -> None:
         """Make a bridge with a NIC on one of the lab's wires, as an operator would."""
         nic = f"nic{next(self._numbers)}"
-        far_end = f"w{abs(hash((self.name, nic))) % 16**12:x}"
-        self.cable(nic, wires, far_end, mtu=1600)
+        self.cable_to_wire(nic, wires, wire)
         self.make_silent(nic)
-        wires.ip(f"link set {far_end} master {wire} up")
         self.switch.add_bridge(bridge)
         self.switch.vsctl("add-port", bridge, nic)
 
@@ -68,15 +68,15 @@ class Host(Node):
         """A guest whose cable is not in any bridge yet."""
         return Guest(self._sandbox, name, self, f"tap{next(self._numbers)}", mac, self.folder)
 
-    def plug(self, device: str, port_id: str) -> None:
+    def plug(self, device: str, port_id: str, mac: str | None = None) -> None:
         """As os-vif does it."""
-        self.switch.vsctl(*_plugging(device, port_id))
+        self.switch.vsctl(*plugging(device, port_id, mac))
 
     def plug_many(self, port_ids: Sequence[str]) -> None:
         """Dummy devices named after their ports."""
         for start in range(0, len(port_ids), _PORTS_PER_COMMAND):
             batch = port_ids[start : start + _PORTS_PER_COMMAND]
-            self.switch.vsctl(*(word for name in batch for word in _plugging(name, name)))
+            self.switch.vsctl(*(word for name in batch for word in plugging(name, name)))
 
     def unplug(self, device: str) -> None:
         self.switch.vsctl("del-port", device)
@@ -87,7 +87,7 @@ class Host(Node):
     def dnsmasq_pids(self) -> dict[str, list[int]]:
         """The live servers that this host's agent started, by segment, as the host numbers them."""
         found: dict[str, list[int]] = {}
-        prefix = f"--dhcp-leasefile={self.state_path}/dhcp/"
+        prefix = f"--dhcp-leasefile={self.state_path}/dhcp-segments/"
         for process in self.path("/proc").glob("[0-9]*"):
             try:
                 arguments = (process / "cmdline").read_text().split("\0")

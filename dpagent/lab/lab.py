@@ -1,16 +1,23 @@
 """The lab as a whole."""
 
+import json
 import os
 import shlex
 import shutil
+import signal
 import tempfile
 from collections.abc import Iterable
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Self
 
 from dpagent.common.errors import Failure
+from dpagent.lab import cloud
+from dpagent.lab.cloud import Cloud
 from dpagent.lab.host import UNDERLAY_BRIDGE, Host
 from dpagent.lab.sandbox import SYSTEM_PATH, Node, Sandbox
+
+MANAGEMENT_DEVICE = "management"
 
 _PACKAGES = {
     "ovs-vswitchd": "openvswitch-switch",
@@ -37,6 +44,7 @@ class Lab:
         self.folder = Path(tempfile.mkdtemp(prefix="dpagent-lab-"))
         self.model_file = self.folder / "model.yaml"
         self.hosts: dict[str, Host] = {}
+        self.cloud: Cloud | None = None
         self._wires: dict[str, str] = {}
         self._cabinet: Node | None = None
 
@@ -74,16 +82,48 @@ class Lab:
         for physnet, bridge in mappings.items():
             self.connect(host, bridge, physnet)
         host.agent.options["ovs"]["bridge_mappings"] = ",".join(map(":".join, mappings.items()))
+        if self.cloud:
+            self._join_management(host, len(self.hosts))
+            defaults = host.agent.options["DEFAULT"]
+            del defaults["model_file"]
+            defaults |= {"transport_url": cloud.TRANSPORT_URL, "services": "l2,dhcp"}
         return host
 
+    def remove_host(self, name: str) -> None:
+        """Stop a host's daemons and pull its cables, so that its addresses can be used again."""
+        host = self.hosts.pop(name)
+        if host.agent.is_running:
+            host.agent.stop(signal.SIGKILL)
+        for daemon in host.switch.processes:
+            host.switch.kill(daemon)
+        devices = (link["ifname"] for link in json.loads(host.run("ip", "-json", "link")))
+        host.ip(
+            *(f"link delete {device}" for device in devices if device.startswith(("nic", MANAGEMENT_DEVICE)))
+        )
+
     def connect(self, host: Host, bridge: str, wire: str) -> None:
+        host.add_nic(bridge, *self._wire(wire))
+
+    def _wire(self, name: str) -> tuple[Node, str]:
         if self._cabinet is None:
             self._cabinet = Node(self._sandbox, "wires")
             self._cabinet.sysctl("ipv6/conf/default/disable_ipv6", 1)
-        if wire not in self._wires:
-            self._wires[wire] = f"wire{len(self._wires)}"
-            self._cabinet.ip(f"link add {self._wires[wire]} up type bridge mcast_snooping 0")
-        host.add_nic(bridge, self._cabinet, self._wires[wire])
+        if name not in self._wires:
+            self._wires[name] = f"wire{len(self._wires)}"
+            self._cabinet.ip(f"link add {self._wires[name]} up type bridge mcast_snooping 0")
+        return self._cabinet, self._wires[name]
+
+    def add_cloud(self) -> Cloud:
+        """Hosts that are added from now on follow it, not the model file."""
+        self.cloud = Cloud(self._sandbox, self.folder / "cloud")
+        self._join_management(self.cloud, 0)
+        self.cloud.boot()
+        return self.cloud
+
+    def _join_management(self, node: Node, number: int) -> None:
+        node.cable_to_wire(MANAGEMENT_DEVICE, *self._wire("management"))
+        address = ip_address(cloud.ADDRESS) + number
+        node.ip(f"address add {address}/24 dev {MANAGEMENT_DEVICE}", f"link set {MANAGEMENT_DEVICE} up")
 
     def write_stop_script(self, path: Path) -> None:
         """For a lasting lab. It ends the first process only while that number still is this lab's."""

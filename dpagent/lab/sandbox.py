@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import shlex
 import socket
 import subprocess
@@ -138,6 +139,11 @@ class Node:
             subprocess.run(["ip", "link", "add", *ends], check=True, env=self.environment)
         for node, name in ((self, device), (other, other_device)):
             node.run("ethtool", "--offload", name, "tx", "off")
+
+    def cable_to_wire(self, device: str, wires: "Node", wire: str) -> None:
+        far_end = f"w{secrets.token_hex(6)}"
+        self.cable(device, wires, far_end, mtu=1600)
+        wires.ip(f"link set {far_end} master {wire} up")
 
     def write_entrance(self, path: Path) -> None:
         """A script that runs its arguments, or a shell, in this node."""

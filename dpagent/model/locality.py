@@ -28,6 +28,7 @@ class Plug(NamedTuple):
     name: str
     ofport: int | None
     problem: str | None = None
+    is_on_a_trunk: bool = False
 
 
 @dataclass(frozen=True, slots=True)

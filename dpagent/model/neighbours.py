@@ -12,7 +12,9 @@ class Neighbours:
         self._pair_prefixes: set[Prefix] = set()
         self.roaming_macs: set[str] = set()
         for port in ports:
-            self._hosts_by_segment[port.segment].add(port.host)
+            self._hosts_by_segment[port.segment].update((port.host, *port.other_hosts))
+            if port.other_hosts:
+                self.roaming_macs.add(port.mac_address)
             for pair in port.allowed_address_pairs:
                 self._pair_prefixes.add(pair.ip_address)
                 if pair.mac_address != port.mac_address:

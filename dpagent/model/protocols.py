@@ -1,5 +1,9 @@
 """IP protocol numbers, and the names that Neutron's rules give them."""
 
+from dpagent.common.text import suggestion
+from dpagent.model import values
+
+ANY = 0
 ICMP = 1
 TCP = 6
 UDP = 17
@@ -35,3 +39,16 @@ BY_NAME = {
     "udplite": 136,
     "vrrp": 112,
 }
+
+
+def parse(text: str) -> int:
+    name = text.strip().lower()
+    if name in ("any", "ip"):
+        return ANY
+    if name in BY_NAME:
+        return BY_NAME[name]
+    try:
+        return values.number(0, 255)(name)
+    except ValueError:
+        hint = suggestion(name, BY_NAME, "use a name such as tcp, or a number from 0 to 255")
+        raise ValueError(f"is not a protocol; {hint}") from None

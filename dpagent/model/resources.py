@@ -11,6 +11,7 @@ Prefix = IPv4Network | IPv6Network
 Addresses = Address | Prefix
 
 DHCP_OWNER = "network:dhcp"
+ANY_HOST = "*"
 
 
 class NetworkType(StrEnum):
@@ -131,9 +132,14 @@ class Port:
     admin_state_up: bool = True
     dns_name: str | None = None
     extra_dhcp_opts: tuple[DhcpOption, ...] = ()
-    # Set on a routed network only.
+    # Set where the source knows it, as on a routed network.
     segment: str | None = None
+    # Set for the ports of DHCP servers and routers only.
     device_owner: str = ""
+    # Where else it may be, as during a migration.
+    other_hosts: tuple[str, ...] = ()
+    # Why the source says that it must not be wired.
+    problem: str | None = None
 
     @property
     def macs(self) -> set[str]:

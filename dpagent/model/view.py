@@ -7,7 +7,7 @@ from dpagent.model.ids import Exhausted
 from dpagent.model.locality import Locality, Plug
 from dpagent.model.neighbours import Neighbours
 from dpagent.model.policy import PolicyView
-from dpagent.model.resources import DHCP_OWNER, Address, Network, NetworkType, Port, Segment
+from dpagent.model.resources import ANY_HOST, DHCP_OWNER, Address, Network, NetworkType, Port, Segment
 from dpagent.model.share import (
     Audience,
     Changes,
@@ -76,7 +76,7 @@ class HostView:
             self._dirty_ports.add(change.id)
             for port in change.sides:
                 networks.add(port.network)
-                if port.allowed_address_pairs:
+                if port.allowed_address_pairs or port.other_hosts:
                     self._dirty_ports.update(self.store.ports_on(port.network))
         for network in (side for change in delta.networks for side in change.sides):
             self._mark_whole(network)
@@ -205,12 +205,21 @@ class HostView:
 
     def _decide(self, port: Port | None, plug: Plug | None) -> LocalPort | Verdict | None:
         """The port as it runs here, or why it doesn't, or None if it is no concern of this host."""
+        if plug and plug.is_on_a_trunk:
+            return Verdict(
+                PortState.ERROR, f"interface {plug.name} is on a trunk bridge; trunks are not supported"
+            )
         if port is None:
             return plug and Verdict(
                 PortState.UNKNOWN, f"interface {plug.name} carries an id that is not in the model"
             )
-        if port.host != self.locality.host:
-            return plug and Verdict(PortState.ELSEWHERE, f"it is bound to host {port.host}")
+        # Whoever runs a router or a DHCP server here may plug its port before it is bound.
+        if self.locality.host not in (port.host, *port.other_hosts) and not (plug and port.device_owner):
+            return plug and Verdict(
+                PortState.ELSEWHERE, f"it is bound to {f'host {port.host}' if port.host else 'no host'}"
+            )
+        if port.problem:
+            return Verdict(PortState.ERROR, port.problem)
         network = self.store.networks[port.network]
         candidates = network.segments_for(port)
         segment = self.locality.first_served(candidates)
@@ -284,6 +293,8 @@ class HostView:
             for mac in port.roaming_macs:
                 roaming[mac].append(port.ofport)
         hosts = self._neighbours_on(network.id).hosts_on(segment.id) if segment.is_overlay else ()
+        if ANY_HOST in hosts:
+            hosts = set(self.store.hosts)
         cidrs = [subnet.cidr for subnet in network.subnets_on(segment.id)]
         return LocalSegment(
             segment,
@@ -330,12 +341,18 @@ class HostView:
         servers: dict[Key, Value] = {}
         network = self.store.networks.get(network_id)
         if network and network.admin_state_up and self.locality.serves_dhcp:
-            ports = self.store.ports_on(network_id).values()
+            ports, is_routed = self.store.ports_on(network_id).values(), network.is_routed
             for server in ports:
-                if server.device_owner != DHCP_OWNER or server.host != self.locality.host:
+                if (
+                    server.device_owner != DHCP_OWNER
+                    or server.host != self.locality.host
+                    or not server.fixed_ips
+                ):
                     continue
                 if segment := self.locality.first_served(network.segments_for(server)):
-                    clients = (p for p in ports if not p.device_owner and p.segment in (None, segment.id))
+                    clients = (
+                        p for p in ports if not p.device_owner and (p.segment == segment.id or not is_routed)
+                    )
                     in_order = tuple(sorted(clients, key=lambda client: client.id))
                     servers[Key(Kind.DHCP, segment.id)] = DhcpSegment(segment.id, network, server, in_order)
         # A segment that moved to another network may have been taken over by that one already.

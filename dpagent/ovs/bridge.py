@@ -29,6 +29,7 @@ class Bridge:
         self.problem: str | None = None
         # The actions of flows that others added, by identity.
         self.foreign: dict[bytes, bytes | None] = {}
+        self.evicts_foreign = False
         self.channel: Channel | None = None
         self._socket = rundir / f"{name}.mgmt"
         self._wake = wake
@@ -96,7 +97,7 @@ class Bridge:
         self._installed, self.foreign = {}, {}
         for reply in replies:
             for name, flow_cookie, actions in messages.dumped_flows(reply):
-                if not is_ours(flow_cookie):
+                if not is_ours(flow_cookie) and not self.evicts_foreign:
                     self.foreign[name] = actions
                 elif actions is not None and flow_cookie == cookie(Owner.CORE, name + actions):
                     self._installed[name] = actions

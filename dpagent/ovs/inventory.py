@@ -1,6 +1,7 @@
 """The loop's own copy of the switch's bridges and interfaces, and the marks that we keep on them."""
 
 from collections import defaultdict
+from collections.abc import Set
 
 from dpagent.model.locality import Plug
 from dpagent.ovs.rows import BridgeRow, InterfaceRow, Update
@@ -14,6 +15,7 @@ INSTALLED = "dpagent-installed"
 ZONE_OWNER = "dpagent-zone"
 # On the integration bridge, followed by a segment's id.
 LOCAL_VLAN = "dpagent-vlan-"
+_TRUNK_BRIDGE = "tbr-"
 
 
 class Inventory:
@@ -21,6 +23,7 @@ class Inventory:
         self.bridges: dict[str, BridgeRow] = {}
         self.interfaces: dict[str, InterfaceRow] = {}
         self.made_by_us: set[str] = set()
+        self.on_trunks: set[str] = set()
         self.stored_vlans: dict[str, int] = {}
         # Ours, and those on the integration bridge, that ovs-vswitchd has not dealt with yet.
         self.without_ofport: set[str] = set()
@@ -43,6 +46,7 @@ class Inventory:
         port_ids = set()
         for name, row in interfaces.items():
             self.made_by_us.discard(name)
+            self.on_trunks.discard(name)
             self.without_ofport.discard(name)
             if port_id := self.port_id(self.interfaces.pop(name, None)):
                 port_ids.add(port_id)
@@ -55,6 +59,8 @@ class Inventory:
             if port_id := self.port_id(row):
                 port_ids.add(port_id)
                 self._carriers[port_id].add(name)
+                if row.bridge != self._integration_bridge:
+                    self.on_trunks.add(name)
             if MADE_BY_US in row.external_ids:
                 self.made_by_us.add(name)
             if row.ofport is None and (port_id or name in self.made_by_us):
@@ -62,7 +68,12 @@ class Inventory:
         return set(interfaces), port_ids
 
     def port_id(self, row: InterfaceRow | None) -> str | None:
-        return row.external_ids.get(PORT_ID) if row and row.bridge == self._integration_bridge else None
+        if row and (row.bridge == self._integration_bridge or row.bridge.startswith(_TRUNK_BRIDGE)):
+            return row.external_ids.get(PORT_ID)
+        return None
+
+    def plugged_ids(self) -> Set[str]:
+        return self._carriers.keys()
 
     def carriers(self, port_id: str) -> set[str]:
         return self._carriers.get(port_id, set())
@@ -74,7 +85,7 @@ class Inventory:
 
     def plug(self, port_id: str) -> Plug | None:
         row = self.winner(port_id)
-        return row and Plug(row.name, row.valid_ofport, row.error)
+        return row and Plug(row.name, row.valid_ofport, row.error, row.name in self.on_trunks)
 
     def _read_vlans(self) -> dict[str, int]:
         bridge = self.bridges.get(self._integration_bridge)

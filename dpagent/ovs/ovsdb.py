@@ -9,9 +9,21 @@ from ovsdbapp.backend.ovs_idl import command, connection, idlutils, transaction
 from dpagent.common.errors import Failure, explain
 from dpagent.ovs import json_stream
 from dpagent.ovs.replica import Replica
-from dpagent.ovs.rows import AddBridge, AddPort, BridgeRow, DeleteBridge, DeletePort, Edit, Update, Write
+from dpagent.ovs.rows import (
+    AddBridge,
+    AddPort,
+    BridgeRow,
+    ControllerRow,
+    DeleteBridge,
+    DeletePort,
+    Edit,
+    InterfaceRow,
+    Update,
+    Write,
+)
 
 _TIMEOUT_SECONDS = 30
+_TABLES = {BridgeRow: "Bridge", InterfaceRow: "Interface", ControllerRow: "Controller"}
 
 
 class Ovsdb:
@@ -91,9 +103,7 @@ class _Apply(command.BaseCommand):  # type: ignore[misc]
         )
 
     def _edit(self, edit: Edit) -> None:
-        row = self._tables["Bridge" if isinstance(edit.row, BridgeRow) else "Interface"].rows.get(
-            edit.row.uuid
-        )
+        row = self._tables[_TABLES[type(edit.row)]].rows.get(edit.row.uuid)
         if row is None:
             return
         for column, setting in edit.columns.items():

@@ -6,12 +6,22 @@ from uuid import UUID
 
 from ovs.db import idl
 
-from dpagent.ovs.rows import BridgeRow, InterfaceRow, Update
+from dpagent.ovs.rows import BridgeRow, ControllerRow, InterfaceRow, Update
 
 # Only what we read: every further column slows each start, and `statistics` never stops changing.
 COLUMNS = {
     "Open_vSwitch": ["bridges"],
-    "Bridge": ["name", "ports", "datapath_type", "fail_mode", "protocols", "other_config", "external_ids"],
+    "Bridge": [
+        "name",
+        "ports",
+        "datapath_type",
+        "fail_mode",
+        "protocols",
+        "controller",
+        "other_config",
+        "external_ids",
+    ],
+    "Controller": ["target"],
     "Port": ["name", "interfaces"],
     "Interface": ["name", "type", "ofport", "error", "options", "external_ids"],
 }
@@ -68,6 +78,9 @@ class Replica(idl.Idl):  # type: ignore[misc]
         table = row._table.name
         if table == "Bridge":
             self._bridge_changed(event, row, updates)
+        elif table == "Controller":
+            for bridge in self.tables["Bridge"].rows.values():
+                self._freeze_bridge(bridge)
         elif table == "Port" and event != idl.ROW_DELETE:
             self._touched_ports.add(row.uuid)
         elif table == "Port":
@@ -88,15 +101,19 @@ class Replica(idl.Idl):  # type: ignore[misc]
                 self._bridge_of_port[atom.value] = name
                 self._touched_ports.add(atom.value)
         if old is None or old._data.keys() != {"ports"}:
-            self._bridges[name] = BridgeRow(
-                name,
-                row.uuid,
-                row.datapath_type or "system",
-                row.fail_mode == ["secure"],
-                tuple(row.protocols),
-                _map(row, "other_config"),
-                _map(row, "external_ids"),
-            )
+            self._freeze_bridge(row)
+
+    def _freeze_bridge(self, row: Any) -> None:
+        self._bridges[row.name] = BridgeRow(
+            row.name,
+            row.uuid,
+            row.datapath_type or "system",
+            row.fail_mode == ["secure"],
+            tuple(row.protocols),
+            tuple(ControllerRow(controller.uuid, controller.target) for controller in row.controller),
+            _map(row, "other_config"),
+            _map(row, "external_ids"),
+        )
 
     def run(self) -> bool:
         changed: bool = super().run()

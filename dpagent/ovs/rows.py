@@ -8,6 +8,11 @@ from uuid import UUID
 _FIRST_RESERVED_OFPORT = 0xFF00
 
 
+class ControllerRow(NamedTuple):
+    uuid: UUID
+    target: str
+
+
 class BridgeRow(NamedTuple):
     name: str
     uuid: UUID
@@ -15,6 +20,7 @@ class BridgeRow(NamedTuple):
     is_secure: bool
     # Empty means the default, which includes OpenFlow 1.4.
     protocols: tuple[str, ...]
+    controllers: tuple[ControllerRow, ...]
     other_config: Mapping[str, str]
     external_ids: Mapping[str, str]
 
@@ -76,7 +82,7 @@ class DeletePort:
 class Edit:
     """Set whole columns, and single keys of map columns. A key set to None is removed."""
 
-    row: BridgeRow | InterfaceRow
+    row: BridgeRow | InterfaceRow | ControllerRow
     columns: Mapping[str, object] = field(default_factory=dict)
     keys: Mapping[str, Mapping[str, str | None]] = field(default_factory=dict)
 

@@ -1,27 +1,31 @@
 """The verbs that run a segment's DHCP server."""
 
 import base64
+import contextlib
 import hashlib
 import re
 import signal
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from ipaddress import ip_address, ip_interface, ip_network
 from pathlib import Path
 
 from oslo_config import cfg
 
+from dpagent.common import linux
 from dpagent.common.errors import Failure
 from dpagent.privileged import daemons, links, netns
 from dpagent.privileged.context import default
 
-FOLDER = "dhcp"
+# Not "dhcp", which Neutron's agent uses: the two may be given one state_path.
+FOLDER = "dhcp-segments"
 HOSTS, OPTIONS, NAMES, LEASES = "hosts", "opts", "names", "leases"
 
 _PREFIX = "qdhcp-"
 _DNSMASQ = "dnsmasq"
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 _MAC = re.compile(r"[0-9a-f]{2}(:[0-9a-f]{2}){5}")
+_STOCK_DEVICE = re.compile(r"tap[0-9a-f]{8}-[0-9a-f]{2}")
 _DOMAIN = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
 _ADDRESS = re.compile(r"[0-9a-f.:]+(/[0-9]+)?")
 # Addresses are only ever reserved ones, so the model bounds the leases. dnsmasq's own limit is 1,000.
@@ -172,3 +176,32 @@ def remove_namespace(segment_id: str) -> None:
     daemons.stop(_DNSMASQ, _mark(segment_id))
     links.remove(_device_prefix(segment_id))
     netns.remove(name)
+
+
+@default.entrypoint
+def evict_stock_server(device: str) -> None:
+    """For a takeover: remove Neutron's DHCP namespace that holds this device, with its dnsmasq."""
+    _checked(_STOCK_DEVICE, device)
+    for path in netns.FOLDER.glob(f"{_PREFIX}*"):
+        if not netns.is_live(path.name) or netns.is_ours(path.name):
+            continue
+        with netns.inside(path.name):
+            # It is the device itself, or with ovs_use_veth its peer.
+            inner = {device, device.replace("tap", "ns-")} & {name for _, name in socket.if_nameindex()}
+        if not inner:
+            continue
+        for pid, mark in _stock_servers(inner.pop(), path.name.removeprefix(_PREFIX)):
+            daemons.send(pid, _DNSMASQ, mark, signal.SIGKILL, wait_seconds=2)
+        linux.unmount(path)
+        path.unlink()
+
+
+def _stock_servers(device: str, network_id: str) -> Iterator[tuple[int, str]]:
+    """The dnsmasq processes that keep this network's leases and see this device."""
+    for entry in Path("/proc").glob("[0-9]*"):
+        process = daemons.inspect(int(entry.name))
+        for mark in process.arguments if process else ():
+            if mark.startswith("--dhcp-leasefile=") and mark.endswith(f"/{network_id}/{LEASES}"):
+                with contextlib.suppress(OSError):
+                    if f"{device}:" in (entry / "net/dev").read_text().split():
+                        yield int(entry.name), mark

@@ -22,9 +22,8 @@ _ERRORS_SHOWN = 20
 
 
 class FileSource:
-    """Hands `apply` the difference between one complete model and the next, and nothing until it has one."""
-
     kind = "file"
+    is_connected = True
 
     def __init__(
         self, path: Path, state_path: Path, apply: Callable[[Delta], None], on_idle: Callable[[], None]
@@ -50,6 +49,13 @@ class FileSource:
     def is_idle(self) -> bool:
         self._read_events()
         return not self._changed.is_set() and not self._is_reading
+
+    @property
+    def age_seconds(self) -> float | None:
+        return None if self.error or not self.has_model else 0
+
+    def host_changed(self) -> None:
+        """A file has nobody to tell."""
 
     def reload(self) -> None:
         self._watch.forget_writers()

@@ -101,6 +101,20 @@ class Configuration:
         setting = self._settings.get((section, name))
         self._errors.append(f"{f'{setting.place}: ' if setting else ''}[{section}] {name}: {message}")
 
+    def messaging_ini(self) -> str | None:
+        """The settings that are oslo.messaging's to read, if there is a transport_url."""
+        url = self._foreign.get(("DEFAULT", "transport_url"))
+        if not url or not url.value:
+            return None
+        lines = []
+        for section in ("DEFAULT", "oslo_messaging_rabbit", "oslo_concurrency"):
+            settings = [each for each in (self._settings | self._foreign).values() if each.section == section]
+            lines += [
+                f"[{section}]",
+                *(f"{each.name} = {' '.join(each.value.splitlines())}" for each in settings),
+            ]
+        return "\n".join(lines) + "\n"
+
     def refuse_unsupported(self) -> None:
         self._errors += [
             f"{each}: {reason}" for each in self._foreign.values() if (reason := foreign.refusal(each))

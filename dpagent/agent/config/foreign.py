@@ -23,10 +23,6 @@ def _other_than(*endings: str) -> _Test:
 
 _NO_BANDWIDTH = "minimum bandwidth and packet rate are not supported; remove it"
 _REFUSED: dict[tuple[str, str], tuple[_Test, str]] = {
-    ("DEFAULT", "transport_url"): (
-        bool,
-        "running under Neutron is not supported by this version; use model_file alone",
-    ),
     ("DEFAULT", "agent_mode"): (
         _other_than("legacy"),
         "distributed routing (DVR) is not supported; use legacy",
@@ -68,8 +64,8 @@ _NOT_IN_EFFECT: dict[tuple[str, str], tuple[_Test, str]] = {
     ("ovs", "igmp_snooping_enable"): (_on, "multicast is always flooded within its segment"),
 }
 
-# Neutron's own, close enough to one of ours to pass for a typing error.
-_LOOKALIKES = {"root_helper_daemon", "ovsdb_connection_timeout"}
+# Neutron's own, which would pass for a typing error or a misplaced option of ours.
+_LOOKALIKES = {"root_helper_daemon", "ovsdb_connection_timeout", "report_interval", "availability_zone"}
 _LIKENESS = 0.87
 _HOME = {option.dest: section for section, options in OPTIONS.items() for option in options}
 
@@ -79,15 +75,15 @@ def refusal(setting: Setting) -> str | None:
     if (section, name) in _REFUSED:
         matters, reason = _REFUSED[section, name]
         return reason if matters(setting.value.lower()) else None
+    if name in _LOOKALIKES:
+        return None
     if section not in OPTIONS:
         meant = closest(section, [known.lower() for known in OPTIONS], 0.65)
         home = _HOME.get(name)
         return f"unknown section; did you mean [{home}]?" if home and home.lower() == meant else None
     if name in _HOME:
         return f"this option belongs in [{_HOME[name]}]; move it there"
-    if name not in _LOOKALIKES and (
-        meant := closest(name, [each.dest for each in OPTIONS[section]], _LIKENESS)
-    ):
+    if meant := closest(name, [each.dest for each in OPTIONS[section]], _LIKENESS):
         return f"unknown option; did you mean {meant!r}?"
     return None
 

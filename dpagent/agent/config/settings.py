@@ -10,6 +10,7 @@ from dpagent.agent.config.files import Configuration
 from dpagent.model import values
 from dpagent.model.resources import TUNNEL_TYPES, NetworkType
 from dpagent.ovs.wiring import SwitchSettings
+from dpagent.sources.neutron.settings import NeutronSettings
 
 _SERVICES = ("l2", "dhcp", "l3")
 _DATAPATH_TYPES = ("system", "netdev", "dummy")
@@ -22,36 +23,62 @@ _OWN_ETHERTYPES = (0x0800, 0x0806, 0x86DD, 0x8100, 0x88A8)
 class Settings:
     host: str
     state_path: Path
-    model_file: Path
+    # The model file, or Neutron.
+    source: Path | NeutronSettings
     serves_dhcp: bool
     dns_domain: str
     permitted_ethertypes: tuple[int, ...]
     max_connections_per_port: int
     switch: SwitchSettings
     warnings: tuple[str, ...]
+    takeover: bool
 
 
-def read_settings(config: Configuration) -> Settings:
+def read_settings(config: Configuration, *, takeover: bool = False) -> Settings:
     """Raises BadInput with every fault found."""
     config.refuse_unsupported()
     model_file = config.raw("DEFAULT", "model_file")
-    if not model_file:
-        config.fail("DEFAULT", "model_file", "is not set; name the model in a file given by --config-file")
+    messaging = config.messaging_ini()
+    if not model_file and not messaging:
+        config.fail(
+            "DEFAULT", "model_file", "is not set; set it, or transport_url, in a file given by --config-file"
+        )
     services = config.each("DEFAULT", "services", lambda text: _one_of(text, _SERVICES))
+    services = services or list(_SERVICES[: 1 if messaging else None])
+    if messaging and "l3" in services:
+        config.fail(
+            "DEFAULT", "services", "'l3' is not supported by this version; run Neutron's L3 agent beside it"
+        )
     if "l2" not in services:
         config.fail("DEFAULT", "services", f"{','.join(services)!r} lacks l2, which the others need; add it")
     for name in config.each("agent", "extensions", str):
         config.fail("agent", "extensions", f"the extension {name!r} is not installed; remove it")
+    switch = read_switch_settings(config)
+    source: Path | NeutronSettings = Path(model_file or "").absolute()
+    if messaging:
+        source = NeutronSettings(
+            messaging,
+            config.raw("agent", "report_interval"),
+            config.raw("agent", "availability_zone"),
+            switch.bridge_mappings,
+            switch.integration_bridge,
+            switch.datapath_type,
+            config.raw("DEFAULT", "dhcp_lease_duration"),
+        )
+    unused_model = [
+        "model_file is not in effect: beside transport_url it is for extensions, and none is installed"
+    ]
     settings = Settings(
         config.get("DEFAULT", "host", values.identifier) or socket.gethostname(),
         config.state_path,
-        Path(model_file or "").absolute(),
+        source,
         "dhcp" in services,
         config.get("DEFAULT", "dns_domain", values.dns_domain) or "",
         tuple(config.each("securitygroup", "permitted_ethertypes", _ethertype)),
         config.raw("securitygroup", "max_connections_per_port"),
-        read_switch_settings(config),
-        tuple(config.warnings()),
+        switch,
+        tuple(config.warnings() + (unused_model if messaging and model_file else [])),
+        takeover,
     )
     config.raise_if_wrong()
     return settings

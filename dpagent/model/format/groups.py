@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from enum import StrEnum
 
-from dpagent.common.text import quote, suggestion
+from dpagent.common.text import quote
 from dpagent.model import protocols, values
 from dpagent.model.format.document import Node
 from dpagent.model.format.problems import Problems
@@ -13,7 +13,6 @@ from dpagent.model.resources import AddressGroup, Direction, Prefix, RemoteSet, 
 _REMOTE_KEYS = ("remote_ip_prefix", "remote_group", "remote_address_group")
 _RANGE_KEYS = ("port_range_min", "port_range_max")
 _RULE_KEYS = ("direction", "ethertype", "protocol", *_RANGE_KEYS, *_REMOTE_KEYS)
-_ANY_PROTOCOL = 0
 
 
 class _Ethertype(StrEnum):
@@ -43,7 +42,7 @@ def _read_rule(record: Record, groups: Collection[str], address_groups: Collecti
     for key in _RULE_KEYS[1:]:
         record.refuse_blank(key, "give one, or remove the key to match anything")
     direction = record.need("direction", values.keyword(Direction))
-    protocol = record.get("protocol", _protocol)
+    protocol = record.get("protocol", protocols.parse)
     remote = _read_remote(record, groups, address_groups)
     versions = _read_versions(record, protocol, remote)
     low, high = _read_range(record, protocol)
@@ -54,19 +53,6 @@ def _read_rule(record: Record, groups: Collection[str], address_groups: Collecti
     for version in versions:
         number = protocols.ICMP_OF_VERSION[version] if protocol == protocols.ICMP else protocol
         yield Rule(direction, version, Service(number, low, high) if number else None, remote)
-
-
-def _protocol(text: str) -> int:
-    name = text.strip().lower()
-    if name in ("any", "ip"):
-        return _ANY_PROTOCOL
-    if name in protocols.BY_NAME:
-        return protocols.BY_NAME[name]
-    try:
-        return values.number(0, 255)(name)
-    except ValueError:
-        hint = suggestion(name, protocols.BY_NAME, "use a name such as tcp, or a number from 0 to 255")
-        raise ValueError(f"is not a protocol; {hint}") from None
 
 
 def _read_remote(

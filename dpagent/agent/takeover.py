@@ -1,0 +1,112 @@
+"""Adopting a host that Neutron's own agents have been running."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from dpagent.common.errors import Failure
+from dpagent.host.worker import Worker
+from dpagent.ovs.inventory import MADE_BY_US, Inventory
+from dpagent.ovs.rows import ControllerRow, DeletePort, Edit, InterfaceRow, Write
+from dpagent.ovs.wiring import SwitchSettings
+from dpagent.privileged import dhcp as verbs
+
+LOG = logging.getLogger(__name__)
+
+_TUNNEL_PORT_TYPES = ("vxlan", "geneve", "gre", "ip6gre")
+
+
+def _is_listening(target: str) -> bool:
+    """OVSDB's own `is_connected` lags by seconds."""
+    kind, _, endpoint = target.partition(":")
+    address, _, port = endpoint.rpartition(":")
+    with contextlib.suppress(OSError, ValueError):
+        if kind in ("tcp", "ssl"):
+            socket.create_connection((address.strip("[]"), int(port)), timeout=1).close()
+            return True
+    return False
+
+
+class Takeover:
+    """The flows are swapped by the first commit. This does what comes before and after."""
+
+    def __init__(self, settings: SwitchSettings, inventory: Inventory, wake: Callable[[], None]) -> None:
+        self._settings = settings
+        self._inventory = inventory
+        self._is_checked = False
+        self._displaced: list[InterfaceRow] = []
+        self._evicted: set[str] = set()
+        self._evictor = Worker("takeover of DHCP", self._evict, wake)
+        self._no_controller = f"unix:{settings.rundir}/no-controller"
+
+    @property
+    def is_idle(self) -> bool:
+        return self._evictor.is_idle
+
+    def _controllers(self) -> Iterator[ControllerRow]:
+        settings = self._settings
+        for name in (settings.integration_bridge, settings.tunnel_bridge, *settings.bridge_mappings.values()):
+            if bridge := self._inventory.bridges.get(name):
+                yield from bridge.controllers
+
+    async def refuse_if_unsafe(self) -> None:
+        if self._is_checked:
+            return
+        self._is_checked = True
+        for target in {controller.target for controller in self._controllers()}:
+            if await asyncio.to_thread(_is_listening, target):
+                raise Failure(
+                    f"can't take over: an agent still listens at {target!r}; stop neutron-openvswitch-agent"
+                )
+        for name in [*self._inventory.interfaces, *(path.name for path in Path("/run/netns").glob("*"))]:
+            if name.startswith("qvo"):
+                raise Failure(
+                    f"can't take over: {name!r} is a hybrid-plugged port; migrate its guest away first"
+                )
+            if name.startswith(("fg-", "sg-", "fip-", "snat-")):
+                raise Failure(
+                    f"can't take over: {name!r} shows that this host uses DVR, which is not supported"
+                )
+
+    def displace_dhcp(self, devices: dict[str, str | None]) -> None:
+        """Once a server of ours is the one that gets its port's traffic, the stock one can go."""
+        winners = {port_id: self._inventory.winner(port_id) for port_id in devices}
+        self._displaced = [
+            row
+            for port_id, winner in winners.items()
+            if winner and winner.name == devices[port_id]
+            for name in self._inventory.carriers(port_id)
+            if MADE_BY_US not in (row := self._inventory.interfaces[name]).external_ids
+        ]
+        if (
+            self._evictor.is_idle
+            and not self._evictor.error
+            and any(row.name not in self._evicted for row in self._displaced)
+        ):
+            self._evictor.request()
+
+    async def _evict(self) -> None:
+        for name in {row.name for row in self._displaced} - self._evicted:
+            await asyncio.to_thread(verbs.evict_stock_server, name)
+            self._evicted.add(name)
+            LOG.info("takeover: the DHCP server on %s is replaced", name)
+
+    def plan(self) -> list[Write]:
+        """For after the first commit."""
+        # A tunnel port for one peer would capture that peer's traffic ahead of ours.
+        writes: list[Write] = [
+            DeletePort(row)
+            for row in self._inventory.interfaces.values()
+            if row.name in self._evicted
+            or (
+                row.bridge == self._settings.tunnel_bridge
+                and row.type in _TUNNEL_PORT_TYPES
+                and MADE_BY_US not in row.external_ids
+            )
+        ]
+        # Removing a bridge's last controller would empty its flow table. Aiming it at nothing does not.
+        stale = (controller for controller in self._controllers() if controller.target != self._no_controller)
+        return writes + [Edit(controller, {"target": self._no_controller}) for controller in stale]

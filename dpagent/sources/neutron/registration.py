@@ -1,0 +1,62 @@
+"""The heartbeats by which Neutron knows this host's agents, and what they can bind."""
+
+from dpagent.common.errors import Failure
+from dpagent.model.locality import Locality
+from dpagent.sources.neutron import records
+from dpagent.sources.neutron.records import Record
+from dpagent.sources.neutron.rpc import DHCP_AGENT, DHCP_TOPIC, L2_AGENT, Rpc
+from dpagent.sources.neutron.settings import NeutronSettings
+
+
+class Registration:
+    def __init__(self, settings: NeutronSettings) -> None:
+        self._settings = settings
+        self._accepted: Record | None = None
+
+    def _reach(self, locality: Locality) -> Record:
+        mappings = self._settings.bridge_mappings
+        return {
+            "bridge_mappings": {
+                name: mappings[name] for name, uplink in locality.physnets.items() if not uplink.problem
+            },
+            "tunnel_types": [str(kind) for kind, uplink in locality.tunnels.items() if not uplink.problem],
+            "tunneling_ip": locality.local_ip and str(locality.local_ip),
+        }
+
+    def is_outdated(self, locality: Locality) -> bool:
+        return self._accepted != self._reach(locality)
+
+    def beat(self, rpc: Rpc, locality: Locality, dhcp_networks: int) -> bool:
+        """Blocks. Says whether the server had lost sight of us."""
+        settings, reach = self._settings, self._reach(locality)
+        # The server maps segments to this host only on the very report that has both the change and the flag.
+        common = {"binary": "dpagent", "host": locality.host} | (
+            {"start_flag": True} if reach != self._accepted else {}
+        )
+        l2 = {
+            "agent_type": L2_AGENT,
+            "topic": "N/A",
+            "resource_versions": records.PINNED_VERSIONS,
+            "configurations": reach
+            | {
+                "integration_bridge": settings.integration_bridge,
+                "datapath_type": settings.datapath_type,
+                "ovs_hybrid_plug": False,
+                "enable_distributed_routing": False,
+                "extensions": [],
+            },
+        }
+        dhcp = {
+            "agent_type": DHCP_AGENT,
+            "topic": DHCP_TOPIC,
+            "availability_zone": settings.availability_zone,
+            "configurations": {
+                "networks": dhcp_networks,
+                "dhcp_lease_duration": settings.dhcp_lease_duration,
+            },
+        }
+        answers = {rpc.report(common | state) for state in ([l2, dhcp] if locality.serves_dhcp else [l2])}
+        if "None" in answers:
+            raise Failure("neutron-server ignores this host's reports; check that their clocks agree")
+        self._accepted = reach
+        return answers != {"alive"}

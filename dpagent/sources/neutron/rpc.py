@@ -1,0 +1,155 @@
+"""The wire: calls to neutron-server, and what it sends us. Every method blocks."""
+
+import logging
+import os
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any
+
+import oslo_messaging
+from oslo_config import cfg
+
+from dpagent.common.errors import BadInput, Failure, explain
+from dpagent.common.options import HELPER_OPTIONS
+from dpagent.sources.neutron import records
+from dpagent.sources.neutron.records import Record
+
+L2_AGENT, DHCP_AGENT, DHCP_TOPIC = "Open vSwitch agent", "DHCP agent", "dhcp_agent"
+
+# With an empty context, the server would answer every question with an empty list.
+_CONTEXT = {"is_admin": True, "roles": ["admin"]}
+_NOTIFIER_TOPICS = ("tunnel-update", "tunnel-delete", "port_binding-activate", "port_binding-deactivate")
+_SECONDS_FOR_A_HEARTBEAT = 10
+_PULLED_VERSIONS = records.PINNED_VERSIONS | {"Agent": "1.1"}
+
+Notice = tuple[str, Record]
+
+
+class Unreachable(Failure):
+    pass
+
+
+class Refused(Failure):
+    """The server answered with an error."""
+
+
+class _Endpoint:
+    """Takes any method: which of them matter is the mirror's business."""
+
+    target = oslo_messaging.Target(version="1.99")
+
+    def __init__(self, deliver: Callable[[Notice], None]) -> None:
+        self._deliver = deliver
+
+    def __getattr__(self, method: str) -> Callable[..., None]:
+        if method.startswith(("_", "oslo_")):
+            raise AttributeError(method)
+        return lambda context, **arguments: self._deliver((method, arguments))
+
+
+class _BrokerTrouble(logging.Handler):
+    """oslo.messaging reconnects by itself, and tells only its log, though pushes are lost meanwhile."""
+
+    def __init__(self, report: Callable[[], None]) -> None:
+        super().__init__(logging.ERROR)
+        self._report = report
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._report()
+
+
+class Rpc:
+    def __init__(self, messaging_ini: str, host: str, on_broker_trouble: Callable[[], None]) -> None:
+        self.calls_made = 0
+        self._host = host
+        self._topics: list[str] = []
+        conf = cfg.ConfigOpts()
+        # Its options may refer to $state_path.
+        conf.register_opts(HELPER_OPTIONS)
+        # Kept open, since oslo.config may read its files again.
+        ini = os.memfd_create("messaging")
+        os.write(ini, messaging_ini.encode())
+        oslo_messaging.set_transport_defaults("neutron")
+        try:
+            conf(["--config-file", f"/proc/self/fd/{ini}"], default_config_dirs=[], use_env=False)
+            self._transport = oslo_messaging.get_rpc_transport(conf)
+        except (oslo_messaging.MessagingException, cfg.Error, ValueError, RuntimeError) as error:
+            cause = type(error).__name__ if "://" in str(error) else explain(error)
+            raise BadInput(f"transport_url or [oslo_messaging_rabbit] is not usable: {cause}") from None
+        logging.getLogger("oslo.messaging").propagate = logging.getLogger("oslo_messaging").propagate = False
+        for name in ("oslo.messaging", "oslo_messaging"):
+            logging.getLogger(name).addHandler(logging.NullHandler())
+        logging.getLogger("oslo.messaging._drivers.impl_rabbit").addHandler(_BrokerTrouble(on_broker_trouble))
+
+    def listen(self, deliver: Callable[[Notice], None], *, for_dhcp: bool) -> None:
+        """Returns once the broker has been reached. `deliver` is called on other threads."""
+        topics = [
+            f"neutron-vo-{kind}-{version}"
+            for kind, versions in records.VERSIONS.items()
+            for version in versions
+        ]
+        topics += [f"q-agent-notifier-{name}" for name in _NOTIFIER_TOPICS] + (
+            [DHCP_TOPIC] if for_dhcp else []
+        )
+        for topic in topics:
+            if topic not in self._topics:
+                target = oslo_messaging.Target(topic=topic, server=self._host)
+                server = oslo_messaging.get_rpc_server(self._transport, target, [_Endpoint(deliver)])
+                self._guarded(lambda: server.start(override_pool_size=1))  # noqa: B023
+                self._topics.append(topic)
+
+    def await_listeners(self) -> None:
+        """After an outage, return once each listener has its queues again."""
+        for topic in self._topics:
+            self._call(topic, "1.0", "are_you_there", {}, _SECONDS_FOR_A_HEARTBEAT, server=self._host)
+
+    def _guarded(self, action: Callable[[], Any]) -> Any:
+        try:
+            return action()
+        except oslo_messaging.RemoteError as error:
+            raise Refused(
+                f"neutron-server answered {error.exc_type}: {explain(Exception(error.value))[:300]}"
+            ) from None
+        except oslo_messaging.MessagingTimeout:
+            raise Unreachable("neutron-server does not answer") from None
+        except (oslo_messaging.MessagingException, OSError) as error:
+            raise Unreachable(f"the broker can't be reached: {type(error).__name__}") from None
+        except Exception as error:
+            # Built-in exceptions come back from the server as themselves.
+            raise Refused(f"neutron-server answered {type(error).__name__}: {explain(error)[:300]}") from None
+
+    def _call(
+        self,
+        topic: str,
+        version: str,
+        method: str,
+        arguments: Record,
+        seconds: int | None = None,
+        server: str | None = None,
+    ) -> Any:
+        self.calls_made += 1
+        target = oslo_messaging.Target(topic=topic, version=version, server=server)
+        client = oslo_messaging.get_rpc_client(self._transport, target, timeout=seconds, retry=0)
+        return self._guarded(lambda: client.call(dict(_CONTEXT), method, **arguments))
+
+    def plugin(self, method: str, version: str, /, **arguments: object) -> Any:
+        return self._call("q-plugin", version, method, arguments)
+
+    def pull(self, kind: str, **filters: object) -> list[Record]:
+        reply = self.plugin(
+            "bulk_pull", "1.1", resource_type=kind, version=_PULLED_VERSIONS[kind], filter_kwargs=filters
+        )
+        return [records.data(item) for item in reply]
+
+    def report(self, state: Record) -> str:
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%f")
+        arguments = {"agent_state": {"agent_state": state}, "time": now}
+        return str(self._call("q-reports-plugin", "1.4", "report_state", arguments, _SECONDS_FOR_A_HEARTBEAT))
+
+    def tunnel_ips(self) -> dict[str, str | None]:
+        """Each L2 agent's host, with its tunnel address."""
+        agents = self.pull("Agent", agent_type=[L2_AGENT])
+        return {
+            agent["host"]: records.embedded_json(agent.get("configurations")).get("tunneling_ip")
+            for agent in agents
+        }

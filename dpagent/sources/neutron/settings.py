@@ -1,0 +1,16 @@
+"""What the Neutron source is configured with."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class NeutronSettings:
+    # oslo.messaging's own options, as ini text. It holds the broker's password.
+    messaging: str = field(repr=False)
+    report_interval: float
+    availability_zone: str
+    bridge_mappings: Mapping[str, str]
+    integration_bridge: str
+    datapath_type: str
+    dhcp_lease_duration: int

@@ -1,0 +1,49 @@
+"""What the loop needs of a source, and what a source may ask of the host."""
+
+from collections.abc import Iterable, Set
+from typing import NoReturn, Protocol
+
+from dpagent.model.locality import Locality
+from dpagent.model.resources import Port
+
+
+class HostReport(Protocol):
+    def locality(self) -> Locality: ...
+
+    def plugged_ids(self) -> Set[str]: ...
+
+    def passes_traffic(self, port_id: str) -> bool | None:
+        """None while that is not settled."""
+
+    def dhcp_clients(self) -> Iterable[Port]:
+        """The ports, as they were then, that a working DHCP server here has been told of."""
+
+
+class Source(Protocol):
+    """Hands the loop the difference between one complete model and the next, and nothing until it has one."""
+
+    kind: str
+    # Why the newest model is being refused.
+    error: str | None
+
+    @property
+    def warnings(self) -> list[str]: ...
+
+    @property
+    def has_model(self) -> bool: ...
+
+    @property
+    def is_idle(self) -> bool: ...
+
+    @property
+    def is_connected(self) -> bool: ...
+
+    @property
+    def age_seconds(self) -> float | None:
+        """How long ago the model in force was last known to be the newest."""
+
+    def reload(self) -> None: ...
+
+    def host_changed(self) -> None: ...
+
+    async def run(self) -> NoReturn: ...
