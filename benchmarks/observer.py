@@ -36,9 +36,9 @@ class Observer:
                     pass
             self._pending += self._socket.recv(1 << 24).decode()
 
-    def plug(self, name: str) -> float:
+    def plug(self, name: str, port_id: str) -> float:
         """Returns when the transaction was sent."""
-        interface = {"name": name, "external_ids": ["map", [["iface-id", name]]]}
+        interface = {"name": name, "external_ids": ["map", [["iface-id", port_id]]]}
         started = time.monotonic()
         self._call(
             "transact",

@@ -2,12 +2,18 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from benchmarks.observer import Observer
 from benchmarks.workload import HOST, LOCAL_IP, Workload
 from dpagent.lab.lab import Lab
+
+
+def megabytes(processes: Iterable[Path]) -> float:
+    """The proportional set size of these /proc entries."""
+    lines = (line for process in processes for line in (process / "smaps_rollup").read_text().splitlines())
+    return sum(int(line.split()[1]) for line in lines if line.startswith("Pss:")) * 1024 / 1e6
 
 
 class Rig:
@@ -32,7 +38,7 @@ class Rig:
         return seconds
 
     def plug(self, name: str) -> float:
-        return self.observer.seconds_until_installed([name], self.observer.plug(name))
+        return self.observer.seconds_until_installed([name], self.observer.plug(name, name))
 
     def apply(self) -> int:
         """Write the workload's model again. Returns how many flows that wrote."""
@@ -51,13 +57,8 @@ class Rig:
         return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
 
     def megabytes(self) -> float:
-        """The proportional set size of the agent and its helper."""
-        lines = (
-            line
-            for process in self._processes()
-            for line in (process / "smaps_rollup").read_text().splitlines()
-        )
-        return sum(int(line.split()[1]) for line in lines if line.startswith("Pss:")) * 1024 / 1e6
+        """Of the agent and its helper."""
+        return megabytes(self._processes())
 
     def flow_count(self) -> int:
         return sum(map(len, self.host.switch.all_flows().values()))

@@ -37,16 +37,30 @@ find_python() {
     fail "dpagent needs Python 3.11 or newer, with its venv module (on Ubuntu 22.04: python3.11-venv)."
 }
 
+# The lab's control plane, in a venv of its own. uWSGI takes a minute to compile.
+set_up_cloud() {
+    local cloud=${DPAGENT_CLOUD_VENV:-$venv-cloud}
+    install_packages cloud
+    [[ -e $cloud/installed ]] && return
+    echo "Installing Neutron into $cloud" >&2
+    "$(find_python)" -m venv "$cloud"
+    # Neutron imports eventlet without declaring it.
+    "$cloud/bin/pip" install --quiet --disable-pip-version-check \
+        "neutron==${NEUTRON_RELEASE:-29}.*" eventlet pymysql uwsgi >&2
+    touch "$cloud/installed"
+}
+
 # Takes a profile of bindep.txt: lab or test.
 set_up() {
-    local profile=$1 target=$root python
+    local profile=$1 target python
     ((EUID == 0)) || fail "The lab makes network namespaces, which needs root: run this with sudo."
     install_packages "$profile"
     if [[ ! -x $venv/bin/pip ]]; then
         python=$(find_python)
         "$python" -m venv "$venv"
     fi
-    [[ $profile == test ]] && target="${root}[test]"
+    target="${root}[neutron]"
+    [[ $profile == test ]] && target="${root}[neutron,test]"
     if ! cmp -s "$root/setup.cfg" "$venv/installed-$profile"; then
         echo "Installing dpagent into $venv" >&2
         "$venv/bin/pip" install --quiet --disable-pip-version-check --editable "$target" >&2

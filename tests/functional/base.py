@@ -29,10 +29,13 @@ class Scenario:
             self.client = ModelClient()
             self.guests = {}
             yield
-            for host in self.lab.hosts.values():
-                print(f"--- {host.name}\n{host.agent.log()[-1500:]}")
-            for host in self.lab.hosts.values():
-                assert "Traceback" not in host.agent.log()
+            self.check_logs()
+
+    def check_logs(self):
+        logs = {name: host.agent.log() for name, host in self.lab.hosts.items()}
+        for name, log in logs.items():
+            print(f"--- {name}\n{log[-3000:]}")
+        assert not any("Traceback" in log for log in logs.values())
 
     def create_host(self, name="h1", *, tunnels=False, physnets=(), underlay="192.0.2.{}/24", **options):
         tunnel_address = underlay.format(len(self.lab.hosts) + 1) if tunnels else None

@@ -18,7 +18,7 @@ MEMORY_CAP = 800 * 2**20
 
 def dpagent(*arguments, command=COMMAND, **options):
     result = subprocess.run(
-        [*command, *map(str, arguments)], capture_output=True, text=True, timeout=200, **options
+        [*command, *map(str, arguments)], capture_output=True, text=True, timeout=800, **options
     )
     assert "Traceback" not in result.stderr
     return result
@@ -126,6 +126,12 @@ class TestDemo:
         outcomes = [check["outcome"] for check in json.loads(result.stdout)["checks"]]
         assert sum(outcome.startswith("lease ") for outcome in outcomes) == 4
         assert outcomes[-2:] == ["answered", "refused"]
+
+    @pytest.mark.timeout(900)
+    def test_runs_under_neutron(self):
+        result = dpagent("demo", "--neutron", "--json")
+        assert result.returncode == 0, result.stderr
+        assert [host["source"]["kind"] for host in json.loads(result.stdout)["hosts"]] == ["neutron"] * 2
 
     def test_keep_leaves_a_lab_that_its_script_removes(self):
         result = dpagent("demo", "--keep")

@@ -50,7 +50,7 @@ class DhcpScenario(Scenario):
             return [answer.rdata for answer in DNS(client.recv(1500)).an]
 
     def lease_lines(self, segment="n1"):
-        return (self.host.state_path / "dhcp" / segment / "leases").read_text().splitlines()
+        return (self.host.state_path / "dhcp-segments" / segment / "leases").read_text().splitlines()
 
 
 class TestReplies(DhcpScenario):

@@ -109,7 +109,7 @@ class TestLeavingNothingBehind(Scenario):
             "devices": devices,
             "namespaces": host.namespaces(),
             "servers": host.dnsmasq_pids(),
-            "files": sorted(host.state_path.glob("dhcp/*")),
+            "files": sorted(host.state_path.glob("dhcp-segments/*")),
             "zones": host.switch.appctl("dpctl/ct-get-limits") + host.switch.appctl("dpctl/dump-conntrack"),
         }
 

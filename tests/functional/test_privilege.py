@@ -32,8 +32,8 @@ class TestPrivilege(Scenario):
         self.build()
         victim = self.lab.folder / "victim"
         victim.write_text("precious")
-        (self.host.state_path / "dhcp/n1").mkdir(parents=True)
-        (self.host.state_path / "dhcp/n1/leases").symlink_to(victim)
+        (self.host.state_path / "dhcp-segments/n1").mkdir(parents=True)
+        (self.host.state_path / "dhcp-segments/n1/leases").symlink_to(victim)
         [a] = self.boot("a", configure=False)
         a.lease()
         self.assert_server_is_confined()

@@ -1,10 +1,10 @@
-"""The measurements. Each yields figures, with the bar that they are held to."""
+"""The measurements of an agent that follows a model file."""
 
 import time
 from collections.abc import Callable, Iterator
 from statistics import median
-from typing import NamedTuple
 
+from benchmarks.figure import Figure
 from benchmarks.rig import Rig, rig
 from benchmarks.workload import OTHER_HOST
 from dpagent.lab.waiting import wait_for
@@ -12,21 +12,6 @@ from dpagent.lab.waiting import wait_for
 _STARTS = 5
 _IDLE_SECONDS = 10
 _LARGE_GROUP = 2000
-
-
-class Figure(NamedTuple):
-    name: str
-    samples: list[float]
-    unit: str
-    at_most: float | None = None
-
-    @property
-    def value(self) -> float:
-        return median(self.samples)
-
-    @property
-    def is_missed(self) -> bool:
-        return self.at_most is not None and self.value > self.at_most
 
 
 def _plugs(bench: Rig, label: str, names: list[str]) -> Iterator[Figure]:
@@ -128,6 +113,3 @@ def scale() -> Iterator[Figure]:
         yield Figure("W5000 without groups: agent's CPU for the start", [bench.cpu_seconds()], "s")
         yield Figure("W5000 without groups: memory with the helper", [bench.megabytes()], "MB")
         yield from _plugs(bench, "W5000 without groups", bench.workload.spares)
-
-
-ALL = {measure.__name__: measure for measure in (core, firewall, large_group, recovery, scale)}

@@ -1,0 +1,19 @@
+"""A measured figure, with the bar that it is held to."""
+
+from statistics import median
+from typing import NamedTuple
+
+
+class Figure(NamedTuple):
+    name: str
+    samples: list[float]
+    unit: str
+    at_most: float | None = None
+
+    @property
+    def value(self) -> float:
+        return median(self.samples)
+
+    @property
+    def is_missed(self) -> bool:
+        return self.at_most is not None and self.value > self.at_most

@@ -1,0 +1,188 @@
+"""The order and absence of messages, which a real server can't be made to get wrong on demand."""
+
+import asyncio
+import json
+from ipaddress import ip_network
+
+import pytest
+
+from dpagent.common.errors import Failure
+from dpagent.model.resources import RemoteSet
+from dpagent.sources.neutron.mirror import Mirror
+from dpagent.sources.neutron.progress import Progress
+from dpagent.sources.neutron.translate import Translation
+
+
+def wrap(fields, kind=""):
+    return {"versioned_object.name": kind, "versioned_object.data": fields}
+
+
+def port(number, host="here", revision=1, network="net", **fields):
+    return {
+        "id": f"p{number}",
+        "network_id": network,
+        "mac_address": f"fa:16:3e:00:00:{number % 256:02x}",
+        "admin_state_up": True,
+        "device_id": "vm",
+        "device_owner": "compute:nova",
+        "status": "DOWN",
+        "revision_number": revision,
+        "bindings": [wrap({"host": host, "status": "ACTIVE", "vif_type": "ovs", "vnic_type": "normal"})],
+        "fixed_ips": [wrap({"ip_address": f"198.51.100.{number % 256}", "subnet_id": "sub"})],
+        "security_group_ids": ["web"],
+    } | fields
+
+
+def push(fields, event="updated", kind="Port"):
+    return "push", {"resource_list": [wrap(fields, kind)], "event_type": event}
+
+
+class Server:
+    def __init__(self, *ports, rules=()):
+        segment = wrap({"id": "seg", "network_type": "vxlan", "segmentation_id": 7})
+        self.hosts = {"here": "192.0.2.1", "there": "192.0.2.2"}
+        self.sent = []
+        self.objects = {
+            "Port": list(ports),
+            "Network": [{"id": "net", "mtu": 1450, "admin_state_up": True, "segments": [segment]}],
+            "Subnet": [{"id": "sub", "network_id": "net", "cidr": "198.51.100.0/24"}],
+            "SecurityGroup": [
+                {
+                    "id": "web",
+                    "rules": [wrap({"direction": "ingress", "ethertype": "IPv4"} | rule) for rule in rules],
+                }
+            ],
+        }
+
+    def tunnel_ips(self):
+        return dict(self.hosts)
+
+    def pull(self, kind, **filters):
+        [(name, wanted)] = filters.items()
+        return [
+            each
+            for each in self.objects[kind]
+            if set(wanted) & set(each[name] if name.endswith("ids") else [each[name]])
+        ]
+
+    def plugin(self, method, version, **arguments):
+        if method == "get_ports":
+            return [
+                each
+                for each in self.objects["Port"]
+                if each["bindings"][0]["versioned_object.data"]["host"] == "here"
+            ]
+        self.sent.append((arguments["devices_up"], arguments["devices_down"]))
+        return {"failed_devices_up": [], "failed_devices_down": []}
+
+
+def synced(server, previous=None):
+    mirror = Mirror("here")
+    mirror.fetch_afresh(server, previous or Mirror("here"), frozenset(), for_dhcp=False)
+    mirror.has_changed = False
+    return mirror
+
+
+def test_older_revision_is_ignored_and_a_deleted_port_stays_deleted():
+    mirror = synced(Server(port(1, revision=5), port(2)))
+    mirror.take(push(port(1, revision=4, admin_state_up=False)))
+    mirror.take(push({"id": "p2"}, "deleted"))
+    mirror.take(push(port(2, revision=9)))
+    assert [(name, held["admin_state_up"]) for name, held in mirror.ports.items()] == [("p1", True)]
+
+
+def test_port_that_went_while_we_were_away_is_not_brought_back_by_a_late_push():
+    server = Server(port(1), port(2, revision=3))
+    before = synced(server)
+    server.objects["Port"].pop()
+    mirror = synced(server, before)
+    mirror.take(push(port(2, revision=3)))
+    assert list(mirror.ports) == ["p1"]
+
+
+def test_change_of_status_alone_is_no_change():
+    mirror = synced(Server(port(1)))
+    mirror.take(push(port(1, revision=2, status="ACTIVE")))
+    assert (mirror.has_work, mirror.ports["p1"]["status"]) == (False, "ACTIVE")
+
+
+def test_rest_of_the_clouds_churn_leaves_no_work_and_a_bounded_trace():
+    mirror = synced(Server(port(1)))
+    for number in range(2, 10_000):
+        mirror.take(push(port(number, "there", network="other", security_group_ids=["other"])))
+        mirror.take(push({"id": f"n{number}"}, kind="Network"))
+    assert (list(mirror.ports), mirror.has_work) == (["p1"], False)
+    assert len(mirror._not_held) < 5000
+
+
+def test_empty_replies_delete_nothing():
+    server = Server(port(1), rules=[{"id": "r"}])
+    mirror = synced(server)
+    model = Translation(mirror).model
+    server.objects, server.hosts = {kind: [] for kind in server.objects}, {}
+    mirror.suspect_ports(["p1"])
+    for kind, name in (("Network", "net"), ("SecurityGroup", "web")):
+        mirror.take(push({"id": name}, kind=kind))
+    mirror.complete(server)
+    assert Translation(mirror).model == model
+    with pytest.raises(Failure, match="not trusted"):
+        synced(server, mirror)
+
+
+def test_resync_with_some_replies_empty_is_refused():
+    server = Server(port(1))
+    mirror = synced(server)
+    for kind in ("Network", "Subnet", "SecurityGroup", "Port"):
+        kept, server.objects[kind] = server.objects[kind], []
+        server.plugin = lambda *arguments, **fields: [port(1)]
+        with pytest.raises(Failure, match="not trusted"):
+            synced(server, mirror)
+        server.objects[kind] = kept
+
+
+def test_members_on_networks_that_we_do_not_hold_count_and_bad_rules_are_skipped():
+    rules = [
+        {"id": "friends", "remote_group_id": "web"},
+        {"id": "bad", "protocol": "dccp", "port_range_min": 5},
+    ]
+    pairs = [wrap({"ip_address": "0.0.0.0/0", "mac_address": "fa:16:3e:00:00:02"})]
+    translation = Translation(
+        synced(Server(port(1), port(2, "there", network="far", allowed_address_pairs=pairs), rules=rules))
+    )
+    model = translation.model
+    assert [rule.remote for rule in model.security_groups["web"].rules] == [RemoteSet(True, "web")]
+    assert model.address_groups["web"].addresses == {ip_network("198.51.100.1"), ip_network("198.51.100.2")}
+    assert (list(model.ports), translation.warnings[0].startswith("rule bad is skipped")) == (["p1"], True)
+
+
+def test_port_whose_group_is_missing_is_blocked():
+    model = Translation(synced(Server(port(1, security_group_ids=["lost"])))).model
+    assert "could not be fetched" in model.ports["p1"].problem
+
+
+def test_stored_form_gives_the_same_model():
+    mirror = synced(Server(port(1), port(2, "there"), rules=[{"id": "r", "remote_group_id": "web"}]))
+    restored = Mirror.from_stored_form(json.loads(json.dumps(mirror.stored_form())))
+    assert Translation(restored).model == Translation(mirror).model
+
+
+def test_only_ports_whose_status_differs_are_reported_and_only_once():
+    server = Server(
+        port(1), port(2, status="ACTIVE"), port(3, status="ACTIVE"), port(4), port(5, status="ACTIVE")
+    )
+    mirror = synced(server)
+
+    class Host:
+        passes_traffic = {"p1": True, "p2": True, "p3": False, "p4": False, "p5": None}.get
+        dhcp_clients = tuple
+
+    progress = Progress("here", Host, lambda: mirror.ports)
+    for _ in range(2):
+        asyncio.run(progress.send(server))
+    assert server.sent == [(["p1"], ["p3"])]
+
+
+def test_port_of_another_agent_on_this_host_is_not_ours_to_report():
+    binding = wrap({"host": "here", "status": "ACTIVE", "vif_type": "hw_veb", "vnic_type": "direct"})
+    server = Server(port(1, status="ACTIVE", bindings=[binding]))
+    assert Translation(synced(server)).model.ports["p1"].host == ""
