@@ -25,7 +25,6 @@ DEVICE = "eth0"
 class PingStream:
     sent: int = 0
     lost: int = 0
-    duplicates: int = 0
 
 
 class Guest(Node):
@@ -51,21 +50,8 @@ class Guest(Node):
         if not self._script.exists():
             self._script.write_text(resources.files(__package__).joinpath("udhcpc.sh").read_text())
             self._script.chmod(0o755)
-        client = [
-            "busybox",
-            "udhcpc",
-            "-i",
-            DEVICE,
-            "-s",
-            self._script,
-            "-f",
-            "-n",
-            "-q",
-            "-t",
-            tries,
-            "-T",
-            1,
-        ]
+        patience = ["-t", tries, "-T", 1 if tries > 1 else 10]
+        client = ["busybox", "udhcpc", "-i", DEVICE, "-s", self._script, "-f", "-n", "-q", *patience]
         result = self.attempt(*client, "-O", "mtu", "-O", "staticroutes", *options)
         if result.returncode:
             return None
@@ -112,12 +98,13 @@ class Guest(Node):
             ping = self.spawn("ping", "-n", "-i", 0.01, "-c", 30_000, target.address, output=output)
         try:
             yield stream
+            # The path keeps its order, so this answer comes after those to all earlier pings.
+            is_reachable = self.reaches(target)
         finally:
             ping.send_signal(signal.SIGINT)
             ping.wait()
         text = log.read_text()
         answers = [int(number) for number in re.findall(r"bytes from .* icmp_seq=(\d+)", text)]
         stream.sent = int(re.findall(r"(\d+) packets transmitted", text)[0])
-        # The last few may still have been on their way.
-        stream.lost = len(set(range(1, stream.sent - 4)) - set(answers))
-        stream.duplicates = len(answers) - len(set(answers))
+        last = max(answers, default=0) if is_reachable else stream.sent
+        stream.lost = len(set(range(1, last + 1)) - set(answers))

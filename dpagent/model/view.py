@@ -304,7 +304,7 @@ class HostView:
             {audience: tuple(sorted(numbers)) for audience, numbers in ofports.items()},
             {mac: tuple(sorted(numbers)) for mac, numbers in roaming.items()},
             tuple(cidr.broadcast_address for cidr in cidrs if cidr.version == 4 and cidr.prefixlen < 31),
-            tuple(sorted(filter(None, map(self._tunnel_ip, hosts)), key=int)),
+            tuple(sorted(set(filter(None, map(self._tunnel_ip, hosts))), key=int)),
         )
 
     def _tunnel_ip(self, host_id: str) -> Address | None:

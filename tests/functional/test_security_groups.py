@@ -7,6 +7,7 @@ from scapy.layers.inet import ICMP, IP, UDP
 from scapy.layers.l2 import Ether
 from scapy.layers.sctp import SCTP
 
+from dpagent.common.errors import Failure
 from dpagent.lab.waiting import wait_for
 from tests.functional.base import Scenario, address
 from tests.functional.client import egress, ingress
@@ -135,11 +136,18 @@ class TestState(FirewallScenario):
         stop, sent, got = threading.Event(), [], []
 
         def probe(sender, listener):
-            while not stop.wait(0.002):
+            while not stop.is_set():
                 sender.send(forbidden)
                 sender.send(allowed)
                 sent.append(7)
-                got.extend(listener.raw_frames())
+                # One at a time, so that no buffer overflows on a busy machine.
+                with contextlib.suppress(Failure):
+                    wait_for(
+                        "its copy",
+                        lambda: got.extend(listener.raw_frames()) or got.count(allowed) >= len(sent),
+                        10,
+                        0.0005,
+                    )
 
         with Tap(b) as sender, Tap(a) as listener:
             prober = threading.Thread(target=probe, args=(sender, listener))

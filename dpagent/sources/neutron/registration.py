@@ -13,7 +13,7 @@ class Registration:
         self._settings = settings
         self._accepted: Record | None = None
 
-    def _reach(self, locality: Locality) -> Record:
+    def reach(self, locality: Locality) -> Record:
         mappings = self._settings.bridge_mappings
         return {
             "bridge_mappings": {
@@ -23,12 +23,9 @@ class Registration:
             "tunneling_ip": locality.local_ip and str(locality.local_ip),
         }
 
-    def is_outdated(self, locality: Locality) -> bool:
-        return self._accepted != self._reach(locality)
-
     def beat(self, rpc: Rpc, locality: Locality, dhcp_networks: int) -> bool:
         """Blocks. Says whether the server had lost sight of us."""
-        settings, reach = self._settings, self._reach(locality)
+        settings, reach = self._settings, self.reach(locality)
         # The server maps segments to this host only on the very report that has both the change and the flag.
         common = {"binary": "dpagent", "host": locality.host} | (
             {"start_flag": True} if reach != self._accepted else {}
@@ -55,7 +52,10 @@ class Registration:
                 "dhcp_lease_duration": settings.dhcp_lease_duration,
             },
         }
-        answers = {rpc.report(common | state) for state in ([l2, dhcp] if locality.serves_dhcp else [l2])}
+        answers = {
+            rpc.report(common | state, settings.report_interval)
+            for state in ([l2, dhcp] if locality.serves_dhcp else [l2])
+        }
         if "None" in answers:
             raise Failure("neutron-server ignores this host's reports; check that their clocks agree")
         self._accepted = reach

@@ -124,7 +124,7 @@ class Rpc:
         version: str,
         method: str,
         arguments: Record,
-        seconds: int | None = None,
+        seconds: float | None = None,
         server: str | None = None,
     ) -> Any:
         self.calls_made += 1
@@ -141,10 +141,11 @@ class Rpc:
         )
         return [records.data(item) for item in reply]
 
-    def report(self, state: Record) -> str:
+    def report(self, state: Record, interval: float) -> str:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%f")
         arguments = {"agent_state": {"agent_state": state}, "time": now}
-        return str(self._call("q-reports-plugin", "1.4", "report_state", arguments, _SECONDS_FOR_A_HEARTBEAT))
+        seconds = max(interval, _SECONDS_FOR_A_HEARTBEAT)
+        return str(self._call("q-reports-plugin", "1.4", "report_state", arguments, seconds))
 
     def tunnel_ips(self) -> dict[str, str | None]:
         """Each L2 agent's host, with its tunnel address."""

@@ -58,6 +58,7 @@ class NeutronSource:
         self._model: Model | None = None
         self._notices: collections.deque[Notice] = collections.deque()
         self._locality: Locality | None = None
+        self._announced_reach: records.Record = {}
         self._plugged: frozenset[str] = frozenset()
         self._needs_resync = True
         self._is_in_step = False
@@ -198,21 +199,15 @@ class NeutronSource:
             return
         self._is_working = True
         is_resync, self._needs_resync = self._needs_resync, False
-        was_online = not self._outage
         try:
-            translation = await asyncio.to_thread(self._catch_up, self._locality, self._plugged, is_resync)
+            if translation := await asyncio.to_thread(
+                self._catch_up, self._locality, self._plugged, is_resync
+            ):
+                await self._adopt(translation)
         finally:
             self._is_working = False
-        if translation:
-            self._is_working = True
-            await self._adopt(translation)
-            self._is_working = False
         if is_resync and not self._needs_resync:
-            LOG.info(
-                "neutron: in step, after %d calls%s",
-                self._rpc.calls_made,
-                "" if was_online else ", and back online",
-            )
+            LOG.info("neutron: in step, after %d calls", self._rpc.calls_made)
             self._outage, self._confirmed_at, self._is_in_step = None, time.time(), True
             self._progress.forget()
         if self._mirror.needs_resync:
@@ -224,28 +219,24 @@ class NeutronSource:
         """Runs off the loop, and alone touches the mirror. Returns a model only if all of it was fetched."""
         rpc, mirror = self._rpc, self._mirror
         if is_resync:
+            # What was sent before now is in the answers that follow.
+            self._notices.clear()
             rpc.listen(self._deliver, for_dhcp=locality.serves_dhcp)
             if self._lost_broker:
                 rpc.await_listeners()
                 self._lost_broker = False
-        is_new_reach = self._registration.is_outdated(locality)
+        reach = self._registration.reach(locality)
+        is_new_reach, self._announced_reach = reach != self._announced_reach, reach
         if is_resync or is_new_reach:
             self._registration.beat(rpc, locality, len(mirror.dhcp_networks))
             # Stock agents without l2population learn of this host from it.
-            for kind in (kind for kind, uplink in locality.tunnels.items() if not uplink.problem):
+            for kind in reach["tunnel_types"]:
                 rpc.plugin(
-                    "tunnel_sync",
-                    "1.4",
-                    tunnel_ip=str(locality.local_ip),
-                    tunnel_type=str(kind),
-                    host=mirror.host,
+                    "tunnel_sync", "1.4", tunnel_ip=reach["tunneling_ip"], tunnel_type=kind, host=mirror.host
                 )
         if is_resync:
-            # What was sent before now is in the answers that follow.
-            self._notices.clear()
-            fresh = Mirror(mirror.host)
-            fresh.fetch_afresh(rpc, mirror, plugged, for_dhcp=locality.serves_dhcp)
-            mirror = fresh
+            mirror = Mirror(mirror.host)
+            mirror.fetch_afresh(rpc, self._mirror, plugged, for_dhcp=locality.serves_dhcp)
         mirror.set_plugged(plugged)
         mirror.has_changed |= is_new_reach
         while self._notices:

@@ -80,6 +80,7 @@ class TestTakeover(CloudScenario):
             )
             assert host.agent.converge()["warnings"] == []
             assert_talks(*ends)
+        print(f"pings lost: {over_vxlan.lost} over VXLAN, {over_vlan.lost} over the VLAN")
         assert max(over_vxlan.lost, over_vlan.lost) < 1 / PING_SECONDS
 
         assert a.lease()["serverid"] == server
