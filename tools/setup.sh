@@ -39,14 +39,14 @@ find_python() {
 
 # The lab's control plane, in a venv of its own. uWSGI takes a minute to compile.
 set_up_cloud() {
-    local cloud=${DPAGENT_CLOUD_VENV:-$venv-cloud}
+    local cloud=${DPAGENT_CLOUD_VENV:-$venv-cloud} neutron
+    read -ra neutron <<<"${NEUTRON_REQUIREMENTS:-neutron==29.*}"
     install_packages cloud
     [[ -e $cloud/installed ]] && return
     echo "Installing Neutron into $cloud" >&2
     "$(find_python)" -m venv "$cloud"
     # Neutron imports eventlet without declaring it.
-    "$cloud/bin/pip" install --quiet --disable-pip-version-check \
-        "neutron==${NEUTRON_RELEASE:-29}.*" eventlet pymysql uwsgi >&2
+    "$cloud/bin/pip" install --quiet --disable-pip-version-check "${neutron[@]}" eventlet pymysql uwsgi >&2
     touch "$cloud/installed"
 }
 

@@ -66,6 +66,8 @@ class Server:
         ]
 
     def plugin(self, method, version, **arguments):
+        if method == "get_active_networks_info":
+            return []
         if method == "get_ports":
             return [
                 each
@@ -185,4 +187,17 @@ def test_only_ports_whose_status_differs_are_reported_and_only_once():
 def test_port_of_another_agent_on_this_host_is_not_ours_to_report():
     binding = wrap({"host": "here", "status": "ACTIVE", "vif_type": "hw_veb", "vnic_type": "direct"})
     server = Server(port(1, status="ACTIVE", bindings=[binding]))
-    assert Translation(synced(server)).model.ports["p1"].host == ""
+    assert synced(server).ports == {}
+
+
+@pytest.mark.parametrize(
+    ("device_id", "is_disabled", "kept"),
+    [("dhcp-here", False, {"net"}), ("dhcp-here", True, set()), ("reserved_dhcp_port", False, set())],
+)
+def test_empty_list_of_dhcp_networks_needs_a_second_sign(device_id, is_disabled, kept):
+    server = Server(port(2, device_owner="network:dhcp", device_id=device_id))
+    server.is_dhcp_agent_disabled = lambda: is_disabled
+    previous, mirror = Mirror("here"), Mirror("here")
+    previous.dhcp_networks = {"net"}
+    mirror.fetch_afresh(server, previous, frozenset(), for_dhcp=True)
+    assert mirror.dhcp_networks == kept

@@ -180,6 +180,10 @@ class Mirror:
                 "get_active_networks_info", "1.1", host=self.host, enable_dhcp_filter=False
             )
             self.dhcp_networks = {network["id"] for network in scheduled}
+            if previous.dhcp_networks and not scheduled and not rpc.is_dhcp_agent_disabled():
+                # Unscheduling or deleting a network would also have taken our port on it.
+                held = {port["network_id"] for port in bound if records.is_held_dhcp_port(port)}
+                self.dhcp_networks = previous.dhcp_networks & held
         # Whole networks first: they hold most of the ports, which then need no fetch of their own.
         self._fetch_networks(rpc, {port["network_id"] for port in bound} | self.dhcp_networks)
         earlier = {name for name, port in previous.ports.items() if previous.is_local(port)}

@@ -3,6 +3,8 @@
 import json
 from typing import Any
 
+from dpagent.model.resources import DHCP_OWNER
+
 Record = dict[str, Any]
 
 ACTIVE = "ACTIVE"
@@ -79,6 +81,11 @@ def hosts_of(record: Record) -> set[str]:
     """Where a port is bound, or is migrating to."""
     bindings = record["bindings"]
     return set(filter(None, [*bindings, *(binding["migrating_to"] for binding in bindings.values())]))
+
+
+def is_held_dhcp_port(record: Record) -> bool:
+    """One that an agent serves from, and not one that is reserved for the next."""
+    return bool(record["device_owner"] == DHCP_OWNER and record["device_id"].startswith("dhcp"))
 
 
 def active_host(record: Record) -> str:

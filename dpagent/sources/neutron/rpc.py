@@ -154,3 +154,7 @@ class Rpc:
             agent["host"]: records.embedded_json(agent.get("configurations")).get("tunneling_ip")
             for agent in agents
         }
+
+    def is_dhcp_agent_disabled(self) -> bool:
+        agents = self.pull("Agent", agent_type=[DHCP_AGENT], host=[self._host])
+        return any(not agent["admin_state_up"] for agent in agents)

@@ -102,7 +102,7 @@ class Translation:
     def _with_dhcp_servers(self) -> dict[str, Network]:
         servers = defaultdict(list)
         for port in self._mirror.ports.values():
-            if port["device_owner"] == DHCP_OWNER and port["device_id"].startswith("dhcp"):
+            if records.is_held_dhcp_port(port):
                 for address, subnet_id in port["fixed_ips"]:
                     servers[subnet_id].append((records.active_host(port), _address(address)))
         return {
@@ -145,9 +145,7 @@ class Translation:
         is_local, is_service = mirror.is_local(record), owner.startswith("network:")
         binding = record["bindings"].get(mirror.host) or record["bindings"].get(host) or {}
         is_own_server = (
-            host == mirror.host
-            and network.id in mirror.dhcp_networks
-            and record["device_id"].startswith("dhcp")
+            host == mirror.host and network.id in mirror.dhcp_networks and records.is_held_dhcp_port(record)
         )
         if owner == DHCP_OWNER and not is_own_server:
             owner = _OTHERS_DHCP
