@@ -56,8 +56,12 @@ class Dnsmasq:
         rewritten = [
             replace_file(self._folder / name, text, mode=0o644) for name, text in wanted.files.items()
         ]
-        digest, earlier_owners = self._read_record()
-        if pid and (any(rewritten) or digest != wanted.digest):
+        digest, earlier_owners, had_tags = self._read_record()
+        is_outdated = any(rewritten) or digest != wanted.digest
+        if is_outdated and had_tags:
+            # Up to 2.90, dnsmasq frees a bad pointer when it rereads a host line whose tag it has used.
+            pid = None
+        if pid and is_outdated:
             verbs.reload_server(self._segment_id, pid)
             self.reloads += 1
             if not self._release_stale_leases(wanted, earlier_owners):
@@ -65,17 +69,22 @@ class Dnsmasq:
                 pid = None
         pid = pid or self._restart(wanted, earlier_owners)
 
-        record = {"format": _RECORD_FORMAT, "digest": wanted.digest, "owners": wanted.owners}
+        record = {
+            "format": _RECORD_FORMAT,
+            "digest": wanted.digest,
+            "owners": wanted.owners,
+            "has_tags": wanted.has_tags,
+        }
         replace_file(self._folder / _RECORD, json.dumps(record), mode=0o600)
         self._applied = wanted
         return pid
 
-    def _read_record(self) -> tuple[str | None, dict[str, str]]:
+    def _read_record(self) -> tuple[str | None, dict[str, str], bool]:
         try:
             record = json.loads((self._folder / _RECORD).read_bytes())
-            return record["digest"], dict(record["owners"])
+            return record["digest"], dict(record["owners"]), bool(record["has_tags"])
         except (OSError, ValueError, LookupError, TypeError):
-            return None, {}
+            return None, {}, False
 
     def _read_leases(self) -> leases.LeaseFile:
         try:

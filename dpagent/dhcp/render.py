@@ -46,6 +46,10 @@ class Rendering:
     problems: tuple[str, ...]
 
     @property
+    def has_tags(self) -> bool:
+        return ",set:" in self.files[HOSTS]
+
+    @property
     def digest(self) -> str:
         return hashlib.blake2s(repr(self.files).encode()).hexdigest()
 

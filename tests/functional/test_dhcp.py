@@ -177,6 +177,9 @@ class TestReplies(DhcpScenario):
         self.client.create_port("b", "n1", "h1", address(12))
         [segment] = self.apply()["segments"]
         assert segment["dhcp"]
+        # A reload would have crashed it, now that it has used the port's tag.
+        assert (segment["dhcp_reloads"], "dnsmasq has ended" in self.host.agent.log()) == (0, False)
+        assert a.try_lease(tries=1)["ip"] == address(11)
         assert (
             self.host.agent.log().count("is skipped")
             == ("/48" in cidr)
