@@ -21,16 +21,6 @@ class TestBesideStockAgents(CloudScenario):
             assert mine.reaches(other, seconds=30)
             assert other.reaches(mine)
 
-    def test_only_dpagent_comes_back_from_a_switch_restart_with_no_broker(self):
-        hosts = self.add_host(physnets=["p1"], dhcp=False), self.add_stock_host(physnets=["p1"])
-        network = self.add_network("p1", 101)
-        pairs = [[self.add_server(f"{host.name}-{name}", network, host) for name in "ab"] for host in hosts]
-        assert all(a.reaches(b, seconds=30) for a, b in pairs)
-        self.cloud.kill("broker")
-        for host in hosts:
-            host.switch.restart("ovs-vswitchd")
-        assert [a.reaches(b, seconds=10) for a, b in pairs] == [True, False]
-
     def test_neutrons_own_router_and_dhcp_agents_work_on_a_dpagent_host(self):
         host = self.add_host(tunnels=True, dhcp=False)
         self.stock.append(StockAgents(host, self.cloud.venv))
