@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import queue
+import shutil
 from collections.abc import Iterator
 
 from dpagent.agent import control, state
@@ -10,16 +11,18 @@ from dpagent.agent.config.files import Configuration
 from dpagent.agent.config.settings import read_switch_settings
 from dpagent.common.errors import Failure, explain
 from dpagent.dhcp.dnsmasq import Dnsmasq, segments_on_host
+from dpagent.extensions.agent_api import STATE_FOLDER
 from dpagent.ovs import conntrack, messages
 from dpagent.ovs.bridge import Bridge
 from dpagent.ovs.flow import Role
 from dpagent.ovs.inventory import Inventory
 from dpagent.ovs.ovsdb import Ovsdb
+from dpagent.ovs.pipeline.compiler import BASE, base_flows
 from dpagent.ovs.rows import DeleteBridge, DeletePort, Update
-from dpagent.ovs.wiring import SwitchSettings, Wiring
+from dpagent.ovs.wiring import SwitchSettings, Wiring, allows_openflow
 from dpagent.privileged import context
 from dpagent.privileged.dhcp import FOLDER, namespace_name
-from dpagent.sources.cache import cache_path, cloud_cache_path
+from dpagent.sources.cache import cache_path, cloud_cache_path, extensions_cache_path
 
 
 def cleanup(config: Configuration) -> list[str]:
@@ -35,7 +38,11 @@ def cleanup(config: Configuration) -> list[str]:
         removed.append(f"namespace {namespace_name(segment_id)}")
     with contextlib.suppress(OSError):
         (state_path / FOLDER).rmdir()
-    caches = [path for path in (cache_path(state_path), cloud_cache_path(state_path)) if path.exists()]
+    if (state_path / STATE_FOLDER).is_dir():
+        shutil.rmtree(state_path / STATE_FOLDER)
+        removed.append(f"extensions' state {state_path / STATE_FOLDER}")
+    paths = (path_in(state_path) for path_in in (cache_path, cloud_cache_path, extensions_cache_path))
+    caches = [path for path in paths if path.exists()]
     removed += [f"saved model {path}" for path in caches]
     for path in (*caches, control.socket_path(state_path), state.lock_path(state_path)):
         path.unlink(missing_ok=True)
@@ -50,23 +57,33 @@ def _clean_switch(switch: SwitchSettings) -> Iterator[str]:
     zones = set(inventory.zone_owners())
 
     in_other_use = set()
-    for name in (switch.integration_bridge, switch.tunnel_bridge):
-        if name in inventory.bridges:
-            bridge = asyncio.run(_empty(name, switch, zones if name == switch.integration_bridge else set()))
+    wiring = Wiring(switch, inventory)
+    for name, role in ({switch.tunnel_bridge: Role.TUNNEL} | wiring.bridges_to_program()).items():
+        if name in inventory.bridges and (role is not Role.PHYSICAL or _is_patched(name, inventory)):
+            bridge = asyncio.run(_empty(name, role, switch, zones if role is Role.INTEGRATION else set()))
             if bridge.flow_mods_sent:
                 yield f"{bridge.flow_mods_sent} flows of {name}"
             if bridge.foreign:
                 in_other_use.add(name)
-    writes = Wiring(switch, inventory).plan_removal(in_other_use)
+    writes = wiring.plan_removal(in_other_use)
     ovsdb.write(writes)
     yield from (f"port {write.interface.name}" for write in writes if isinstance(write, DeletePort))
     yield from (f"bridge {write.bridge.name}" for write in writes if isinstance(write, DeleteBridge))
 
 
-async def _empty(name: str, switch: SwitchSettings, zones: set[int]) -> Bridge:
-    bridge = Bridge(name, Role.TUNNEL, switch.rundir, wake=lambda seconds: None)
+def _is_patched(bridge: str, inventory: Inventory) -> bool:
+    has_patch = any(inventory.interfaces[name].bridge == bridge for name in inventory.made_by_us)
+    return has_patch and allows_openflow(inventory.bridges[bridge])
+
+
+async def _empty(name: str, role: Role, switch: SwitchSettings, zones: set[int]) -> Bridge:
+    bridge = Bridge(name, role, switch.rundir, wake=lambda seconds: None)
+    undoing = messages.HIDE_FIRST_FRAGMENTS if role is Role.INTEGRATION else b""
+    if role is Role.PHYSICAL:
+        # It may carry the host's own traffic.
+        bridge.flows.set(BASE, base_flows(role, ()))
     try:
-        await bridge.sync(messages.HIDE_FIRST_FRAGMENTS + b"".join(map(messages.flush_zone, zones)))
+        await bridge.sync(undoing + b"".join(map(messages.flush_zone, zones)))
         if zones:
             # If they could not be set, there are none to remove.
             with contextlib.suppress(Failure, OSError):

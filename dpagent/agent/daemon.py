@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import io
 import logging
 import os
 import resource
@@ -25,6 +26,9 @@ def run(config: Configuration, *, takeover: bool) -> NoReturn:
     settings = read_settings(config, takeover=takeover)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
     logging.getLogger("dpagent").setLevel(logging.DEBUG if config.raw("DEFAULT", "debug") else logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # What an extension prints would otherwise be lost at the end.
+        sys.stdout.reconfigure(line_buffering=True)
     state.lock(settings.state_path)
     # These often go to the whole process group. The helper must end only when we do.
     for number in (signal.SIGHUP, signal.SIGINT):
@@ -35,23 +39,28 @@ def run(config: Configuration, *, takeover: bool) -> NoReturn:
     # A thread that parses a large model must not keep the loop waiting, nor must the collector.
     sys.setswitchinterval(0.001)
     gc.set_threshold(50_000, 20, 100)
-    status = asyncio.new_event_loop().run_until_complete(_serve(settings))
+    status = asyncio.new_event_loop().run_until_complete(_serve(config, settings))
     logging.shutdown()
     # Threads may be waiting for a switch that is gone, and none holds anything that a start can't redo.
     os._exit(status)
 
 
-async def _serve(settings: Settings) -> int:
+async def _serve(config: Configuration, settings: Settings) -> int:
     # Imported after the fork, so that the helper holds none of this.
     from dpagent.agent import control_server
     from dpagent.agent.loop import Agent
 
+    extensions = []
+    if settings.extensions:
+        from dpagent.agent.config.extensions import load_extensions
+
+        extensions = load_extensions(config, settings)
     loop = asyncio.get_running_loop()
     loop.set_default_executor(ThreadPoolExecutor(_WORKER_THREADS))
     stopping, helper_died = asyncio.Event(), asyncio.Event()
     context.when_helper_dies(lambda: loop.call_soon_threadsafe(helper_died.set))
     try:
-        agent = Agent(settings)
+        agent = Agent(settings, extensions)
         control = await control_server.serve(agent, settings.state_path)
     except OSError as error:
         raise Failure(f"can't start: {explain(error)}") from None

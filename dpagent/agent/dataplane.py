@@ -19,6 +19,7 @@ from dpagent.ovs.pipeline.compiler import BASE, base_flows, compile_changes
 # A new bridge's socket appears a moment after its row.
 _FAILURES_UNREMARKED = 6
 _DEPARTURES_PER_STEP = 200
+_CORE_ROLES = Role.INTEGRATION, Role.TUNNEL
 
 
 class Dataplane:
@@ -77,7 +78,7 @@ class Dataplane:
 
     def compile(self, changes: Changes) -> None:
         tables: dict[Role, FlowTable] = {
-            bridge.role: bridge.flows for bridge in self.bridges.values() if bridge.role is not Role.PHYSICAL
+            bridge.role: bridge.flows for bridge in self.bridges.values() if bridge.role in _CORE_ROLES
         }
         local_ip = self._settings.switch.local_ip
         compile_changes(self._pace(changes), tables, local_ip.version if local_ip else 4)
@@ -112,7 +113,7 @@ class Dataplane:
         else:
             self._failed_commits = 0
             self._reconnect.reset()
-        own = [bridge for bridge in self.bridges.values() if bridge.role is not Role.PHYSICAL]
+        own = [bridge for bridge in self.bridges.values() if bridge.role in _CORE_ROLES]
         return has_model and all(bridge.is_connected and not bridge.flows.dirty for bridge in own), refused
 
     async def _sync(self, bridge: Bridge, refused: dict[Key, str]) -> None:

@@ -2,40 +2,41 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator, Set
-from pathlib import Path
-from typing import NoReturn
+from collections.abc import Iterator, Sequence, Set
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from dpagent.agent.config.settings import Settings
 from dpagent.agent.database import Database
 from dpagent.agent.dataplane import Dataplane
+from dpagent.agent.gate import Gate
 from dpagent.agent.marks import Marks, zone_of
+from dpagent.agent.source import make_source
 from dpagent.agent.takeover import Takeover
 from dpagent.agent.underlay import underlay_warnings
 from dpagent.common.backoff import Backoff
-from dpagent.common.errors import BadInput
 from dpagent.dhcp.service import DhcpService
 from dpagent.model.locality import Locality
 from dpagent.model.resources import Port
-from dpagent.model.share import Changes, DhcpSegment, Key, Kind, LocalPort, PortState
+from dpagent.model.share import Changes, DhcpSegment, Key, Kind, LocalPort, PortState, Verdict
 from dpagent.model.store import Delta
 from dpagent.model.view import BEING_WIRED, HostView
 from dpagent.ovs.inventory import Inventory
 from dpagent.ovs.rows import Update, Write
 from dpagent.ovs.wiring import Wiring
-from dpagent.sources.file import FileSource
-from dpagent.sources.source import Source
+
+if TYPE_CHECKING:
+    from dpagent.extensions.manager import Loaded, Manager
 
 LOG = logging.getLogger(__name__)
 
 
 class Agent:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, extensions: Sequence["Loaded"]) -> None:
         self.settings = settings
         self.view = HostView(Locality(settings.host))
         self.inventory = Inventory(settings.switch.integration_bridge)
         self.marks = Marks(self.inventory)
-        self.source = self._make_source()
+        self.source, self._link = make_source(settings, self, self._model_changed, self.wake)
         self.database = Database(
             settings.switch.ovsdb_connection, self._switch_changed, self._plan, self.wake
         )
@@ -43,6 +44,9 @@ class Agent:
         self.dhcp = DhcpService(settings.state_path, settings.dns_domain, self.wake)
         self._wiring = Wiring(settings.switch, self.inventory)
         self._takeover = Takeover(settings.switch, self.inventory, self.wake) if settings.takeover else None
+        self._loaded = extensions
+        self._extensions: Manager | None = None
+        self._gate = Gate(self.view)
         self._woken = asyncio.Event()
         self._stepped = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
@@ -57,32 +61,33 @@ class Agent:
         self._logged_warnings: set[str] = set()
         self._uncommitted: dict[str, LocalPort | None] = {}
 
-    def _make_source(self) -> Source:
-        settings = self.settings
-        if isinstance(settings.source, Path):
-            return FileSource(settings.source, settings.state_path, self._model_changed, self.wake)
-        try:
-            # A standalone agent never loads oslo.messaging.
-            from dpagent.sources.neutron.source import NeutronSource
-        except ModuleNotFoundError as error:
-            raise BadInput(f"transport_url needs {error.name}; run: pip install 'dpagent[neutron]'") from None
-        return NeutronSource(
-            settings.source, settings.host, settings.state_path, self, self._model_changed, self.wake
-        )
-
     def locality(self) -> Locality:
         return self.view.locality
 
     def plugged_ids(self) -> Set[str]:
         return self.inventory.plugged_ids()
 
+    def verdict(self, port_id: str) -> Verdict:
+        verdict = self._gate.held.get(port_id) or self.view.verdicts.get(port_id, BEING_WIRED)
+        if verdict.state is not PortState.ACTIVE:
+            return verdict
+        if outage := self.dataplane.outage:
+            return Verdict(PortState.WAITING, outage)
+        return verdict if port_id in self.marks.committed else BEING_WIRED
+
     def passes_traffic(self, port_id: str) -> bool | None:
-        verdict = self.view.verdicts.get(port_id, BEING_WIRED)
+        verdict = self.verdict(port_id)
         if verdict is BEING_WIRED or port_id in self._uncommitted or self.dataplane.outage:
             return None
         if verdict.state is PortState.ACTIVE:
-            return True if port_id in self.marks.committed else None
+            return True
         return False if self._has_committed and self.dhcp.is_idle else None
+
+    def extension_status(self) -> list[dict[str, Any]]:
+        if self._extensions:
+            return self._extensions.status()
+        waiting = {"state": "starting", "reason": "the switch is not known yet", "details": []}
+        return [{"name": name} | waiting for name in self.settings.extensions]
 
     def dhcp_clients(self) -> Iterator[Port]:
         for server in self.dhcp.servers.values():
@@ -99,6 +104,7 @@ class Agent:
             and self.database.is_idle
             and self.dataplane.is_in_step
             and self.dhcp.is_idle
+            and (not self._extensions or self._extensions.is_idle)
             and (not self._takeover or self._takeover.is_idle)
         )
 
@@ -147,6 +153,7 @@ class Agent:
             yield self.database.problem
         yield from self.dataplane.warnings()
         yield from self._underlay_warnings
+        yield from self._gate.warnings()
         yield from dict.fromkeys(self.view.blocked.values())
         for name in self.inventory.on_trunks:
             yield f"interface {name} is on a trunk bridge; trunks are not supported"
@@ -165,6 +172,8 @@ class Agent:
 
     def _model_changed(self, delta: Delta) -> None:
         self.view.apply(delta)
+        if self._extensions:
+            self._extensions.note(delta)
         self._underlay_is_stale |= bool(delta.hosts or delta.networks)
         self._retry_backoff.reset()
         self._retry_blocked()
@@ -188,6 +197,8 @@ class Agent:
         self.wake()
 
     def _plan(self) -> list[Write]:
+        if self._loaded and not self._extensions:
+            return []
         devices = self.dhcp.devices() if self._has_compiled else None
         writes = self._wiring.plan(self.view.vlans.allocations, devices)
         if self._has_committed:
@@ -203,8 +214,12 @@ class Agent:
         self.view.set_locality(
             Locality(settings.host, settings.switch.local_ip, settings.serves_dhcp, *reach)
         )
-        if self.source.has_model:
-            self._hand_out(self.view.refresh())
+        has_model = self.source.has_model
+        changes = self.view.refresh() if has_model else {}
+        if self._loaded:
+            changes = await self._consult_extensions(changes, has_model)
+        if has_model:
+            self._hand_out(changes)
         self.dhcp.follow_plugs(self.inventory.plug)
         self.database.write_if_needed()
 
@@ -217,6 +232,8 @@ class Agent:
         self._block(refused)
         if committed:
             self._after_commit()
+        if committed and self._extensions:
+            await self._extensions.after_commit()
         if committed and self._takeover:
             self._takeover.displace_dhcp(self.dhcp.devices())
             if not self._takeover.plan():
@@ -224,6 +241,34 @@ class Agent:
         self.database.write_if_needed()
         if self._underlay_is_stale and committed and not self.view.awaits_vlans:
             self.check_underlay()
+
+    async def _consult_extensions(self, changes: Changes, has_model: bool) -> Changes:
+        extensions = self._extensions = self._extensions or self._start_extensions()
+        if has_model:
+            extensions.feed(changes, self.source.has_sections)
+        await extensions.settle()
+        return self._gate.adjust(changes, extensions.held_ports(), extensions.watched_ports())
+
+    def _start_extensions(self) -> "Manager":
+        from dpagent.extensions.manager import Core, Manager
+
+        settings, dataplane = self.settings, self.dataplane
+        core = Core(
+            settings.switch,
+            settings.state_path,
+            settings.extension_deadline,
+            self.view,
+            self.inventory,
+            self._wiring,
+            dataplane.bridges,
+            dataplane.zones,
+            self._link,
+            self.wake,
+        )
+        manager = Manager(self._loaded, core)
+        if self._link:
+            self._link.on_resync = manager.resync
+        return manager
 
     def _hand_out(self, changes: Changes) -> None:
         for key, value in changes.items():
@@ -240,7 +285,10 @@ class Agent:
 
     def _block(self, refused: dict[Key, str]) -> None:
         for key, why in refused.items():
-            self.view.block(key, f"the flows of {key} can't be installed: {why}")
+            if key.kind is Kind.EXTENSION and self._extensions:
+                self._extensions.refused_by_switch(key, why)
+            else:
+                self.view.block(key, f"the flows of {key} can't be installed: {why}")
             self.wake()
         if refused and self._retry is None:
             self._retry = asyncio.get_running_loop().call_later(
@@ -254,7 +302,7 @@ class Agent:
             was_active = port_id in self.marks.committed
             self.marks.record(port_id, self._uncommitted.pop(port_id))
             if was_active != bool(local):
-                verdict = self.view.verdicts.get(port_id)
+                verdict = self._gate.held.get(port_id) or self.view.verdicts.get(port_id)
                 LOG.info("port %s: %s", port_id, ": ".join(filter(None, verdict)) if verdict else "gone")
         self._has_committed = True
         if not self.dataplane.departures and self.view.release_vlans():

@@ -4,8 +4,7 @@ from typing import Any
 
 from dpagent.agent.loop import Agent
 from dpagent.model.resources import DHCP_OWNER, Network, Segment
-from dpagent.model.share import Key, Kind, LocalSegment, PortState, Verdict
-from dpagent.model.view import BEING_WIRED
+from dpagent.model.share import Key, Kind, LocalSegment
 
 
 def report(agent: Agent) -> dict[str, Any]:
@@ -31,22 +30,13 @@ def report(agent: Agent) -> dict[str, Any]:
             for _, network in sorted(view.store.networks.items())
             for segment in network.segments
         ],
-        "extensions": [],
+        "extensions": agent.extension_status(),
         "warnings": list(agent.warnings()),
     }
 
 
-def _verdict(agent: Agent, port_id: str) -> Verdict:
-    verdict = agent.view.verdicts.get(port_id, BEING_WIRED)
-    if verdict.state is not PortState.ACTIVE:
-        return verdict
-    if outage := agent.dataplane.outage:
-        return Verdict(PortState.WAITING, outage)
-    return verdict if port_id in agent.marks.committed else BEING_WIRED
-
-
 def _port(agent: Agent, port_id: str) -> dict[str, Any]:
-    state, reason = _verdict(agent, port_id)
+    state, reason = agent.verdict(port_id)
     plug = agent.inventory.plug(port_id)
     return {"id": port_id, "state": state, "reason": reason, "interface": plug and plug.name}
 
@@ -57,7 +47,7 @@ def _segment(agent: Agent, network: Network, segment: Segment) -> dict[str, Any]
     server = agent.dhcp.servers.get(segment.id)
     dhcp_trouble = None
     if server and server.wanted:
-        dhcp_trouble = server.worker.error or _verdict(agent, server.wanted.server.id).reason
+        dhcp_trouble = server.worker.error or agent.verdict(server.wanted.server.id).reason
         dhcp_trouble = dhcp_trouble or (None if server.is_serving else "dnsmasq is being started")
     remarks = [dhcp_trouble] if dhcp_trouble else server.problems if server else ()
     return {

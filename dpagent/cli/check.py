@@ -5,14 +5,25 @@ import gc
 import json
 import sys
 
+from dpagent.extensions.registry import model_parser
 from dpagent.model.format.canonical import canonical
 from dpagent.sources.model_files import load_model
+
+
+def _is_under_neutron(arguments: argparse.Namespace) -> bool:
+    if not arguments.config:
+        return False
+    from oslo_config import cfg
+
+    from dpagent.agent.config.files import Configuration
+
+    return Configuration(cfg.ConfigOpts(), arguments.config).messaging_ini() is not None
 
 
 def main(arguments: argparse.Namespace) -> int:
     # A model has no cycles, and looking for them takes a third of the time.
     gc.disable()
-    model, warnings = load_model(arguments.model)
+    model, warnings = load_model(arguments.model, model_parser(under_neutron=_is_under_neutron(arguments)))
     for warning in warnings:
         print(warning, file=sys.stderr)
     if arguments.json:
@@ -23,6 +34,7 @@ def main(arguments: argparse.Namespace) -> int:
             "segments": sum(len(network.segments) for network in model.networks.values()),
             "ports": sum(not port.device_owner for port in model.ports.values()),
             "security groups": len(model.security_groups),
+            "extensions": len(model.extensions),
         }
         print(
             f"{arguments.model} is valid ({', '.join(f'{kind}: {count}' for kind, count in counts.items())})"

@@ -32,6 +32,10 @@ def _harmless(text: str) -> str:
     return text if text.isprintable() else repr(text)
 
 
+def _state(state: str) -> Text:
+    return Text(state, _STATE_STYLES.get(state, ""))
+
+
 def yes_or_no(answer: bool) -> Text:
     return Text("yes", "green") if answer else Text("no", "dim")
 
@@ -51,7 +55,7 @@ def print_status(status: dict[str, Any]) -> None:
     ports = [
         (
             port["id"],
-            Text(port["state"], _STATE_STYLES.get(port["state"], "")),
+            _state(port["state"]),
             port["interface"],
             port["reason"],
         )
@@ -74,5 +78,16 @@ def print_status(status: dict[str, Any]) -> None:
     ]
     if segments:
         out.print(table(("Segment", "Network", "Type", "Served", "DHCP", "Reason"), segments))
+    extensions = [
+        (
+            each["name"],
+            _state(each["state"]),
+            each["reason"],
+            Text("\n".join(map(_harmless, each["details"]))),
+        )
+        for each in status["extensions"]
+    ]
+    if extensions:
+        out.print(table(("Extension", "State", "Reason", "Details"), extensions))
     for warning in status["warnings"]:
         out.print(f"Warning: {_harmless(warning)}", style="yellow")

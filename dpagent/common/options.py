@@ -60,6 +60,8 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
         cfg.IntOpt("dscp", min=0, max=63),
         cfg.BoolOpt("dscp_inherit", default=False),
         cfg.ListOpt("extensions", default=[]),
+        cfg.ListOpt("firewall_bypass_extensions", default=[]),
+        cfg.FloatOpt("extension_deadline", default=1, min=0.01, max=60),
         cfg.FloatOpt("report_interval", default=30, min=0.1),
         cfg.StrOpt("availability_zone", default="nova"),
         cfg.StrOpt("root_helper", default="sudo dpagent-rootwrap /etc/dpagent/rootwrap.conf"),

@@ -1,1 +1,1 @@
-"""Extensions. This version loads none, and refuses a configuration that switches one on."""
+"""The extension API and what runs behind it. Only `api` and `testing` are public."""

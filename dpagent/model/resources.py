@@ -140,6 +140,8 @@ class Port:
     other_hosts: tuple[str, ...] = ()
     # Why the source says that it must not be wired.
     problem: str | None = None
+    # Under Neutron: its own policy, or else its network's.
+    qos_policy_id: str | None = None
 
     @property
     def macs(self) -> set[str]:
@@ -182,6 +184,14 @@ class AddressGroup:
     addresses: frozenset[Prefix] = frozenset()
 
 
+class ExtensionSection(NamedTuple):
+    # In the file's own shape.
+    canonical: object
+    # What the extension made of it.
+    value: object
+    named_ports: frozenset[str]
+
+
 @dataclass(frozen=True, slots=True)
 class Model:
     """Complete and consistent: what is absent does not exist, and every reference resolves."""
@@ -191,3 +201,4 @@ class Model:
     ports: Mapping[str, Port] = field(default_factory=dict)
     security_groups: Mapping[str, SecurityGroup] = field(default_factory=dict)
     address_groups: Mapping[str, AddressGroup] = field(default_factory=dict)
+    extensions: Mapping[str, ExtensionSection] = field(default_factory=dict)

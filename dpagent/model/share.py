@@ -29,6 +29,7 @@ class Kind(StrEnum):
     GROUP_MEMBERS = "members of security group"
     ADDRESS_GROUP = "address group"
     DHCP = "DHCP server of segment"
+    EXTENSION = "extension"
 
 
 class Key(NamedTuple):
@@ -92,6 +93,8 @@ class LocalSegment:
     roaming_macs: Mapping[str, tuple[int, ...]]
     broadcast_addresses: tuple[Address, ...]
     flood_peers: tuple[Address, ...]
+    # The ofports whose flooded frames pass the extensions' hook.
+    watched: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 from dpagent.model.resources import (
     Addresses,
     AddressGroup,
+    ExtensionSection,
     Host,
     Model,
     Network,
@@ -36,6 +37,7 @@ class Delta:
     ports: list[Change[Port]]
     security_groups: list[Change[SecurityGroup]]
     address_groups: list[Change[AddressGroup]]
+    extensions: list[Change[ExtensionSection]]
 
 
 def difference(old: Model, new: Model) -> Delta:
@@ -45,6 +47,7 @@ def difference(old: Model, new: Model) -> Delta:
         _changes(old.ports, new.ports),
         _changes(old.security_groups, new.security_groups),
         _changes(old.address_groups, new.address_groups),
+        _changes(old.extensions, new.extensions),
     )
 
 
@@ -60,6 +63,7 @@ class Store:
         self.ports: dict[str, Port] = {}
         self.security_groups: dict[str, SecurityGroup] = {}
         self.address_groups: dict[str, AddressGroup] = {}
+        self.extensions: dict[str, ExtensionSection] = {}
         self._ports_by_network: defaultdict[str, dict[str, Port]] = defaultdict(dict)
         self._ports_by_group: defaultdict[str, dict[str, Port]] = defaultdict(dict)
 
@@ -69,6 +73,7 @@ class Store:
         _apply(self.ports, delta.ports)
         _apply(self.security_groups, delta.security_groups)
         _apply(self.address_groups, delta.address_groups)
+        _apply(self.extensions, delta.extensions)
         for port_id, old, new in delta.ports:
             for index, key in self._index_entries(old):
                 del index[key][port_id]

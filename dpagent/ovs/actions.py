@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterable
 from typing import Any
 
-from os_ken.ofproto import ether, nicira_ext
+from os_ken.ofproto import ether, nicira_ext, ofproto_common
 from os_ken.ofproto import ofproto_v1_4 as ofp
 from os_ken.ofproto import ofproto_v1_4_parser as parser
 
@@ -24,6 +24,10 @@ _CT_COMMIT = 1
 _LEARN_DELETE_LEARNED = 2
 _LEARN_WITH_LIMIT = 45
 _LEARN_HEAD_BYTES = 32
+_NX_ACTION = struct.Struct("!HHIH6x")
+_NX_TO_CONTROLLER, _NX_CLONE = 37, 42
+_CONTROLLER_METER = 5
+_METER = struct.Struct("!HHI")
 
 
 def _encode(action: Any) -> bytes:
@@ -54,7 +58,7 @@ def load(bits: Bits) -> bytes:
 
 
 @_cached
-def set_field(name: str, value: int | Address) -> bytes:
+def set_field(name: str, value: int | str | Address) -> bytes:
     return _encode(parser.OFPActionSetField(**{name: value if isinstance(value, int) else str(value)}))
 
 
@@ -100,6 +104,39 @@ def commit(zone: Register, then: Table | None = None) -> bytes:
     return _encode(parser.NXActionCT(_CT_COMMIT, zone.field, _span(zone), table, 0, []))
 
 
+def track_in(zone: int, then: Table | None, *, commits: bool) -> bytes:
+    table = then.number if then else _NX_NO_TABLE
+    return _encode(parser.NXActionCT(_CT_COMMIT if commits else 0, None, zone, table, 0, []))
+
+
+def _nicira(subtype: int, body: bytes) -> bytes:
+    size = _NX_ACTION.size + len(body)
+    return _NX_ACTION.pack(ofp.OFPAT_EXPERIMENTER, size, ofproto_common.NX_EXPERIMENTER_ID, subtype) + body
+
+
+def clone(actions: Iterable[bytes]) -> bytes:
+    """Run the actions on a copy of the packet and its registers."""
+    return _nicira(_NX_CLONE, b"".join(actions))
+
+
+def to_agent(meter_id: int) -> bytes:
+    return _nicira(_NX_TO_CONTROLLER, struct.pack("!HHI", _CONTROLLER_METER, 8, meter_id))
+
+
+def group(group_id: int) -> bytes:
+    return _encode(parser.OFPActionGroup(group_id))
+
+
+def meter(meter_id: int) -> bytes:
+    """Must come first. It is an instruction, whose type no action has, and `split_meter` finds it again."""
+    return _METER.pack(ofp.OFPIT_METER, _METER.size, meter_id)
+
+
+def split_meter(actions: bytes) -> tuple[bytes, bytes]:
+    size = _METER.size if actions.startswith(_METER_HEAD) else 0
+    return actions[:size], actions[size:]
+
+
 @_cached
 def conjunction(conjunction_id: int, clause: int, clauses: int) -> bytes:
     """`clause` counts from 0."""
@@ -138,6 +175,8 @@ _PUSH_VLAN = _encode(parser.OFPActionPushVlan(ether.ETH_TYPE_8021Q))
 POP_VLAN = _encode(parser.OFPActionPopVlan())
 NORMAL = output(ofp.OFPP_NORMAL)
 BACK_TO_SENDER = output(ofp.OFPP_IN_PORT)
+DECREMENT_TTL = _encode(parser.OFPActionDecNwTtl())
+_METER_HEAD = meter(0)[:4]
 
 _CONJUNCTION_BYTES = len(conjunction(1, 0, 2))
 _CONJUNCTION_HEAD = conjunction(1, 0, 2)[:10]

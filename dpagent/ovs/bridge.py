@@ -2,14 +2,15 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from pathlib import Path
 
 from dpagent.common.errors import explain
 from dpagent.ovs import messages
 from dpagent.ovs.channel import Channel
-from dpagent.ovs.flow import Owner, Role, cookie, is_learnt, is_ours
+from dpagent.ovs.flow import Role, cookie, is_learnt, is_ours
 from dpagent.ovs.flow_table import FlowTable, Rejected
+from dpagent.ovs.numbered import GROUPS, METERS, Numbered
 
 LOG = logging.getLogger(__name__)
 
@@ -25,6 +26,10 @@ class Bridge:
         self.name = name
         self.role = role
         self.flows = FlowTable()
+        self.groups, self.meters = Numbered(GROUPS), Numbered(METERS)
+        # Owners whose flows, groups and meters the first audit is to keep.
+        self.heirs: Set[int] = frozenset()
+        self.on_packet: Callable[[messages.PacketIn], None] | None = None
         self.flow_mods_sent = 0
         self.problem: str | None = None
         # The actions of flows that others added, by identity.
@@ -45,6 +50,11 @@ class Bridge:
     def is_in_step(self) -> bool:
         return self.is_connected and not self._needs_audit and not self.flows.dirty
 
+    def disinherit(self, owner: int) -> None:
+        self.heirs -= {owner}
+        for each in (self.flows, self.groups, self.meters):
+            each.disinherit(owner)
+
     def close(self) -> None:
         if self.channel:
             self.channel.close()
@@ -59,6 +69,9 @@ class Bridge:
                 ) from None
             self._needs_audit, self._next_audit = True, 0.0
             setup = messages.MATCH_FIRST_FRAGMENTS if self.role is Role.INTEGRATION else b""
+            if self.on_packet:
+                self.channel.on_packet = self.on_packet
+                setup += messages.RECEIVE_PACKETS
             if refused := messages.errors(await self.channel.exchange(setup + messages.MONITOR_FLOWS)):
                 self.channel.close()
                 raise ConnectionError(f"no flow monitor ({refused[0]}); Open vSwitch 3.0 or newer is needed")
@@ -82,27 +95,42 @@ class Bridge:
         changes = [name for name in self.flows.dirty if wanted.get(name) != self._installed.get(name)]
         if self.role is Role.PHYSICAL:
             changes = [name for name in changes if name not in self.foreign]
+        # A group or meter never changes under its id, so it can come before its flows and go after them.
+        await self._send(channel, self.meters.additions() + self.groups.additions())
         if changes:
             # Deletions go first, to make room in a table that has a limit.
             await self._commit(channel, preamble, sorted(changes, key=wanted.__contains__))
         elif preamble:
             await channel.exchange(preamble)
         self.flows.dirty = set()
+        await self._send(channel, self.groups.removals() + self.meters.removals())
+
+    async def _send(self, channel: Channel, requests: list[bytes]) -> None:
+        """If the switch refuses a group or meter, it refuses the flows that use it too."""
+        if requests:
+            self.flow_mods_sent += len(requests)
+            if messages.errors(await channel.exchange(b"".join(requests))):
+                self._changed_outside()
 
     async def _audit(self, channel: Channel) -> None:
         """Replace what we believe is installed with what is."""
         self._needs_audit = False
-        replies = await channel.exchange(messages.DUMP_FLOWS)
+        replies = await channel.exchange(messages.DUMP_FLOWS + GROUPS.dump + METERS.dump)
         self._next_audit = time.monotonic() + _SECONDS_BETWEEN_AUDITS
         self._installed, self.foreign = {}, {}
         for reply in replies:
             for name, flow_cookie, actions in messages.dumped_flows(reply):
                 if not is_ours(flow_cookie) and not self.evicts_foreign:
                     self.foreign[name] = actions
-                elif actions is not None and flow_cookie == cookie(Owner.CORE, name + actions):
+                elif actions is not None and flow_cookie == cookie(self.flows.owner(name), name + actions):
                     self._installed[name] = actions
+                    if self.heirs and self.flows.owner(name) in self.heirs:
+                        self.flows.inherit(name, actions)
                 elif not is_learnt(flow_cookie):
                     self._installed[name] = _TAMPERED
+        for each in (self.groups, self.meters):
+            each.audit(replies, self.heirs)
+        self.heirs = frozenset()
         self.flows.dirty.update(self._installed, self.flows.wanted)
 
     async def _commit(self, channel: Channel, preamble: bytes, changes: list[bytes]) -> None:
@@ -110,9 +138,11 @@ class Bridge:
         bundle = [preamble, messages.OPEN_BUNDLE]
         for xid, name in enumerate(changes, 1):
             try:
-                bundle.append(messages.bundled_flow_mod(xid, name, wanted.get(name)))
+                bundle.append(messages.bundled_flow_mod(xid, name, wanted.get(name), self.flows.owner(name)))
             except messages.TooLarge:
-                raise self._rejected(changes, [(xid, "too many rules with different remotes")]) from None
+                raise self._rejected(
+                    changes, [(xid, "a flow is too long, as with too many rules with different remotes")]
+                ) from None
         self.flow_mods_sent += len(changes)
         # OVS drops a message that it can't decode and would commit the rest, so look before committing.
         if refused := messages.errors(await channel.exchange(b"".join(bundle))):

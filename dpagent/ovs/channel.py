@@ -11,7 +11,7 @@ from os_ken.ofproto import ofproto_v1_4 as ofp
 
 from dpagent.common.files import socket_address
 from dpagent.ovs import messages
-from dpagent.ovs.messages import HEADER, Message
+from dpagent.ovs.messages import HEADER, Message, PacketIn
 
 _PEER_CREDENTIALS = struct.Struct("3i")
 
@@ -25,6 +25,7 @@ class Channel:
         writer: asyncio.StreamWriter,
         on_outside_change: Callable[[], None],
     ) -> None:
+        self.on_packet: Callable[[PacketIn], None] | None = None
         self._writer = writer
         self._on_outside_change = on_outside_change
         self._one_at_a_time = asyncio.Lock()
@@ -86,5 +87,7 @@ class Channel:
         elif messages.is_multipart(message, ofp.OFPMP_FLOW_MONITOR):
             if messages.reports_outside_change(message):
                 self._on_outside_change()
+        elif message.kind == ofp.OFPT_PACKET_IN and self.on_packet:
+            self.on_packet(messages.packet_in(message))
         elif message.kind in (ofp.OFPT_ERROR, ofp.OFPT_MULTIPART_REPLY):
             self._replies.append(message)

@@ -13,6 +13,7 @@ class Role(Enum):
     INTEGRATION = "integration"
     TUNNEL = "tunnel"
     PHYSICAL = "physical"
+    EXTENSION = "extension"
 
 
 class Table(NamedTuple):
@@ -45,8 +46,29 @@ class Owner(IntEnum):
     LEARNT = 0xFF
 
 
-def cookie(owner: Owner, content: bytes) -> int:
-    return _MARKER << 56 | owner << 48 | int.from_bytes(hashlib.blake2s(content, digest_size=6).digest())
+EXTENSION_OWNERS = range(Owner.CORE + 1, Owner.LEARNT)
+
+
+def cookie_prefix(owner: int) -> int:
+    return _MARKER << 56 | owner << 48
+
+
+def cookie(owner: int, content: bytes) -> int:
+    return cookie_prefix(owner) | int.from_bytes(hashlib.blake2s(content, digest_size=6).digest())
+
+
+def owner_of(flow_cookie: int) -> int:
+    return flow_cookie >> 48 & 0xFF
+
+
+def ids_of(owner: int) -> range:
+    """Groups and meters have no cookie, so their ids begin as one does."""
+    first = cookie_prefix(owner) >> 32
+    return range(first, first + (1 << 16))
+
+
+def owner_of_id(number: int) -> int | None:
+    return owner_of(number << 32) if is_ours(number << 32) else None
 
 
 def is_ours(flow_cookie: int) -> bool:

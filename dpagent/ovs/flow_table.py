@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from dpagent.model.share import Key
 from dpagent.ovs.actions import combine
-from dpagent.ovs.flow import Flow, identity
+from dpagent.ovs.flow import Flow, Owner, identity
 
 
 class Rejected(Exception):
@@ -22,6 +22,10 @@ class FlowTable:
         self.wanted: dict[bytes, bytes] = {}
         # The identities that may differ from the switch's.
         self.dirty: set[bytes] = set()
+        # The owner of each private table. The rest are the core's.
+        self.owners: dict[int, int] = {}
+        # Found in the switch at the start, and kept until their owner has said what it wants.
+        self._inherited: dict[bytes, bytes] = {}
         self._by_key: dict[Key, dict[bytes, bytes]] = {}
         self._keys: dict[bytes, tuple[Key, ...]] = {}
 
@@ -42,7 +46,21 @@ class FlowTable:
             if name not in old:
                 self._keys[name] = self._keys.get(name, ()) + alone
             if old.get(name) != encoded:
+                self._inherited.pop(name, None)
                 self.dirty.add(name)
+
+    def owner(self, flow_identity: bytes) -> int:
+        return self.owners.get(flow_identity[0], Owner.CORE)
+
+    def inherit(self, flow_identity: bytes, actions: bytes) -> None:
+        if flow_identity not in self._keys:
+            self._inherited[flow_identity] = actions
+            self.dirty.add(flow_identity)
+
+    def disinherit(self, owner: int) -> None:
+        for name in [name for name in self._inherited if self.owner(name) == owner]:
+            del self._inherited[name]
+            self.dirty.add(name)
 
     def merge(self) -> None:
         """Update `wanted` once all keys are set, since one may take over a flow that another gives up."""
@@ -51,6 +69,8 @@ class FlowTable:
             if not keys:
                 self._keys.pop(name, None)
                 self.wanted.pop(name, None)
+                if name in self._inherited:
+                    self.wanted[name] = self._inherited[name]
             elif len(keys) == 1:
                 self.wanted[name] = self._by_key[keys[0]][name]
             else:

@@ -15,6 +15,10 @@ INSTALLED = "dpagent-installed"
 ZONE_OWNER = "dpagent-zone"
 # On the integration bridge, followed by a segment's id.
 LOCAL_VLAN = "dpagent-vlan-"
+# On a bridge or an interface that was made for an extension, with the extension's name.
+MADE_FOR = "dpagent-extension"
+# On the integration bridge, followed by what an extension was given the number for.
+EXTENSION_ID = "dpagent-id-"
 _TRUNK_BRIDGE = "tbr-"
 
 
@@ -25,6 +29,7 @@ class Inventory:
         self.made_by_us: set[str] = set()
         self.on_trunks: set[str] = set()
         self.stored_vlans: dict[str, int] = {}
+        self.stored_ids: dict[str, int] = {}
         # Ours, and those on the integration bridge, that ovs-vswitchd has not dealt with yet.
         self.without_ofport: set[str] = set()
         self._integration_bridge = integration_bridge
@@ -42,7 +47,7 @@ class Inventory:
             else:
                 self.bridges.pop(name, None)
         if update.is_whole or update.bridges:
-            self.stored_vlans = self._read_vlans()
+            self.stored_vlans, self.stored_ids = map(self._read_numbers, (LOCAL_VLAN, EXTENSION_ID))
         port_ids = set()
         for name, row in interfaces.items():
             self.made_by_us.discard(name)
@@ -75,6 +80,11 @@ class Inventory:
     def plugged_ids(self) -> Set[str]:
         return self._carriers.keys()
 
+    def installed_ids(self) -> set[str]:
+        return {
+            name for name in self._carriers if (row := self.winner(name)) and INSTALLED in row.external_ids
+        }
+
     def carriers(self, port_id: str) -> set[str]:
         return self._carriers.get(port_id, set())
 
@@ -87,12 +97,12 @@ class Inventory:
         row = self.winner(port_id)
         return row and Plug(row.name, row.valid_ofport, row.error, row.name in self.on_trunks)
 
-    def _read_vlans(self) -> dict[str, int]:
+    def _read_numbers(self, prefix: str) -> dict[str, int]:
         bridge = self.bridges.get(self._integration_bridge)
         return {
-            key.removeprefix(LOCAL_VLAN): int(value) if _is_number(value) else 0
+            key.removeprefix(prefix): int(value) if _is_number(value) else 0
             for key, value in (bridge.external_ids.items() if bridge else ())
-            if key.startswith(LOCAL_VLAN)
+            if key.startswith(prefix)
         }
 
     def zone_owners(self) -> dict[int, str]:

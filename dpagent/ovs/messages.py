@@ -8,6 +8,7 @@ from os_ken.ofproto import ofproto_common, ofproto_protocol
 from os_ken.ofproto import ofproto_v1_4 as ofp
 from os_ken.ofproto import ofproto_v1_4_parser as parser
 
+from dpagent.ovs.actions import split_meter
 from dpagent.ovs.flow import Owner, cookie, identity, is_learnt, split_identity
 from dpagent.ovs.match import canonical
 
@@ -18,6 +19,8 @@ _FLOW_MOD = struct.Struct("!QQBBHHHIIIHH")
 _TYPE_AND_LENGTH = struct.Struct("!HH")
 _FLOW_STATS = struct.Struct("!HB9xH10xQ16xHH")
 _UPDATE_COOKIE = struct.Struct("!16xQ")
+_PACKET_IN = struct.Struct("!8x7xBQHH")
+_PACKET_OUT = struct.Struct("!IIH6x")
 _BUNDLE_ID = 1
 _BUNDLE_FLAGS = ofp.OFPBF_ATOMIC | ofp.OFPBF_ORDERED
 _LONGEST_MESSAGE = 0xFFFF
@@ -42,6 +45,17 @@ class DumpedFlow(NamedTuple):
     cookie: int
     # None for instructions of a kind that we never write.
     actions: bytes | None
+
+
+class PacketIn(NamedTuple):
+    cookie: int
+    table: int
+    in_port: int
+    data: bytes
+
+
+def frame(kind: int, body: bytes) -> bytes:
+    return HEADER.pack(ofp.OFP_VERSION, kind, HEADER.size + len(body), 0) + body
 
 
 def _serialize(message: Any, xid: int = 0) -> bytes:
@@ -71,6 +85,17 @@ MONITOR_FLOWS = _serialize(
 )
 # By default even a first fragment hides its ports, and so would slip past every rule that drops by port.
 MATCH_FIRST_FRAGMENTS = _serialize(parser.OFPSetConfig(_PROTOCOL, _FRAGMENTS_SHOW_PORTS, 0))
+# This also subscribes a management connection to packets, without touching the bridge's own settings.
+RECEIVE_PACKETS = _serialize(
+    parser.OFPSetAsync(
+        _PROTOCOL,
+        [
+            parser.OFPAsyncConfigPropReasons(
+                ofp.OFPACPT_PACKET_IN_MASTER, mask=(1 << ofp.OFPR_PACKET_OUT + 1) - 1
+            )
+        ],
+    )
+)
 HIDE_FIRST_FRAGMENTS = _serialize(parser.OFPSetConfig(_PROTOCOL, ofp.OFPC_FRAG_NORMAL, 0))
 
 
@@ -85,7 +110,20 @@ def flush_zone(zone: int) -> bytes:
     )
 
 
-def bundled_flow_mod(xid: int, flow_identity: bytes, actions: bytes | None) -> bytes:
+def packet_out(data: bytes, actions: bytes) -> bytes:
+    head = _PACKET_OUT.pack(ofp.OFP_NO_BUFFER, ofp.OFPP_CONTROLLER, len(actions))
+    return frame(ofp.OFPT_PACKET_OUT, head + actions + data)
+
+
+def packet_in(message: Message) -> PacketIn:
+    table, flow_cookie, _, match_length = _PACKET_IN.unpack_from(message.data)
+    match_end = _PACKET_IN.size - 4 + match_length
+    # in_port sorts first.
+    in_port = int.from_bytes(canonical(message.data[_PACKET_IN.size : match_end])[4:8])
+    return PacketIn(flow_cookie, table, in_port, message.data[match_end + -match_length % 8 + 2 :])
+
+
+def bundled_flow_mod(xid: int, flow_identity: bytes, actions: bytes | None, owner: int = Owner.CORE) -> bytes:
     """Add the flow, or with no actions given, delete it."""
     table, priority, match = split_identity(flow_identity)
     if len(match) + len(actions or b"") > _LONGEST_MESSAGE - 128:
@@ -93,11 +131,14 @@ def bundled_flow_mod(xid: int, flow_identity: bytes, actions: bytes | None) -> b
     if actions is None:
         command, flow_cookie = ofp.OFPFC_DELETE_STRICT, 0
     else:
-        command, flow_cookie = ofp.OFPFC_ADD, cookie(Owner.CORE, flow_identity + actions)
+        command, flow_cookie = ofp.OFPFC_ADD, cookie(owner, flow_identity + actions)
     body = _FLOW_MOD.pack(
         flow_cookie, 0, table, command, 0, 0, priority, ofp.OFP_NO_BUFFER, ofp.OFPP_ANY, ofp.OFPG_ANY, 0, 0
     )
     body += _TYPE_AND_LENGTH.pack(ofp.OFPMT_OXM, len(match) + 4) + match + bytes(-(len(match) + 4) % 8)
+    if actions and owner != Owner.CORE:
+        meter, actions = split_meter(actions)
+        body += meter
     if actions:
         body += _TYPE_AND_LENGTH.pack(ofp.OFPIT_APPLY_ACTIONS, len(actions) + 8) + bytes(4) + actions
     size = HEADER.size + len(body)
@@ -120,7 +161,7 @@ def is_multipart(message: Message, kind: int) -> bool:
     )
 
 
-def _entries(message: Message) -> Iterator[bytes]:
+def entries(message: Message) -> Iterator[bytes]:
     """The entries of a multipart reply, each of which starts with its length."""
     start = _MULTIPART_BODY
     while start < len(message.data):
@@ -134,21 +175,21 @@ def _entries(message: Message) -> Iterator[bytes]:
 def dumped_flows(message: Message) -> Iterator[DumpedFlow]:
     if not is_multipart(message, ofp.OFPMP_FLOW):
         return
-    for entry in _entries(message):
+    for entry in entries(message):
         _, table, priority, flow_cookie, _, match_length = _FLOW_STATS.unpack_from(entry)
         match_end = _FLOW_STATS.size - 4 + match_length
-        instructions = entry[match_end + -match_length % 8 :]
+        meter, instructions = split_meter(entry[match_end + -match_length % 8 :])
         only_applies = not instructions or _TYPE_AND_LENGTH.unpack_from(instructions) == (
             ofp.OFPIT_APPLY_ACTIONS,
             len(instructions),
         )
         flow_identity = identity(table, priority, canonical(entry[_FLOW_STATS.size : match_end]))
-        yield DumpedFlow(flow_identity, flow_cookie, instructions[8:] if only_applies else None)
+        yield DumpedFlow(flow_identity, flow_cookie, meter + instructions[8:] if only_applies else None)
 
 
 def reports_outside_change(update: Message) -> bool:
     """Whether a flow monitor's update shows more than our own commits and the switch's learning."""
-    for entry in _entries(update):
+    for entry in entries(update):
         _, event = _TYPE_AND_LENGTH.unpack_from(entry)
         if event in (ofp.OFPFME_PAUSED, ofp.OFPFME_RESUMED):
             return True

@@ -75,9 +75,10 @@ class _Apply(command.BaseCommand):  # type: ignore[misc]
                     self._root().addvalue("bridges", bridges[name])
                 case DeleteBridge(bridge) if bridge.name in bridges:
                     self._root().delvalue("bridges", bridges.pop(bridge.name))
-                case AddPort(bridge_name, name, kind, options, ids) if bridge_name in bridges:
+                case AddPort(bridge_name, name, kind, options, ids, ofport) if bridge_name in bridges:
+                    asked = {"ofport_request": ofport} if ofport else {}
                     port = self._insert_port(
-                        txn, name, type=kind, options=dict(options), external_ids=dict(ids)
+                        txn, name, type=kind, options=dict(options), external_ids=dict(ids), **asked
                     )
                     bridges[bridge_name].addvalue("ports", port)
                 case DeletePort(interface) if interface.bridge in bridges:

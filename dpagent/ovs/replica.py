@@ -23,7 +23,7 @@ COLUMNS = {
     ],
     "Controller": ["target"],
     "Port": ["name", "interfaces"],
-    "Interface": ["name", "type", "ofport", "error", "options", "external_ids"],
+    "Interface": ["name", "type", "ofport", "ofport_request", "error", "options", "external_ids"],
 }
 _RECONNECT_MILLISECONDS = 100, 400
 

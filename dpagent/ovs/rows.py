@@ -71,6 +71,7 @@ class AddPort:
     type: str
     options: Mapping[str, str]
     external_ids: Mapping[str, str]
+    ofport: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

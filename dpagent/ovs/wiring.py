@@ -1,13 +1,21 @@
 """The bridges, patch ports and tunnel ports that this host should have. Pure."""
 
-from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Container, Iterator, Mapping, Set
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from dpagent.model.locality import TunnelPath, Uplink
 from dpagent.model.resources import Address, NetworkType
 from dpagent.ovs.flow import Role
-from dpagent.ovs.inventory import LOCAL_VLAN, MADE_BY_US, MARKS_VERSION, PORT_ID, Inventory
+from dpagent.ovs.inventory import (
+    EXTENSION_ID,
+    LOCAL_VLAN,
+    MADE_BY_US,
+    MADE_FOR,
+    MARKS_VERSION,
+    PORT_ID,
+    Inventory,
+)
 from dpagent.ovs.rows import (
     AddBridge,
     AddPort,
@@ -36,12 +44,47 @@ class SwitchSettings:
     bridge_mappings: Mapping[str, str]
     tunnel_types: tuple[NetworkType, ...]
     local_ip: Address | None
-    tunnel_patch: str
-    integration_patch: str
-    vxlan_udp_port: int
-    dont_fragment: bool
-    tunnel_csum: bool | None
-    tunnel_tos: str | None
+    tunnel_patch: str = "patch-tun"
+    integration_patch: str = "patch-int"
+    vxlan_udp_port: int = 4789
+    dont_fragment: bool = True
+    tunnel_csum: bool | None = None
+    tunnel_tos: str | None = None
+
+
+@dataclass(slots=True)
+class Additions:
+    """What the extensions want in the database."""
+
+    # Each with its extension's name.
+    bridges: dict[str, str] = field(default_factory=dict)
+    ports: dict[str, AddPort] = field(default_factory=dict)
+    ids: Mapping[str, int] = field(default_factory=dict)
+    # The extensions whose earlier bridges and ports stay, since they have yet to say what they want.
+    heirs: Set[str] = frozenset()
+
+
+def marks_for(extension: str) -> dict[str, str]:
+    return _MARK | {MADE_FOR: extension}
+
+
+def tunnel_interface(settings: SwitchSettings, kind: NetworkType) -> tuple[str, dict[str, str]]:
+    """The type and options of a port whose far end and key each flow sets."""
+    over_ipv6 = settings.local_ip is not None and settings.local_ip.version == 6
+    # Linux drops UDP over IPv6 that has no checksum.
+    checksum = over_ipv6 if settings.tunnel_csum is None else settings.tunnel_csum
+    options = {
+        "remote_ip": "flow",
+        "key": "flow",
+        "local_ip": str(settings.local_ip),
+        "df_default": str(settings.dont_fragment).lower(),
+        "csum": str(checksum).lower(),
+    }
+    if settings.tunnel_tos:
+        options["tos"] = settings.tunnel_tos
+    if kind is NetworkType.VXLAN:
+        options["dst_port"] = str(settings.vxlan_udp_port)
+    return "ip6gre" if kind is NetworkType.GRE and over_ipv6 else kind.value, options
 
 
 def allows_openflow(bridge: BridgeRow) -> bool:
@@ -50,6 +93,7 @@ def allows_openflow(bridge: BridgeRow) -> bool:
 
 class Wiring:
     def __init__(self, settings: SwitchSettings, inventory: Inventory) -> None:
+        self.additions = Additions()
         self._settings = settings
         self._inventory = inventory
 
@@ -61,7 +105,28 @@ class Wiring:
             bridge = self._inventory.bridges[name]
             if bridge.is_secure or allows_openflow(bridge):
                 roles[name] = Role.PHYSICAL
-        return roles
+        bridges = self._inventory.bridges.values()
+        return {bridge.name: Role.EXTENSION for bridge in bridges if MADE_FOR in bridge.external_ids} | roles
+
+    def _is_added(self, bridge: BridgeRow) -> bool:
+        owner = bridge.external_ids.get(MADE_FOR)
+        return bool(owner) and (
+            owner in self.additions.heirs or self.additions.bridges.get(bridge.name) == owner
+        )
+
+    def problem_of(self, extension: str) -> str | None:
+        """Why an extension can't have one of its bridges or ports."""
+        for name, owner in self.additions.bridges.items():
+            bridge = self._inventory.bridges.get(name)
+            if owner == extension and (
+                not self._is_added(bridge) if bridge else name in self._inventory.interfaces
+            ):
+                return f"a bridge or port named {name} exists already; rename it"
+        ports = [port for port in self.additions.ports.values() if port.external_ids[MADE_FOR] == extension]
+        return self._ofports(ports)[1]
+
+    def _has_bridge(self, port: AddPort) -> bool:
+        return port.bridge in self.bridges_to_program()
 
     def own_bridges_are_ready(self) -> bool:
         """Making a bridge secure empties it, so flows must wait for that."""
@@ -75,6 +140,15 @@ class Wiring:
             ofports, problem = ([], problem) if problem else self._ofports(self._physnet_patches(bridge))
             uplinks[physnet] = Uplink(ofports[0] if ofports else None, problem=problem)
         return uplinks
+
+    def physnet_bridges(self) -> dict[str, str]:
+        mappings = self._settings.bridge_mappings.items()
+        return {physnet: bridge for physnet, bridge in mappings if not self._physnet_problem(physnet, bridge)}
+
+    def physnet_patch_ofports(self) -> dict[str, int | None]:
+        """The port of each physnet bridge that leads to the integration bridge."""
+        ends = (self._physnet_patches(bridge)[1] for bridge in self._settings.bridge_mappings.values())
+        return {end.bridge: next(iter(self._ofports([end])[0]), None) for end in ends}
 
     def tunnels(self) -> dict[NetworkType, Uplink]:
         uplinks = {}
@@ -96,27 +170,41 @@ class Wiring:
         for name, role in self.bridges_to_program().items():
             writes += self._plan_bridge(name, role)
         writes += [
+            AddBridge(
+                name, self._own_columns() | {"other_config": _NO_IN_BAND, "external_ids": marks_for(owner)}
+            )
+            for name, owner in self.additions.bridges.items()
+            if name not in inventory.interfaces
+        ]
+        writes += [
             DeleteBridge(bridge)
             for bridge in inventory.bridges.values()
             if bridge.external_ids.get(MADE_BY_US)
             and bridge.name not in own_bridges
+            and not self._is_added(bridge)
             and self._only_ours_on(bridge)
         ]
-        if vlans != inventory.stored_vlans and (
-            bridge := inventory.bridges.get(self._settings.integration_bridge)
-        ):
-            stale = dict.fromkeys(LOCAL_VLAN + name for name in inventory.stored_vlans)
-            writes += edit_ids(bridge, stale | {LOCAL_VLAN + name: str(vlan) for name, vlan in vlans.items()})
+        writes += self._plan_numbers(LOCAL_VLAN, vlans, inventory.stored_vlans)
+        writes += self._plan_numbers(EXTENSION_ID, self.additions.ids, inventory.stored_ids)
 
         ports = {port.name: port for port in self._wanted_ports(devices or {})}
         for name in sorted(inventory.made_by_us - ports.keys()):
             row = inventory.interfaces[name]
             port_id = row.external_ids.get(PORT_ID)
+            if row.external_ids.get(MADE_FOR) in self.additions.heirs:
+                continue
             if port_id is None or not (devices is None or (port_id in devices and devices[port_id] is None)):
                 writes.append(DeletePort(row))
         for port in ports.values():
             writes += self._plan_port(port)
         return writes
+
+    def _plan_numbers(self, prefix: str, wanted: Mapping[str, int], stored: Mapping[str, int]) -> list[Write]:
+        bridge = self._inventory.bridges.get(self._settings.integration_bridge)
+        if wanted == stored or not bridge:
+            return []
+        stale = dict.fromkeys(prefix + name for name in stored)
+        return edit_ids(bridge, stale | {prefix + name: str(number) for name, number in wanted.items()})
 
     def _only_ours_on(self, bridge: BridgeRow) -> bool:
         rows = (row for row in self._inventory.interfaces.values() if row.bridge == bridge.name)
@@ -144,8 +232,11 @@ class Wiring:
             roles[self._settings.tunnel_bridge] = Role.TUNNEL
         return roles
 
+    def _own_columns(self) -> dict[str, object]:
+        return {"fail_mode": "secure", "datapath_type": self._settings.datapath_type}
+
     def _plan_bridge(self, name: str, role: Role) -> list[Write]:
-        own: dict[str, object] = {"fail_mode": "secure", "datapath_type": self._settings.datapath_type}
+        own = self._own_columns()
         bridge = self._inventory.bridges.get(name)
         if bridge is None:
             return [AddBridge(name, own | {"other_config": _NO_IN_BAND, "external_ids": _MARK})]
@@ -166,7 +257,7 @@ class Wiring:
             return [port]
         if self._name_clash(port):
             return []
-        if row.bridge != port.bridge:
+        if row.bridge != port.bridge or (port.ofport and row.valid_ofport not in (None, port.ofport)):
             return [DeletePort(row)]
         writes = edit_ids(row, port.external_ids)
         if (row.type, row.options) != (port.type, port.options):
@@ -205,12 +296,12 @@ class Wiring:
         return None
 
     def _wanted_ports(self, devices: Mapping[str, str | None]) -> Iterator[AddPort]:
-        for physnet, bridge in self._settings.bridge_mappings.items():
-            if not self._physnet_problem(physnet, bridge):
-                yield from self._physnet_patches(bridge)
+        for bridge in self.physnet_bridges().values():
+            yield from self._physnet_patches(bridge)
         if self._settings.tunnel_types:
             yield from self._tunnel_patches()
             yield from map(self._tunnel_port, self._settings.tunnel_types)
+        yield from filter(self._has_bridge, self.additions.ports.values())
         for port_id, device in devices.items():
             if device:
                 yield AddPort(self._settings.integration_bridge, device, "", {}, _MARK | {PORT_ID: port_id})
@@ -229,20 +320,5 @@ class Wiring:
         return self._patches(settings.tunnel_patch, settings.tunnel_bridge, settings.integration_patch)
 
     def _tunnel_port(self, kind: NetworkType) -> AddPort:
-        settings = self._settings
-        over_ipv6 = settings.local_ip is not None and settings.local_ip.version == 6
-        # Linux drops UDP over IPv6 that has no checksum.
-        checksum = over_ipv6 if settings.tunnel_csum is None else settings.tunnel_csum
-        options = {
-            "remote_ip": "flow",
-            "key": "flow",
-            "local_ip": str(settings.local_ip),
-            "df_default": str(settings.dont_fragment).lower(),
-            "csum": str(checksum).lower(),
-        }
-        if settings.tunnel_tos:
-            options["tos"] = settings.tunnel_tos
-        if kind is NetworkType.VXLAN:
-            options["dst_port"] = str(settings.vxlan_udp_port)
-        port_type = "ip6gre" if kind is NetworkType.GRE and over_ipv6 else kind.value
-        return AddPort(settings.tunnel_bridge, f"tunnel-{kind}", port_type, options, _MARK)
+        interface = tunnel_interface(self._settings, kind)
+        return AddPort(self._settings.tunnel_bridge, f"tunnel-{kind}", *interface, _MARK)

@@ -11,6 +11,7 @@ from dpagent.model.format.canonical import canonical
 from dpagent.model.format.problems import ModelError
 from dpagent.model.format.reader import read_model
 from dpagent.model.resources import Model
+from dpagent.sources.model_files import Parse
 
 FORMAT = 1
 
@@ -26,13 +27,17 @@ def cloud_cache_path(state_path: Path) -> Path:
     return state_path / "last-good-cloud"
 
 
+def extensions_cache_path(state_path: Path) -> Path:
+    return state_path / "last-good-extensions"
+
+
 def save(path: Path, model: Model) -> None:
     save_as(path, canonical(model))
 
 
-def load(path: Path) -> Model | None:
+def load(path: Path, parse: Parse = read_model) -> Model | None:
     return load_with(
-        path, lambda data: read_model([(str(path), json.dumps(data, ensure_ascii=False).encode())]).model
+        path, lambda data: parse([(str(path), json.dumps(data, ensure_ascii=False).encode())]).model
     )
 
 

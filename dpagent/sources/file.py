@@ -12,7 +12,7 @@ from dpagent.model.format.problems import ModelError
 from dpagent.model.resources import Model
 from dpagent.model.store import Delta, difference
 from dpagent.sources import cache
-from dpagent.sources.model_files import load_model
+from dpagent.sources.model_files import Parse, load_model
 from dpagent.sources.watch import News, Watch
 
 LOG = logging.getLogger(__name__)
@@ -24,14 +24,21 @@ _ERRORS_SHOWN = 20
 class FileSource:
     kind = "file"
     is_connected = True
+    has_sections = True
 
     def __init__(
-        self, path: Path, state_path: Path, apply: Callable[[Delta], None], on_idle: Callable[[], None]
+        self,
+        path: Path,
+        parse: Parse,
+        cache_path: Path,
+        apply: Callable[[Delta], None],
+        on_idle: Callable[[], None],
     ) -> None:
         self.error: str | None = None
         self.warnings: list[str] = []
         self._path = path
-        self._cache = cache.cache_path(state_path)
+        self._parse = parse
+        self._cache = cache_path
         self._apply = apply
         self._on_idle = on_idle
         self._model: Model | None = None
@@ -89,7 +96,7 @@ class FileSource:
     async def _read(self) -> None:
         self._watch.arm()
         try:
-            model, warnings = await asyncio.to_thread(load_model, self._path)
+            model, warnings = await asyncio.to_thread(load_model, self._path, self._parse)
         except ModelError as error:
             if not self._was_overtaken():
                 await self._refuse(error)
@@ -120,7 +127,7 @@ class FileSource:
             LOG.error("model refused: %s", line)
         if self._model is None:
             try:
-                if saved := await asyncio.to_thread(cache.load, self._cache):
+                if saved := await asyncio.to_thread(cache.load, self._cache, self._parse):
                     LOG.warning("model %s: using the last good model", self._cache)
                     await self._adopt(saved)
             except Failure as failure:

@@ -2,12 +2,15 @@
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from dpagent.model.format.document import MAX_BYTES
 from dpagent.model.format.problems import refusal
-from dpagent.model.format.reader import Reading, read_model
+from dpagent.model.format.reader import Reading
+
+# From (name, content) pairs to a model. Raises ModelError.
+Parse = Callable[[Iterable[tuple[str, bytes]]], Reading]
 
 _SUFFIXES = (".yaml", ".yml", ".json")
 
@@ -23,9 +26,9 @@ def model_files(path: Path) -> list[Path]:
     )
 
 
-def load_model(path: Path) -> Reading:
+def load_model(path: Path, parse: Parse) -> Reading:
     """Raises ModelError."""
-    return read_model(_contents(path))
+    return parse(_contents(path))
 
 
 def _contents(path: Path) -> Iterator[tuple[str, bytes]]:

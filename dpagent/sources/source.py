@@ -23,14 +23,20 @@ class Source(Protocol):
     """Hands the loop the difference between one complete model and the next, and nothing until it has one."""
 
     kind: str
-    # Why the newest model is being refused.
-    error: str | None
+
+    @property
+    def error(self) -> str | None:
+        """Why the newest model is being refused."""
 
     @property
     def warnings(self) -> list[str]: ...
 
     @property
     def has_model(self) -> bool: ...
+
+    @property
+    def has_sections(self) -> bool:
+        """Whether the model in force has the extensions' sections too."""
 
     @property
     def is_idle(self) -> bool: ...

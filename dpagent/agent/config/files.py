@@ -28,6 +28,7 @@ class Configuration:
         self._conf = conf
         self._errors: list[str] = []
         self._settings: dict[tuple[str, str], Setting] = {}
+        self._known = dict(_KNOWN)
         self._foreign: dict[tuple[str, str], Setting] = {}
         if not paths and DEFAULT_FILE.exists():
             paths = [("--config-file", DEFAULT_FILE)]
@@ -46,6 +47,26 @@ class Configuration:
         # The helper changes its working folder.
         conf.set_override("state_path", str(self.state_path).replace("$", "$$"))
 
+    def add_group(self, name: str, options: Sequence[cfg.Opt]) -> Any:
+        """Read an extension's own section. Raises LookupError with words that follow its name."""
+        section = name.lower()
+        if options and section in map(str.lower, OPTIONS):
+            raise LookupError(f"has options, and [{name}] is the agent's own section")
+        if not options:
+            return None
+        self._conf.register_opts(options, group=section)
+        self._known |= {(section, option.dest): option for option in options}
+        for key, setting in list(self._foreign.items()):
+            if key in self._known:
+                self._settings[key] = self._foreign.pop(key)
+                self._apply(setting)
+            elif key[0] == section and (reason := foreign.typing_error(setting, options)):
+                self._errors.append(f"{setting}: {reason}")
+        for option in options:
+            if option.required and self.raw(section, option.dest) is None:
+                self.fail(section, option.dest, "is not set, and the extension needs it")
+        return self._conf[section]
+
     def _take(self, setting: Setting) -> None:
         key = setting.section, setting.name
         if key not in _KNOWN:
@@ -57,7 +78,7 @@ class Configuration:
 
     def _apply(self, setting: Setting) -> None:
         value = setting.value
-        if isinstance(_KNOWN[setting.section, setting.name], cfg.ListOpt):
+        if isinstance(self._known[setting.section, setting.name], cfg.ListOpt):
             items = (item.strip(" \t\"'") for item in value.replace("\n", ",").split(","))
             value = ",".join(filter(None, items))
         elif not value:

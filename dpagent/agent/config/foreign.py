@@ -1,6 +1,8 @@
 """Settings that are not ours: Neutron's, which may matter, and typing errors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+
+from oslo_config import cfg
 
 from dpagent.agent.config.ini import Setting
 from dpagent.common.options import OPTIONS
@@ -83,9 +85,12 @@ def refusal(setting: Setting) -> str | None:
         return f"unknown section; did you mean [{home}]?" if home and home.lower() == meant else None
     if name in _HOME:
         return f"this option belongs in [{_HOME[name]}]; move it there"
-    if meant := closest(name, [each.dest for each in OPTIONS[section]], _LIKENESS):
-        return f"unknown option; did you mean {meant!r}?"
-    return None
+    return typing_error(setting, OPTIONS[section])
+
+
+def typing_error(setting: Setting, options: Iterable[cfg.Opt]) -> str | None:
+    meant = closest(setting.name, [each.dest for each in options], _LIKENESS)
+    return meant and f"unknown option; did you mean {meant!r}?"
 
 
 def warning(setting: Setting) -> str | None:

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dpagent.agent.config.files import Configuration
+from dpagent.extensions import registry
 from dpagent.model import values
 from dpagent.model.resources import TUNNEL_TYPES, NetworkType
 from dpagent.ovs.wiring import SwitchSettings
 from dpagent.sources.neutron.settings import NeutronSettings
 
 _SERVICES = ("l2", "dhcp", "l3")
+_NEUTRONS_NAMES = {"fwaas_v2": "fwaas"}
 _DATAPATH_TYPES = ("system", "netdev", "dummy")
 _DEVICE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
 # The pipeline deals with these itself: IPv4, ARP, IPv6 and VLAN tags.
@@ -23,8 +25,12 @@ _OWN_ETHERTYPES = (0x0800, 0x0806, 0x86DD, 0x8100, 0x88A8)
 class Settings:
     host: str
     state_path: Path
-    # The model file, or Neutron.
-    source: Path | NeutronSettings
+    # Beside Neutron, it holds only the extensions' sections.
+    model_file: Path | None
+    neutron: NeutronSettings | None
+    extensions: tuple[str, ...]
+    firewall_bypass_extensions: tuple[str, ...]
+    extension_deadline: float
     serves_dhcp: bool
     dns_domain: str
     permitted_ethertypes: tuple[int, ...]
@@ -51,12 +57,14 @@ def read_settings(config: Configuration, *, takeover: bool = False) -> Settings:
         )
     if "l2" not in services:
         config.fail("DEFAULT", "services", f"{','.join(services)!r} lacks l2, which the others need; add it")
-    for name in config.each("agent", "extensions", str):
-        config.fail("agent", "extensions", f"the extension {name!r} is not installed; remove it")
+    extensions, bypassing = (
+        tuple(config.each("agent", option, _extension))
+        for option in ("extensions", "firewall_bypass_extensions")
+    )
     switch = read_switch_settings(config)
-    source: Path | NeutronSettings = Path(model_file or "").absolute()
+    neutron = None
     if messaging:
-        source = NeutronSettings(
+        neutron = NeutronSettings(
             messaging,
             config.raw("agent", "report_interval"),
             config.raw("agent", "availability_zone"),
@@ -64,20 +72,22 @@ def read_settings(config: Configuration, *, takeover: bool = False) -> Settings:
             switch.integration_bridge,
             switch.datapath_type,
             config.raw("DEFAULT", "dhcp_lease_duration"),
+            extensions,
         )
-    unused_model = [
-        "model_file is not in effect: beside transport_url it is for extensions, and none is installed"
-    ]
     settings = Settings(
         config.get("DEFAULT", "host", values.identifier) or socket.gethostname(),
         config.state_path,
-        source,
+        Path(model_file).absolute() if model_file else None,
+        neutron,
+        extensions,
+        bypassing,
+        config.raw("agent", "extension_deadline"),
         "dhcp" in services,
         config.get("DEFAULT", "dns_domain", values.dns_domain) or "",
         tuple(config.each("securitygroup", "permitted_ethertypes", _ethertype)),
         config.raw("securitygroup", "max_connections_per_port"),
         switch,
-        tuple(config.warnings() + (unused_model if messaging and model_file else [])),
+        tuple(config.warnings()),
         takeover,
     )
     config.raise_if_wrong()
@@ -136,6 +146,15 @@ def _one_of(text: str, choices: "tuple[str, ...] | list[NetworkType]") -> str:
     if text.lower() not in choices:
         raise ValueError(f"is not one of {', '.join(choices)}")
     return text.lower()
+
+
+def _extension(text: str) -> str:
+    name = values.identifier(_NEUTRONS_NAMES.get(text, text))
+    try:
+        registry.find(name)
+    except LookupError as error:
+        raise ValueError(f"{error}; mend that, or remove the extension") from None
+    return name
 
 
 def _ovsdb_connection(text: str) -> str:

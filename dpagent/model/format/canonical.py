@@ -23,6 +23,7 @@ def canonical(model: Model) -> _Data:
         "address_groups": _section(
             model.address_groups, lambda group: {"addresses": sorted(_texts(group.addresses))}
         ),
+        "extensions": {name: model.extensions[name].canonical for name in sorted(model.extensions)},
     }
 
 

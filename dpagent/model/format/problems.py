@@ -39,6 +39,10 @@ class Problems:
         self._errors: list[Problem] = []
         self.warnings: list[Problem] = []
 
+    @property
+    def has_errors(self) -> bool:
+        return bool(self._errors)
+
     def error(self, place: Place, message: str) -> None:
         self._errors.append(Problem(place.file, place.line, message))
         if len(self._errors) >= MAX_ERRORS:

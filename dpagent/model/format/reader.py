@@ -1,7 +1,8 @@
 """From the files of a model to a checked Model."""
 
+import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from dpagent.common.text import quote
@@ -12,12 +13,21 @@ from dpagent.model.format.networks import read_network
 from dpagent.model.format.ports import dhcp_ports, read_port
 from dpagent.model.format.problems import Problem, Problems
 from dpagent.model.format.record import Claims, Record
-from dpagent.model.resources import Host, Model
+from dpagent.model.format.section import SectionReader, read_section, unread_section
+from dpagent.model.resources import ExtensionSection, Host, Model
 
 VERSION = 1
 
 _SECTIONS = ("hosts", "networks", "ports", "security_groups", "address_groups", "routers", "extensions")
 _Sections = dict[str, dict[str, Node]]
+_Files = Iterable[tuple[str, bytes]]
+
+# Finds an extension's reader by its name, or raises LookupError with why there is none.
+FindReader = Callable[[str], SectionReader]
+
+
+def no_extensions(name: str) -> SectionReader:
+    raise LookupError("is not installed")
 
 
 class Reading(NamedTuple):
@@ -25,10 +35,10 @@ class Reading(NamedTuple):
     warnings: list[Problem]
 
 
-def read_model(files: Iterable[tuple[str, bytes]]) -> Reading:
+def read_model(files: _Files, find_reader: FindReader = no_extensions) -> Reading:
     """Merge and check (name, content) pairs. Raises ModelError with every fault found."""
     problems, claims = Problems(), Claims()
-    sections = _merge(files, problems)
+    sections = _merge(files, problems, is_whole=True)
     hosts = {name: _read_host(name, node, claims, problems) for name, node in sections["hosts"].items()}
     underlay_version = max((host.tunnel_ip.version for host in hosts.values() if host.tunnel_ip), default=4)
     networks = {
@@ -49,18 +59,43 @@ def read_model(files: Iterable[tuple[str, bytes]]) -> Reading:
     }
     for name, node in sections["routers"].items():
         problems.error(node, f"router {quote(name)}: routers are not supported by this version; remove it")
-    for name, node in sections["extensions"].items():
-        problems.warn(node, f"extension {quote(name)} is not installed, so its section is ignored")
+    sound_networks = {name: network for name, network in networks.items() if network}
+    model = Model(hosts, sound_networks, ports, groups, address_groups)
+    # A resource that is wrong would be reported again as unknown, wherever an extension names it.
+    extensions = _read_extensions(sections, find_reader, None if problems.has_errors else model, problems)
     problems.raise_if_any()
 
-    sound_networks = {name: network for name, network in networks.items() if network}
-    ports |= {port.id: port for network in sound_networks.values() for port in dhcp_ports(network)}
-    model = Model(hosts, sound_networks, ports, groups, address_groups)
+    servers = {port.id: port for network in sound_networks.values() for port in dhcp_ports(network)}
+    model = dataclasses.replace(model, ports=ports | servers, extensions=extensions)
     _warn_of_hosts_without_tunnels(model, sections["networks"], problems)
     return Reading(model, sorted(problems.warnings))
 
 
-def _merge(files: Iterable[tuple[str, bytes]], problems: Problems) -> _Sections:
+def read_extensions_only(files: _Files, find_reader: FindReader) -> Reading:
+    """The model file of a host under Neutron."""
+    problems = Problems()
+    extensions = _read_extensions(_merge(files, problems, is_whole=False), find_reader, None, problems)
+    problems.raise_if_any()
+    return Reading(Model(extensions=extensions), sorted(problems.warnings))
+
+
+def _read_extensions(
+    sections: _Sections, find_reader: FindReader, model: Model | None, problems: Problems
+) -> dict[str, ExtensionSection]:
+    extensions = {}
+    for name, node in sections["extensions"].items():
+        try:
+            reader = find_reader(name)
+        except LookupError as error:
+            problems.warn(node, f"extension {quote(name)} {error}, so its section is ignored")
+            extensions[name] = unread_section(node)
+        else:
+            extensions[name] = read_section(name, node, reader, model, problems)
+    return extensions
+
+
+def _merge(files: _Files, problems: Problems, *, is_whole: bool) -> _Sections:
+    essential = "networks" if is_whole else "extensions"
     parser = DocumentParser(problems)
     sections: _Sections = {name: {} for name in _SECTIONS}
     roots = []
@@ -68,17 +103,21 @@ def _merge(files: Iterable[tuple[str, bytes]], problems: Problems) -> _Sections:
         root = Record(parser.parse(file, data), "model", ("version", *_SECTIONS), problems)
         roots.append(root)
         if isinstance(root.node.value, Nothing):
-            root.fail(root.node, "the file is empty; to delete everything, write 'networks: {}'")
+            root.fail(root.node, f"the file is empty; to delete everything, write '{essential}: {{}}'")
         root.get("version", _version)
         for name in ("networks", "ports"):
             root.refuse_blank(name, f"to delete them all, write '{name}: {{}}'")
         for name, section in sections.items():
+            if not is_whole and name != essential and root.entries(name):
+                root.fail(root.at(name), f"{name} come from Neutron on this host; keep only extensions here")
             for key, node in root.entries(name).items():
                 if (first := section.setdefault(key, node)) is not node:
                     root.fail(node, f"{name}: duplicate id {quote(key)}, first at {first.file}:{first.line}")
     if all(root.sound for root in roots):
-        if not any(root.has("networks") for root in roots):
-            message = "it is empty, with no networks key; to delete everything, write 'networks: {}'"
+        if not any(root.has(essential) for root in roots):
+            message = f"it is empty, with no {essential} key; to delete everything, write '{essential}: {{}}'"
+            if sections["extensions"]:
+                message += "; extensions alone are for a host whose --config-file has a transport_url"
             roots[0].fail(roots[0].node, message)
         if not any(root.has("version") for root in roots):
             roots[0].fail(roots[0].node, f"version is missing; add 'version: {VERSION}'")

@@ -24,6 +24,8 @@ BASE = Key(Kind.BASE, "pipeline")
 def base_flows(role: Role, permitted_ethertypes: Collection[int]) -> Iterator[Flow]:
     if role is Role.INTEGRATION:
         return chain(classify.base(), spoofing.base(), firewall.base(permitted_ethertypes), forwarding.base())
+    if role is Role.EXTENSION:
+        return iter(())
     return tunnels.base() if role is Role.TUNNEL else forwarding.physnet_bridge()
 
 

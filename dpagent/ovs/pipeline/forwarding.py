@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from ipaddress import IPv4Address, IPv4Network, IPv6Network
 
 from dpagent.model.share import Audience, LocalPort, LocalSegment
-from dpagent.ovs.actions import NORMAL, POP_VLAN, goto, load, output, output_to, push_vlan
+from dpagent.ovs.actions import NORMAL, POP_VLAN, clone, goto, load, output, output_to, push_vlan
 from dpagent.ovs.flow import Flow
 from dpagent.ovs.match import match
 from dpagent.ovs.pipeline.classify import uplink_vlan
@@ -77,7 +77,13 @@ def locate(local: LocalPort) -> Iterator[Flow]:
 def segment(local: LocalSegment) -> Iterator[Flow]:
     here = SEGMENT.holds(local.local_vlan)
     for audience, ofports in local.ofports.items():
-        yield from flood_chain(FLOOD, [here, AUDIENCE[audience]], [output(ofport) for ofport in ofports])
+        outputs = [
+            clone([load(PORT.holds(ofport)), goto(DELIVER)]) if ofport in local.watched else output(ofport)
+            for ofport in ofports
+        ]
+        yield from flood_chain(FLOOD, [here, AUDIENCE[audience]], outputs)
+    for ofport in local.watched:
+        yield Flow(DELIVER, Priority.HOOK_OVERRIDE, match(PORT.holds(ofport), in_port=ofport), [])
     for address in local.broadcast_addresses:
         broadcast = match(here, eth_dst=GROUP_MAC, **IP[4], ipv4_dst=address)
         yield Flow(FORWARD, Priority.EXCEPTION, broadcast, _TO_ALL_OPEN)

@@ -15,6 +15,10 @@ class Priority(IntEnum):
     RESOURCE = 200
     EXCEPTION = 300
     OVERRIDE = 400
+    # Above an operator's own flows on a physnet bridge too.
+    HOOK = 65000
+    HOOK_EXCEPTION = 65001
+    HOOK_OVERRIDE = 65002
 
 
 def _int(number: int, name: str) -> Table:
@@ -88,6 +92,15 @@ TUN_KNOWN_MACS = _tun(84, "known-macs")
 
 PHYSNET_SWITCHING = Table(Role.PHYSICAL, 0, "switching")
 
+# On every bridge: the table that leads from one extension's table to the next, and those that they get.
+NEXT_EXTENSION = Table(Role.EXTENSION, 99, "next-extension")
+EXTENSION_TABLES = range(100, 250)
+EXTENSION_REGISTERS = [f"reg{number}" for number in range(6, 16)]
+# No port has one of these as its ofport, so they are free as conntrack zones.
+EXTENSION_ZONES = range(0xFF00, 0x10000)
+# OVS hands out only ofports below 32768 by itself.
+EXTENSION_OFPORTS = range(60_000, 65_000)
+
 # The local VLAN of the frame's segment.
 SEGMENT = Register("reg0", 0, 12)
 FLOOD_CHUNK = Register("reg0", 12, 12)
@@ -101,6 +114,11 @@ _ANY_REMOTE_ONLY = Register("reg2", 6, 1)
 _ALLOWED = Register("reg2", 7, 1)
 PROFILE = Register("reg3", 0, 32)
 ARP_ADDRESS = Register("reg4", 0, 32)
+# The extension's table that the frame last entered, and a bit for each hook that it has been through.
+POSITION = Register("reg5", 0, 8)
+HOOKS_PASSED = Register("reg5", 8, 8)
+IS_COPY = Register("reg5", 16, 1)
+STAYS_ON_HOST = Register("reg5", 17, 1)
 # A MAC taken from, or meant for, the body of an ARP or neighbour discovery packet.
 CARRIED_MAC = Register("metadata", 0, 48)
 

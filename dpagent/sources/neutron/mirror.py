@@ -29,6 +29,8 @@ class Mirror:
         self.tunnel_ips: dict[str, str | None] = {}
         self.dhcp_networks: set[str] = set()
         self.plugged: Set[str] = frozenset()
+        # The ports that extensions' sections name.
+        self.named: Set[str] = frozenset()
         # Whether anything that the model is made of has changed. A port's status is not.
         self.has_changed = True
         self.needs_resync = False
@@ -72,6 +74,7 @@ class Mirror:
     def _is_needed(self, port: Record) -> bool:
         return (
             self.is_local(port)
+            or port["id"] in self.named
             or port["network_id"] in self._networks_with_all_ports
             or not self._groups_with_all_members.isdisjoint(port["groups"])
         )
@@ -83,6 +86,11 @@ class Mirror:
                 self._stale_ports.add(name)
                 self.has_changed = True
         self.plugged = plugged
+
+    def set_named(self, named: Set[str]) -> None:
+        self._stale_ports |= named - self.named - self.ports.keys()
+        self.has_changed |= named != self.named
+        self.named = named
 
     def suspect_ports(self, port_ids: Iterable[str]) -> None:
         self._stale_ports.update(port_ids)
@@ -187,7 +195,9 @@ class Mirror:
         # Whole networks first: they hold most of the ports, which then need no fetch of their own.
         self._fetch_networks(rpc, {port["network_id"] for port in bound} | self.dhcp_networks)
         earlier = {name for name, port in previous.ports.items() if previous.is_local(port)}
-        self._stale_ports = ({port["id"] for port in bound} | earlier | self.plugged) - self.ports.keys()
+        self._stale_ports = (
+            {port["id"] for port in bound} | earlier | self.plugged | self.named
+        ) - self.ports.keys()
         self._stale_hosts = False
         self.complete(rpc)
         # A port may have been deleted between two of these calls. Then the next attempt succeeds.
@@ -219,7 +229,8 @@ class Mirror:
             self._fetch_ports(rpc, id=self._stale_ports)
             self._stale_ports = set()
         local = [port for port in self.ports.values() if self.is_local(port)]
-        networks = {port["network_id"] for port in local} | self.dhcp_networks
+        named = [self.ports[name] for name in self.named & self.ports.keys()]
+        networks = {port["network_id"] for port in local + named} | self.dhcp_networks
         self._fetch_networks(rpc, networks)
         groups = {group for port in local for group in port["groups"]}
         self._refresh(

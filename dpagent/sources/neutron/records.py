@@ -74,6 +74,7 @@ def port(fields: Record) -> Record:
             for option in _each(fields, "dhcp_options")
         ),
         "dns_name": data(fields.get("dns")).get("dns_name"),
+        "qos_policy_id": fields.get("qos_policy_id"),
     }
 
 
@@ -96,7 +97,7 @@ def network(fields: Record, subnets: list[Record]) -> Record:
     segments = sorted(
         _each(fields, "segments"), key=lambda segment: (segment.get("segment_index") or 0, segment["id"])
     )
-    return _pick(fields, "id", "mtu", "admin_state_up", "project_id", "dns_domain") | {
+    return _pick(fields, "id", "mtu", "admin_state_up", "project_id", "dns_domain", "qos_policy_id") | {
         "segments": [_segment(segment) for segment in segments],
         "subnets": sorted(map(_subnet, subnets), key=lambda subnet: subnet["id"]),
     }

@@ -1,5 +1,7 @@
 """The heartbeats by which Neutron knows this host's agents, and what they can bind."""
 
+from collections.abc import Mapping
+
 from dpagent.common.errors import Failure
 from dpagent.model.locality import Locality
 from dpagent.sources.neutron import records
@@ -23,7 +25,7 @@ class Registration:
             "tunneling_ip": locality.local_ip and str(locality.local_ip),
         }
 
-    def beat(self, rpc: Rpc, locality: Locality, dhcp_networks: int) -> bool:
+    def beat(self, rpc: Rpc, locality: Locality, dhcp_networks: int, pins: Mapping[str, str]) -> bool:
         """Blocks. Says whether the server had lost sight of us."""
         settings, reach = self._settings, self.reach(locality)
         # The server maps segments to this host only on the very report that has both the change and the flag.
@@ -33,14 +35,14 @@ class Registration:
         l2 = {
             "agent_type": L2_AGENT,
             "topic": "N/A",
-            "resource_versions": records.PINNED_VERSIONS,
+            "resource_versions": {**pins, **records.PINNED_VERSIONS},
             "configurations": reach
             | {
                 "integration_bridge": settings.integration_bridge,
                 "datapath_type": settings.datapath_type,
                 "ovs_hybrid_plug": False,
                 "enable_distributed_routing": False,
-                "extensions": [],
+                "extensions": list(settings.extensions),
             },
         }
         dhcp = {

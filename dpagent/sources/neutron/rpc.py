@@ -22,7 +22,11 @@ _NOTIFIER_TOPICS = ("tunnel-update", "tunnel-delete", "port_binding-activate", "
 _SECONDS_FOR_A_HEARTBEAT = 10
 _PULLED_VERSIONS = records.PINNED_VERSIONS | {"Agent": "1.1"}
 
+# The core's handler, which sorts before any extension's.
+_CORE = ""
+
 Notice = tuple[str, Record]
+Handler = Callable[[str, Record], Any]
 
 
 class Unreachable(Failure):
@@ -34,17 +38,22 @@ class Refused(Failure):
 
 
 class _Endpoint:
-    """Takes any method: which of them matter is the mirror's business."""
+    """Takes any method: which of them matter is the handlers' business."""
 
     target = oslo_messaging.Target(version="1.99")
 
-    def __init__(self, deliver: Callable[[Notice], None]) -> None:
-        self._deliver = deliver
+    def __init__(self, handlers: dict[str, Handler]) -> None:
+        self._handlers = handlers
 
-    def __getattr__(self, method: str) -> Callable[..., None]:
+    def __getattr__(self, method: str) -> Callable[..., Any]:
         if method.startswith(("_", "oslo_")):
             raise AttributeError(method)
-        return lambda context, **arguments: self._deliver((method, arguments))
+
+        def take(context: object, /, **arguments: object) -> Any:
+            answers = [handler(method, arguments) for _, handler in sorted(self._handlers.copy().items())]
+            return next((answer for answer in answers if answer is not None), None)
+
+        return take
 
 
 class _BrokerTrouble(logging.Handler):
@@ -63,6 +72,7 @@ class Rpc:
         self.calls_made = 0
         self._host = host
         self._topics: list[str] = []
+        self._routes: dict[str, dict[str, Handler]] = {}
         conf = cfg.ConfigOpts()
         # Its options may refer to $state_path.
         conf.register_opts(HELPER_OPTIONS)
@@ -92,16 +102,27 @@ class Rpc:
             [DHCP_TOPIC] if for_dhcp else []
         )
         for topic in topics:
-            if topic not in self._topics:
-                target = oslo_messaging.Target(topic=topic, server=self._host)
-                server = oslo_messaging.get_rpc_server(self._transport, target, [_Endpoint(deliver)])
-                self._guarded(lambda: server.start(override_pool_size=1))  # noqa: B023
-                self._topics.append(topic)
+            self.route(topic, _CORE, lambda method, arguments: deliver((method, arguments)))
+        self.start_listeners()
+
+    def route(self, topic: str, name: str, handler: Handler) -> None:
+        """Takes effect at `start_listeners`. Each topic has one server, or its handlers would take turns."""
+        self._routes.setdefault(topic, {})[name] = handler
+
+    def start_listeners(self) -> bool:
+        """Says whether any was new."""
+        new = [topic for topic in self._routes.copy() if topic not in self._topics]
+        for topic in new:
+            target = oslo_messaging.Target(topic=topic, server=self._host)
+            server = oslo_messaging.get_rpc_server(self._transport, target, [_Endpoint(self._routes[topic])])
+            self._guarded(lambda: server.start(override_pool_size=1))  # noqa: B023
+            self._topics.append(topic)
+        return bool(new)
 
     def await_listeners(self) -> None:
         """After an outage, return once each listener has its queues again."""
         for topic in self._topics:
-            self._call(topic, "1.0", "are_you_there", {}, _SECONDS_FOR_A_HEARTBEAT, server=self._host)
+            self.call(topic, "1.0", "are_you_there", {}, _SECONDS_FOR_A_HEARTBEAT, server=self._host)
 
     def _guarded(self, action: Callable[[], Any]) -> Any:
         try:
@@ -118,7 +139,7 @@ class Rpc:
             # Built-in exceptions come back from the server as themselves.
             raise Refused(f"neutron-server answered {type(error).__name__}: {explain(error)[:300]}") from None
 
-    def _call(
+    def call(
         self,
         topic: str,
         version: str,
@@ -132,8 +153,13 @@ class Rpc:
         client = oslo_messaging.get_rpc_client(self._transport, target, timeout=seconds, retry=0)
         return self._guarded(lambda: client.call(dict(_CONTEXT), method, **arguments))
 
+    def cast(self, topic: str, version: str, method: str, arguments: Record) -> None:
+        target = oslo_messaging.Target(topic=topic, version=version)
+        client = oslo_messaging.get_rpc_client(self._transport, target, retry=0)
+        self._guarded(lambda: client.cast(dict(_CONTEXT), method, **arguments))
+
     def plugin(self, method: str, version: str, /, **arguments: object) -> Any:
-        return self._call("q-plugin", version, method, arguments)
+        return self.call("q-plugin", version, method, arguments)
 
     def pull(self, kind: str, **filters: object) -> list[Record]:
         reply = self.plugin(
@@ -145,7 +171,7 @@ class Rpc:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%f")
         arguments = {"agent_state": {"agent_state": state}, "time": now}
         seconds = max(interval, _SECONDS_FOR_A_HEARTBEAT)
-        return str(self._call("q-reports-plugin", "1.4", "report_state", arguments, seconds))
+        return str(self.call("q-reports-plugin", "1.4", "report_state", arguments, seconds))
 
     def tunnel_ips(self) -> dict[str, str | None]:
         """Each L2 agent's host, with its tunnel address."""

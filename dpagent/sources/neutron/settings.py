@@ -14,3 +14,4 @@ class NeutronSettings:
     integration_bridge: str
     datapath_type: str
     dhcp_lease_duration: int
+    extensions: tuple[str, ...]

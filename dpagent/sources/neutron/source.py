@@ -18,6 +18,7 @@ from dpagent.model.resources import Model
 from dpagent.model.store import Delta, difference
 from dpagent.sources import cache
 from dpagent.sources.neutron import dhcp_ports, records
+from dpagent.sources.neutron.link import Link
 from dpagent.sources.neutron.mirror import Mirror
 from dpagent.sources.neutron.progress import Progress
 from dpagent.sources.neutron.registration import Registration
@@ -35,6 +36,7 @@ _MALFORMED = (KeyError, TypeError, ValueError, AttributeError)
 class NeutronSource:
     kind = "neutron"
     error: str | None = None
+    has_sections = True
 
     def __init__(
         self,
@@ -68,6 +70,9 @@ class NeutronSource:
         self._outage: str | None = None
         self._remarks: dict[str, list[str]] = {"model": [], "dhcp": [], "cache": []}
         self._sync_due, self._beat_due, self._report_due = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._named_ports: frozenset[str] = frozenset()
+        self._has_new_listeners = False
+        self.link = Link(self._rpc, lambda: self.is_connected, self._sync_due.set, self.reload)
 
     @property
     def has_model(self) -> bool:
@@ -94,6 +99,11 @@ class NeutronSource:
 
     def reload(self) -> None:
         self._needs_resync = True
+        self._sync_due.set()
+
+    def want_ports(self, port_ids: frozenset[str]) -> None:
+        """Keep these in the model, wherever they are."""
+        self._named_ports = port_ids
         self._sync_due.set()
 
     def host_changed(self) -> None:
@@ -180,7 +190,7 @@ class NeutronSource:
             return
         mirror = self._mirror
         if await asyncio.to_thread(
-            self._registration.beat, self._rpc, self._locality, len(mirror.dhcp_networks)
+            self._registration.beat, self._rpc, self._locality, len(mirror.dhcp_networks), self.link.pins
         ):
             self.reload()
         with contextlib.suppress(OSError):
@@ -210,6 +220,8 @@ class NeutronSource:
             LOG.info("neutron: in step, after %d calls", self._rpc.calls_made)
             self._outage, self._confirmed_at, self._is_in_step = None, time.time(), True
             self._progress.forget()
+        if self.is_connected and (is_resync or self._has_new_listeners):
+            self.link.on_resync()
         if self._mirror.needs_resync:
             self.reload()
         self._report_due.set()
@@ -225,10 +237,11 @@ class NeutronSource:
             if self._lost_broker:
                 rpc.await_listeners()
                 self._lost_broker = False
+        self._has_new_listeners = rpc.start_listeners()
         reach = self._registration.reach(locality)
         is_new_reach, self._announced_reach = reach != self._announced_reach, reach
-        if is_resync or is_new_reach:
-            self._registration.beat(rpc, locality, len(mirror.dhcp_networks))
+        if is_resync or is_new_reach or self._has_new_listeners:
+            self._registration.beat(rpc, locality, len(mirror.dhcp_networks), self.link.pins)
             # Stock agents without l2population learn of this host from it.
             for kind in reach["tunnel_types"]:
                 rpc.plugin(
@@ -236,8 +249,10 @@ class NeutronSource:
                 )
         if is_resync:
             mirror = Mirror(mirror.host)
+            mirror.named = self._named_ports
             mirror.fetch_afresh(rpc, self._mirror, plugged, for_dhcp=locality.serves_dhcp)
         mirror.set_plugged(plugged)
+        mirror.set_named(self._named_ports)
         mirror.has_changed |= is_new_reach
         while self._notices:
             mirror.take(self._notices.popleft())

@@ -163,6 +163,11 @@ class Translation:
         if problem:
             self.warnings.append(f"port {record['id']}: {problem}")
         names = self._usable("the DNS name of port", [record] if record["dns_name"] else [], _dns_name)
+        # A copy saved by an earlier version has no policies.
+        network_policy = mirror.networks[network.id].get("qos_policy_id")
+        takes_network_policy = (
+            not owner.startswith(("network:", "neutron:")) or owner == "network:router_gateway"
+        )
         return Port(
             record["id"],
             network.id,
@@ -182,6 +187,7 @@ class Translation:
             owner if is_service else "",
             (ANY_HOST,) if owner in _ROAMING_OWNERS else tuple(sorted(records.hosts_of(record) - {host})),
             problem,
+            record.get("qos_policy_id") or (network_policy if takes_network_policy else None),
         )
 
     def _problem(self, binding: Record, groups: tuple[str, ...], is_service: bool) -> str | None:

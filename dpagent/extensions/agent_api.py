@@ -1,0 +1,89 @@
+"""What the agent offers to every extension, L2 or L3."""
+
+import itertools
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from dpagent.common.errors import Failure, explain
+from dpagent.common.files import replace_file
+from dpagent.extensions.neutron import Link, Neutron
+from dpagent.extensions.runner import Call, Runner, Timer
+from dpagent.extensions.view import View
+
+STATUS, READY = "status", "ready"
+STATE_FOLDER = "extensions"
+_STATE_FORMAT = 1
+
+
+@dataclass(slots=True)
+class Context:
+    """What one extension's API objects are made of."""
+
+    name: str
+    runner: Runner
+    conf: Any
+    state_path: Path
+    link: Link | None
+    # The core replaces it at any time. The extension sees the new one from its next call.
+    latest_view: View
+
+
+class AgentApi:
+    # The first number would change only with a break, and so never does.
+    version: ClassVar[tuple[int, int]] = (1, 0)
+
+    def __init__(self, context: Context) -> None:
+        self.name = context.name
+        self.conf = context.conf
+        self.view = context.latest_view
+        self.neutron = context.link and Neutron(context.name, context.link, context.runner)
+        self._runner = context.runner
+        self._state_file = context.state_path / STATE_FOLDER / f"{context.name}.json"
+        self._timer_numbers = itertools.count()
+
+    def call_later(self, seconds: float, function: Callable[[], object], *, repeat: bool = False) -> Timer:
+        """Call `function` on the extension's thread. Any thread may ask."""
+        if not 0 <= seconds < math.inf or (repeat and not seconds):
+            raise ValueError(f"{seconds!r} is not a pause that a timer can keep")
+        label = f"timer {getattr(function, '__name__', 'function')}"
+
+        def unless_cancelled() -> None:
+            # It may have been cancelled while it waited its turn, or its retry.
+            if not timers or timers[0]._call:
+                function()
+
+        timers: list[Timer] = []
+        call = Call(("timer", next(self._timer_numbers)), label, unless_cancelled, is_retried=not repeat)
+        timers.append(self._runner.call_later(seconds, call, repeat=repeat))
+        return timers[0]
+
+    def set_status(self, key: str, line: str | None, *, is_problem: bool = False) -> None:
+        """Show a line in `dpagent status`, or with None take it away."""
+        self._runner.state((STATUS, str(key)), None if line is None else (str(line), is_problem))
+
+    def set_ready(self, is_ready: bool) -> None:
+        """Until the extension is first ready, what it had installed before this start stays."""
+        self._runner.state((READY,), is_ready)
+
+    def save_state(self, state: Any) -> None:
+        """Keep JSON data for the next start. Raises OSError."""
+        content = json.dumps({"format": _STATE_FORMAT, "state": state}, sort_keys=True)
+        self._state_file.parent.mkdir(mode=0o700, exist_ok=True)
+        replace_file(self._state_file, content, mode=0o600, durable=True)
+
+    def load_state(self) -> Any:
+        """What was last saved. None if nothing was, or if it is damaged."""
+        try:
+            saved = json.loads(self._state_file.read_bytes())
+            if saved["format"] != _STATE_FORMAT:
+                raise Failure(f"it has format {saved['format']!r}, and this dpagent reads {_STATE_FORMAT}")
+            return saved["state"]
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, LookupError, TypeError, RecursionError, Failure) as error:
+            self.set_status("saved state", f"{self._state_file} is not used: {explain(error)}")
+            return None

@@ -1,0 +1,75 @@
+"""The public API for extensions. See docs/extension-api.md."""
+
+from dpagent.extensions.base import L2Extension
+from dpagent.extensions.flows import (
+    CONTINUE,
+    DECREMENT_TTL,
+    NORMAL,
+    POP_VLAN,
+    REPLY,
+    TO_EXTENSION,
+    Action,
+    Copy,
+    Flow,
+    FlowError,
+    Forward,
+    Goto,
+    Group,
+    Meter,
+    Move,
+    Output,
+    OwnPort,
+    PushVlan,
+    Redirect,
+    Register,
+    SetField,
+    Table,
+    Track,
+    Zone,
+)
+from dpagent.extensions.l2_api import Bridge, L2AgentApi, Packet
+from dpagent.extensions.neutron import Neutron, NeutronError
+from dpagent.extensions.runner import Timer
+from dpagent.extensions.view import Location, Port, Segment, View
+from dpagent.model.format.section import Section
+from dpagent.ovs.pipeline.hooks import Hook
+
+__all__ = [
+    "CONTINUE",
+    "DECREMENT_TTL",
+    "NORMAL",
+    "POP_VLAN",
+    "REPLY",
+    "TO_EXTENSION",
+    "Action",
+    "Bridge",
+    "Copy",
+    "Flow",
+    "FlowError",
+    "Forward",
+    "Goto",
+    "Group",
+    "Hook",
+    "L2AgentApi",
+    "L2Extension",
+    "Location",
+    "Meter",
+    "Move",
+    "Neutron",
+    "NeutronError",
+    "Output",
+    "OwnPort",
+    "Packet",
+    "Port",
+    "PushVlan",
+    "Redirect",
+    "Register",
+    "Section",
+    "Segment",
+    "SetField",
+    "Table",
+    "Timer",
+    "Track",
+    "View",
+    "Zone",
+]

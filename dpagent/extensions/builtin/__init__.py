@@ -1,0 +1,1 @@
+"""The extensions that come with dpagent. Each imports only the public API."""

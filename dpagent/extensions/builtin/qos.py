@@ -1,0 +1,185 @@
+"""Rate limits and DSCP marks, from the model file and from Neutron's QoS policies."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from dpagent.extensions.api import (
+    CONTINUE,
+    Action,
+    Flow,
+    Hook,
+    L2AgentApi,
+    L2Extension,
+    Meter,
+    NeutronError,
+    Port,
+    Section,
+    SetField,
+)
+
+_POLICY = "QosPolicy", "1.10"
+_STATE_VERSION = 1
+_DIRECTIONS = {"egress": Hook.FROM_PORT, "ingress": Hook.TO_PORT}
+_IP_TYPES = 0x0800, 0x86DD
+# A kernel datapath meters a TCP segment of 64 KiB whole, so a smaller burst would stop it for good.
+_SMALLEST_DEFAULT_BURST_KBITS = 600
+# TCP sends nothing for 200 ms after a time-out. A burst of this length makes up for that.
+_DEFAULT_BURST_SECONDS = 0.25
+# A meter counts packets in 32 bits.
+_HIGHEST = {"kbps": 2**31 - 1, "kpps": 2**32 // 1000}
+_NEUTRON_RULES = {"QosBandwidthLimitRule": "kbps", "QosPacketRateLimitRule": "kpps"}
+
+# By the model file's keys, such as egress_kbps.
+Limits = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Policies:
+    by_port: dict[str, Limits] = field(default_factory=dict)
+    by_network: dict[str, Limits] = field(default_factory=dict)
+
+
+def _read_limits(policy: Section) -> Limits:
+    limits = {"dscp_mark": policy.get("dscp_mark", policy.number(0, 63))}
+    for direction in _DIRECTIONS:
+        for unit, highest in _HIGHEST.items():
+            rate, burst = f"{direction}_{unit}", f"{direction}_burst_{unit}"
+            limits |= {key: policy.get(key, policy.number(1, highest)) for key in (rate, burst)}
+            if policy.has(burst) and not policy.has(rate):
+                policy.fail(f"{burst} needs {rate}", burst)
+    return {key: value for key, value in limits.items() if value is not None}
+
+
+def _from_neutron(policy: Mapping[str, Any]) -> dict[str, Any]:
+    limits, ignored = {}, []
+    for rule in policy.get("rules") or ():
+        if unit := _NEUTRON_RULES.get(rule["object_name"]):
+            # As with Neutron's own agent, a rate of 0 is no limit.
+            for key in (unit, f"burst_{unit}"):
+                limits[f"{rule['direction']}_{key}"] = min(rule[f"max_{key}"] or 0, _HIGHEST[unit])
+        elif rule["object_name"] == "QosDscpMarkingRule":
+            limits["dscp_mark"] = rule["dscp_mark"]
+        else:
+            ignored.append(rule["object_name"])
+    return {"limits": limits, "ignored": sorted(set(ignored))}
+
+
+class Qos(L2Extension):
+    @classmethod
+    def read_section(cls, section: Section) -> Policies:
+        policies, holders = Policies(), dict[tuple[str, str], str]()
+        for name, policy in section.entries("policies").items():
+            limits = _read_limits(policy)
+            for key, convert, assigned in (
+                ("ports", policy.port, policies.by_port),
+                ("networks", policy.network, policies.by_network),
+            ):
+                for target in policy.each(key, convert):
+                    assigned[target] = limits
+                    if (other := holders.setdefault((key, target), name)) != name:
+                        policy.fail(f"{target!r} has the policy {other!r} already; keep one", key)
+        return policies
+
+    def consume_api(self, api: L2AgentApi) -> None:
+        self._api = api
+        self._bridge = api.request_int_br()
+        self._tables = {
+            f"{direction}_{unit}": self._bridge.request_table(f"{direction}-{unit}", hook)
+            for direction, hook in _DIRECTIONS.items()
+            for unit in _HIGHEST
+        }
+        self._marks = self._bridge.request_table("dscp", Hook.FROM_PORT)
+        self._policies = Policies()
+        self._with_policy: set[str] = set()
+        # Neutron's policies by id. They are saved, so that limits return when a host starts without it.
+        self._fetched: dict[str, dict[str, Any]] = {}
+        if api.neutron:
+            api.neutron.subscribe(*_POLICY, self._policy_pushed)
+            saved = api.load_state()
+            if isinstance(saved, dict) and saved.get("version") == _STATE_VERSION:
+                self._fetched = saved["policies"]
+
+    def handle_section(self, section: Policies | None) -> None:
+        self._policies = section or Policies()
+        self._limit_all()
+
+    def handle_resync(self) -> None:
+        self._fetch({port.qos_policy_id for port in self._api.view.ports.values() if port.qos_policy_id})
+
+    def _policy_pushed(self, event: str, policy: Mapping[str, Any]) -> None:
+        # Pushes may overtake each other, so one only says what to fetch.
+        if policy["id"] in self._fetched and event != "deleted":
+            self._fetch({policy["id"]})
+
+    def _fetch(self, ids: set[str]) -> None:
+        assert self._api.neutron
+        try:
+            fetched = self._api.neutron.pull(*_POLICY, id=sorted(ids)) if ids else []
+        except NeutronError:
+            if self._api.neutron.is_connected:
+                raise
+            # The next resync fetches them.
+            fetched = []
+        in_use = {port.qos_policy_id for port in self._api.view.ports.values()}
+        self._fetched = {name: policy for name, policy in self._fetched.items() if name in in_use}
+        self._fetched |= {policy["id"]: _from_neutron(policy) for policy in fetched}
+        try:
+            self._api.save_state({"version": _STATE_VERSION, "policies": self._fetched})
+            self._api.set_status("saved state", None)
+        except OSError as error:
+            self._api.set_status(
+                "saved state", f"the policies can't be saved: {error.strerror}", is_problem=True
+            )
+        self._limit_all()
+
+    def handle_port(self, port: Port) -> None:
+        if self._api.neutron and port.qos_policy_id and port.qos_policy_id not in self._fetched:
+            ids = {each.qos_policy_id for each in self._api.view.ports.values() if each.qos_policy_id}
+            if self._api.neutron.is_connected:
+                self._fetch(ids - self._fetched.keys())
+        self._limit(port)
+
+    def delete_port(self, port: Port) -> None:
+        self._with_policy.discard(port.id)
+        self._bridge.set_flows(port.id, [])
+        self._api.set_status(port.id, None)
+
+    def _limit_all(self) -> None:
+        for port in self._api.view.ports.values():
+            self._limit(port)
+
+    def _limit(self, port: Port) -> None:
+        limits, problem = self._policies.by_port.get(port.id), None
+        if limits is None and port.qos_policy_id:
+            policy = self._fetched.get(port.qos_policy_id)
+            limits = policy["limits"] if policy else {}
+            if not policy:
+                problem = "has yet to be fetched"
+            elif policy["ignored"]:
+                problem = f"has rules that are not supported: {', '.join(policy['ignored'])}"
+        if limits is None and not port.device_owner:
+            limits = self._policies.by_network.get(port.network_id)
+        if limits is None and port.id not in self._with_policy:
+            return
+        self._with_policy.add(port.id)
+        self._api.set_status(
+            port.id, problem and f"policy {port.qos_policy_id} of port {port.id} {problem}", is_problem=True
+        )
+        self._bridge.set_flows(port.id, self._flows(port, limits) if limits else [])
+
+    def _flows(self, port: Port, limits: Limits) -> Iterator[Flow]:
+        own = {"port": port.ofport}
+        for key, table in self._tables.items():
+            if rate := limits.get(key):
+                burst, name = limits.get(key.replace("_", "_burst_")), f"{port.id} {key}"
+                usual = round(rate * _DEFAULT_BURST_SECONDS * (1000 if key.endswith("kpps") else 1))
+                if key.endswith("kpps"):
+                    meter = Meter(name, pps=rate * 1000, burst=burst * 1000 if burst else usual)
+                else:
+                    meter = Meter(name, kbps=rate, burst=burst or max(usual, _SMALLEST_DEFAULT_BURST_KBITS))
+                yield Flow(table, match=own, actions=[meter, CONTINUE])
+        if "dscp_mark" in limits:
+            for eth_type in _IP_TYPES:
+                marking: list[Action] = [SetField("ip_dscp", limits["dscp_mark"]), CONTINUE]
+                yield Flow(self._marks, match=own | {"eth_type": eth_type}, actions=marking)

@@ -1,0 +1,228 @@
+"""Putting what L2 extensions state into the bridges' flow tables and the database's plan."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from dpagent.extensions import flows
+from dpagent.extensions.claims import Claim, Claims, Sort
+from dpagent.extensions.encoding import Encoder, Needs, Scope
+from dpagent.extensions.flows import FlowError, OwnPort
+from dpagent.model.share import Key, Kind
+from dpagent.ovs.bridge import Bridge
+from dpagent.ovs.conntrack import Zones
+from dpagent.ovs.flow import Flow, Role, Table
+from dpagent.ovs.pipeline import hooks
+from dpagent.ovs.pipeline.hooks import Hook
+from dpagent.ovs.rows import AddPort
+from dpagent.ovs.wiring import Additions, SwitchSettings, marks_for, tunnel_interface
+
+_CHAINS = Key(Kind.BASE, "hooks")
+_USUAL_UDP_PORTS = {"geneve": "6081"}
+
+
+class _Statement(NamedTuple):
+    scope: Scope
+    name: str
+    flows: Sequence[Flow]
+    needs: Needs
+
+
+def _key(scope: Scope, name: str) -> Key:
+    return Key(Kind.EXTENSION, f"{scope.owner} on {scope.bridge}, key {name}")
+
+
+def _traffic_of(kind: str, options: Mapping[str, str]) -> tuple[str | None, ...]:
+    return kind, options.get("dst_port", _USUAL_UDP_PORTS.get(kind)), options["key"]
+
+
+class Installer:
+    def __init__(
+        self, names: Sequence[str], switch: SwitchSettings, zones: Zones, stored: Mapping[str, int]
+    ) -> None:
+        self._names = names
+        self._switch = switch
+        self._zones = zones
+        self._claims = Claims()
+        self._claims.restore(stored, names)
+        self.owner_numbers = {name: self._claims.take(Claim(Sort.OWNER, name)) for name in names}
+        # Each use of a claim counts once, and so does having inherited it.
+        self._inherited = {claim for claim in self._claims.numbers if claim.sort is not Sort.OWNER}
+        self._uses: Counter[Claim] = Counter(self._inherited)
+        self._purposes: Needs = {}
+        self._unused: set[Claim] = set()
+        self._heirs = set(names)
+        self.additions = Additions(ids=self._claims.stored, heirs=self._heirs)
+        self._statements: dict[Key, _Statement] = {}
+        # What each key stated at the last commit, for those that have changed since.
+        self._committed: dict[Key, _Statement | None] = {}
+        self._bridges: dict[str, Bridge] = {}
+        self._patches: Mapping[str, int | None] = {}
+        self._chains_are_stale = True
+        earlier_zones = {
+            self._claims.numbers[each]: str(each) for each in self._inherited if each.sort is Sort.ZONE
+        }
+        for zone, name in earlier_zones.items():
+            zones.assign(name, zone)
+        zones.inherit(earlier_zones)
+
+    def add_bridge(self, owner: str, name: str) -> None:
+        if (other := self.additions.bridges.setdefault(name, owner)) != owner:
+            raise FlowError(f"bridge {name} belongs to extension {other}")
+
+    def set_flows(self, scope: Scope, name: str, stated: Iterable[flows.Flow]) -> None:
+        """Raises FlowError, and then changes nothing."""
+        key = _key(scope, name)
+        if not stated and key not in self._statements:
+            return
+        if scope.role is Role.EXTENSION:
+            self.add_bridge(scope.owner, scope.bridge)
+        encoder = Encoder(scope, self._take)
+        statement = _Statement(scope, name, encoder.encode(stated), encoder.needs)
+        self._check(statement)
+        self._committed.setdefault(key, self._statements.get(key))
+        self._replace(key, statement if statement.flows else None)
+
+    def packet_actions(self, scope: Scope, actions: Sequence[flows.Action]) -> bytes:
+        return Encoder(scope, self._take).packet_actions(actions)
+
+    def _take(self, claim: Claim) -> int:
+        number = self._claims.take(claim)
+        if not self._uses[claim]:
+            self._unused.add(claim)
+        return number
+
+    def _check(self, statement: _Statement) -> None:
+        seen: dict[tuple[object, ...], list[bytes]] = {}
+        for table, priority, match, actions in statement.flows:
+            if seen.setdefault((table, priority, match), actions) != actions:
+                raise FlowError(f"two flows in table {table.name!r} have one priority and match")
+        for port in statement.needs.values():
+            if isinstance(port, OwnPort) and not port._peer_bridge:
+                others = {
+                    f"tunnel-{kind}": tunnel_interface(self._switch, kind)
+                    for kind in self._switch.tunnel_types
+                }
+                others |= {
+                    each.name: (each.type, dict(each.options))
+                    for each in self.additions.ports.values()
+                    if each.type == port._type and each.name != port.name
+                }
+                for name, interface in others.items():
+                    if _traffic_of(*interface) == _traffic_of(port._type, dict(port._options)):
+                        raise FlowError(
+                            f"port {port.name} would take the traffic of {name}; change its key or udp_port"
+                        )
+
+    def _replace(self, key: Key, new: _Statement | None) -> None:
+        old = self._statements.pop(key, None)
+        if new:
+            self._statements[key] = new
+            for claim, purpose in new.needs.items():
+                self._uses[claim] += 1
+                if self._uses[claim] == 1 or self._purposes.get(claim) != purpose:
+                    self._purposes[claim] = purpose
+                    self._realise(claim)
+        self._give_up(old.needs if old else ())
+        either = new or old
+        if either and (bridge := self._bridges.get(either.scope.bridge)):
+            bridge.flows.set(key, new.flows if new else ())
+
+    def _give_up(self, claims: Iterable[Claim]) -> None:
+        for claim in claims:
+            self._uses[claim] -= 1
+            if not self._uses[claim]:
+                del self._uses[claim]
+                self._purposes.pop(claim, None)
+                self._unused.add(claim)
+                self._realise(claim)
+
+    def _realise(self, claim: Claim) -> None:
+        """Make, or take away, the thing that a claim is for."""
+        number, purpose = self._claims.numbers[claim], self._purposes.get(claim)
+        bridge = self._bridges.get(claim.bridge)
+        if claim.sort in (Sort.GROUP, Sort.METER) and bridge:
+            family = bridge.groups if claim.sort is Sort.GROUP else bridge.meters
+            family.want(number, purpose if isinstance(purpose, bytes) else None)
+        elif claim.sort is Sort.ZONE:
+            self._zones.assign(str(claim), number if self._uses[claim] else None)
+        elif isinstance(purpose, OwnPort):
+            self.additions.ports[claim.name] = AddPort(
+                claim.bridge,
+                claim.name,
+                purpose._type,
+                dict(purpose._options),
+                marks_for(claim.owner),
+                number,
+            )
+        elif (port := self.additions.ports.get(claim.name)) and (claim.sort, claim.bridge) == (
+            Sort.PORT,
+            port.bridge,
+        ):
+            del self.additions.ports[claim.name]
+        self._chains_are_stale |= claim.sort in (Sort.TABLE, Sort.PORT)
+
+    def take_back(self, key: Key) -> tuple[Scope, str] | None:
+        """Go back to what a key stated before the switch refused it. Returns whose key it is."""
+        statement = self._statements.get(key)
+        self._replace(key, self._committed.pop(key, None))
+        return statement and (statement.scope, statement.name)
+
+    def disinherit(self, owner: str) -> None:
+        self._heirs.discard(owner)
+        for bridge in self._bridges.values():
+            bridge.disinherit(self.owner_numbers[owner])
+        inherited = {claim for claim in self._inherited if claim.owner == owner}
+        self._inherited -= inherited
+        self._give_up(inherited)
+
+    def after_commit(self) -> None:
+        self._committed.clear()
+        for claim in self._unused:
+            if not self._uses[claim]:
+                self._claims.release(claim)
+        self._unused.clear()
+
+    def follow(self, bridges: Mapping[str, Bridge], patches: Mapping[str, int | None]) -> None:
+        """`patches` has the ofport that leads from each physnet bridge to the integration bridge."""
+        new = {name for name, bridge in bridges.items() if self._bridges.get(name) is not bridge}
+        self._bridges = dict(bridges)
+        for name in new:
+            bridges[name].heirs = {self.owner_numbers[owner] for owner in self._heirs}
+        if new:
+            for key, statement in self._statements.items():
+                if statement.scope.bridge in new:
+                    bridges[statement.scope.bridge].flows.set(key, statement.flows)
+            for claim in self._purposes:
+                if claim.bridge in new:
+                    self._realise(claim)
+        if new or self._chains_are_stale or patches != self._patches:
+            self._chains_are_stale, self._patches = False, patches
+            for bridge in bridges.values():
+                self._chain(bridge)
+
+    def _chain(self, bridge: Bridge) -> None:
+        turns: dict[Table, tuple[Hook, int, int]] = {}
+        tables: list[Table] = []
+        ofports: defaultdict[str, list[int]] = defaultdict(list)
+        for claim in self._uses:
+            if claim.bridge == bridge.name and claim.sort is Sort.PORT:
+                ofports[claim.owner].append(self._claims.numbers[claim])
+            elif claim.bridge == bridge.name and claim.sort is Sort.TABLE:
+                tables.append(Table(bridge.role, self._claims.numbers[claim], claim.name))
+                bridge.flows.owners[tables[-1].number] = self.owner_numbers[claim.owner]
+                hook, _, turn = claim.detail.partition(":")
+                if hook in list(Hook) and turn.isdigit():
+                    turns[tables[-1]] = Hook(hook), self._names.index(claim.owner), int(turn)
+        hooked: defaultdict[Hook, list[Table]] = defaultdict(list)
+        own: defaultdict[str, list[Table]] = defaultdict(list)
+        for table in sorted(turns, key=lambda table: (turns[table], table.name)):
+            hook, position, _ = turns[table]
+            (own[self._names[position]] if hook is Hook.OWN_PORT else hooked[hook]).append(table)
+        if bridge.role is Role.EXTENSION:
+            entries = [hooks.OwnEntry(None, chain) for chain in own.values()]
+        else:
+            entries = [hooks.OwnEntry(ofports[owner], own[owner]) for owner in ofports.keys() | own.keys()]
+        bridge.flows.set(
+            _CHAINS, hooks.chains(bridge.role, hooked, entries, tables, self._patches.get(bridge.name))
+        )

@@ -1,0 +1,209 @@
+"""Running the extensions that are switched on, so that none can harm the core or another."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dpagent.extensions.agent_api import Context
+from dpagent.extensions.base import Extension, L2Extension
+from dpagent.extensions.driver import L2Driver
+from dpagent.extensions.encoding import Scope
+from dpagent.extensions.flows import FlowError
+from dpagent.extensions.hosted import Hosted
+from dpagent.extensions.installer import Installer
+from dpagent.extensions.l2_api import BRIDGE, FLOWS, PACKET, WATCH, L2AgentApi, Packet
+from dpagent.extensions.neutron import Link
+from dpagent.extensions.runner import Runner, Wishes
+from dpagent.extensions.view import Viewer
+from dpagent.model.share import Changes, Key, Verdict
+from dpagent.model.store import Delta
+from dpagent.model.view import HostView
+from dpagent.ovs import messages
+from dpagent.ovs.bridge import Bridge
+from dpagent.ovs.conntrack import Zones
+from dpagent.ovs.flow import is_ours, owner_of
+from dpagent.ovs.inventory import Inventory
+from dpagent.ovs.wiring import SwitchSettings, Wiring
+
+LOG = logging.getLogger(__name__)
+
+_DEADLINES_UNTIL_HUNG = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Loaded:
+    name: str
+    kind: type[Extension]
+    conf: Any
+    may_skip_firewall: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Core:
+    """The parts of the agent that extensions are built on."""
+
+    switch: SwitchSettings
+    state_path: Path
+    deadline: float
+    view: HostView
+    inventory: Inventory
+    wiring: Wiring
+    bridges: Mapping[str, Bridge]
+    zones: Zones
+    link: Link | None
+    wake: Callable[[float], None]
+
+
+class Manager:
+    """Made once the switch is known, since it holds the numbers that were handed out before."""
+
+    def __init__(self, extensions: Sequence[Loaded], core: Core) -> None:
+        self._core = core
+        self._loop = asyncio.get_running_loop()
+        self._answered = asyncio.Event()
+        self._viewer = Viewer(core.view)
+        self._viewer.hosts_changed()
+        self._viewer.update({}, core.wiring.physnet_bridges(), ())
+        self._installer = Installer(
+            [each.name for each in extensions], core.switch, core.zones, core.inventory.stored_ids
+        )
+        core.wiring.additions = self._installer.additions
+        self._changed_sections: set[str] = set()
+        self._watches: dict[tuple[str, str], frozenset[str]] = {}
+        self._packets: list[tuple[str, bytes]] = []
+        self._hosted = {each.name: self._host(each) for each in extensions}
+        self._by_number = {self._installer.owner_numbers[name]: each for name, each in self._hosted.items()}
+
+    def _host(self, loaded: Loaded) -> Hosted:
+        core = self._core
+        runner = Runner(lambda: self._loop.call_soon_threadsafe(self._heard))
+        context = Context(loaded.name, runner, loaded.conf, core.state_path, core.link, self._viewer.view)
+        assert issubclass(loaded.kind, L2Extension)
+        api = L2AgentApi(
+            context, core.switch, self._installer.owner_numbers[loaded.name], loaded.may_skip_firewall
+        )
+        return Hosted(
+            L2Driver(loaded.kind, context, api),
+            core.deadline * _DEADLINES_UNTIL_HUNG,
+            core.inventory.installed_ids(),
+        )
+
+    def _heard(self) -> None:
+        self._answered.set()
+        self._core.wake(0)
+
+    @property
+    def is_idle(self) -> bool:
+        return not any(each.has_work for each in self._hosted.values())
+
+    def note(self, delta: Delta) -> None:
+        self._changed_sections.update(change.id for change in delta.extensions)
+        if delta.hosts:
+            self._viewer.hosts_changed()
+
+    def resync(self) -> None:
+        for each in self._hosted.values():
+            each.submit([each.driver.resync()])
+
+    def feed(self, changes: Changes, has_sections: bool) -> None:
+        """Tell the extensions of a refresh of the host's view."""
+        sections = self._core.view.store.extensions
+        named = (
+            port for name in self._hosted.keys() & sections.keys() for port in sections[name].named_ports
+        )
+        port_ids = self._viewer.update(changes, self._core.wiring.physnet_bridges(), named)
+        for name, each in self._hosted.items():
+            each.driver.context.latest_view = self._viewer.view
+            calls = []
+            if has_sections and (name in self._changed_sections or not each.has_section):
+                each.has_section = True
+                calls.append(each.driver.section(sections[name].value if name in sections else None))
+            if calls or port_ids is not None:
+                each.submit([*calls, *each.driver.changes(port_ids or ())])
+        self._changed_sections.clear()
+
+    async def settle(self) -> None:
+        """Take in what the extensions state, waiting for them no longer than the deadline."""
+        hosted = self._hosted.values()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._core.deadline):
+                while self._collect():
+                    self._answered.clear()
+                    await self._answered.wait()
+        self._collect()
+        for each in hosted:
+            if each.has_work:
+                each.is_late = True
+                self._core.wake(max(each.seconds_until_hung, 0.01))
+            if each.becomes_ready():
+                self._installer.disinherit(each.name)
+        for bridge in self._core.bridges.values():
+            bridge.on_packet = bridge.on_packet or self._packet_taker(bridge.name)
+        self._installer.follow(self._core.bridges, self._core.wiring.physnet_patch_ofports())
+
+    def _collect(self) -> bool:
+        """Says whether more is to come."""
+        for each in self._hosted.values():
+            for wishes in each.collect():
+                self._grant(each, wishes)
+        return any(each.has_work and not each.is_late for each in self._hosted.values())
+
+    def _grant(self, hosted: Hosted, wishes: Wishes) -> None:
+        for key, wish in wishes.items():
+            hosted.refusals.pop(key, None)
+            try:
+                match key:
+                    case (kind, Scope() as scope, name) if kind == FLOWS:
+                        self._installer.set_flows(scope, name, wish)
+                    case (kind, Scope() as scope, _) if kind == PACKET:
+                        actions = self._installer.packet_actions(scope, wish[1])
+                        self._packets.append((scope.bridge, messages.packet_out(wish[0], actions)))
+                    case (kind, name) if kind == BRIDGE:
+                        self._installer.add_bridge(hosted.name, name)
+                    case (kind, name) if kind == WATCH and wish:
+                        self._watches[hosted.name, name] = wish
+                    case (kind, name) if kind == WATCH:
+                        self._watches.pop((hosted.name, name), None)
+            except FlowError as error:
+                self._refuse(hosted, key, str(error))
+
+    def _refuse(self, hosted: Hosted, key: tuple[Any, ...], why: str) -> None:
+        reason = f"what it stated under {key[-1]!r} is refused: {why}"
+        LOG.error("extension %s: %s", hosted.name, reason)
+        hosted.refusals[key] = key[-1], reason
+
+    def refused_by_switch(self, key: Key, why: str) -> None:
+        if taken_back := self._installer.take_back(key):
+            self._refuse(self._hosted[taken_back[0].owner], (FLOWS, *taken_back), why)
+
+    async def after_commit(self) -> None:
+        if all(not bridge.flows.dirty for bridge in self._core.bridges.values()):
+            self._installer.after_commit()
+        packets, self._packets = self._packets, []
+        for name in {name for name, _ in packets}:
+            if (bridge := self._core.bridges.get(name)) and bridge.channel:
+                with contextlib.suppress(ConnectionError):
+                    await bridge.channel.exchange(b"".join(message for to, message in packets if to == name))
+
+    def _packet_taker(self, bridge: str) -> Callable[[messages.PacketIn], None]:
+        def take(packet: messages.PacketIn) -> None:
+            if is_ours(packet.cookie) and (hosted := self._by_number.get(owner_of(packet.cookie))):
+                hosted.driver.take_packet(Packet(bridge, packet.in_port, packet.data))
+
+        return take
+
+    def held_ports(self) -> dict[str, Verdict]:
+        ports = self._viewer.view.ports.keys()
+        return {
+            name: verdict for each in self._hosted.values() for name, verdict in each.holds(ports).items()
+        }
+
+    def watched_ports(self) -> Set[str]:
+        return frozenset().union(*self._watches.values())
+
+    def status(self) -> list[dict[str, Any]]:
+        return [each.status(self._core.wiring.problem_of(name)) for name, each in self._hosted.items()]

@@ -1,0 +1,171 @@
+"""Calling one extension on a thread of its own, one call at a time."""
+
+import heapq
+import itertools
+import logging
+import math
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dpagent.common.backoff import Backoff
+from dpagent.common.errors import explain
+
+LOG = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_NOTICES = 0.05
+_OWN_FOLDER = Path(__file__).parent
+
+
+class Call(NamedTuple):
+    """A call that waits its turn is replaced by a newer one with its key."""
+
+    key: Hashable
+    label: str
+    function: Callable[[], object]
+    # The core waits for a call that has one.
+    serial: int | None = None
+    is_retried: bool = True
+
+
+# No other call is made until this one has succeeded.
+START = "start"
+# What the extension has stated, each under a key whose first part says what it is.
+Wishes = dict[tuple[Any, ...], Any]
+
+
+class Outcome(NamedTuple):
+    call: Call | None
+    wishes: Wishes
+    error: BaseException | None = None
+
+
+def describe(outcome: Outcome) -> str:
+    assert outcome.call and outcome.error
+    frames = traceback.extract_tb(outcome.error.__traceback__)
+    theirs = [frame for frame in frames if Path(frame.filename).parent != _OWN_FOLDER]
+    place = f" ({Path(theirs[-1].filename).name}:{theirs[-1].lineno})" if theirs else ""
+    return (
+        f"{outcome.call.label} raised {type(outcome.error).__name__}: {explain(outcome.error)[:500]}{place}"
+    )
+
+
+class Timer:
+    def __init__(self, call: Call, period: float | None) -> None:
+        self._call: Call | None = call
+        self._period = period
+
+    def cancel(self) -> None:
+        self._call = None
+
+
+class Runner:
+    """`notify` is called, on any thread, when there are outcomes to collect."""
+
+    def __init__(self, notify: Callable[[], object], clock: Callable[[], float] = time.monotonic) -> None:
+        self.outcomes: deque[Outcome] = deque()
+        self.before_call: Callable[[], None] = lambda: None
+        # The call in progress, and when it began.
+        self.current: tuple[str, float] | None = None
+        self.clock = clock
+        self._notify = notify
+        self._condition = threading.Condition()
+        self._queue: dict[Hashable, Call] = {}
+        self._timers: list[tuple[float, int, Timer]] = []
+        self._order = itertools.count()
+        self._retries: dict[Hashable, tuple[Timer, Backoff]] = {}
+        self._failing: set[Hashable] = set()
+        self._has_started = False
+        self._staged = threading.local()
+
+    @property
+    def backlog(self) -> int:
+        return len(self._queue)
+
+    def submit(self, *calls: Call) -> None:
+        with self._condition:
+            self._queue.update((call.key, call) for call in calls)
+            self._condition.notify()
+
+    def call_later(self, seconds: float, call: Call, *, repeat: bool = False) -> Timer:
+        timer = Timer(call, seconds if repeat else None)
+        with self._condition:
+            heapq.heappush(self._timers, (self.clock() + seconds, next(self._order), timer))
+            self._condition.notify()
+        return timer
+
+    def state(self, key: tuple[Any, ...], wish: object) -> None:
+        """Within a call, wishes take effect together when it returns, and not at all if it raises."""
+        if (staged := getattr(self._staged, "wishes", None)) is not None:
+            staged[key] = wish
+        else:
+            self.outcomes.append(Outcome(None, {key: wish}))
+            self._notify()
+
+    def run(self) -> None:
+        has_news, noticed = False, self.clock()
+        while True:
+            if call := self.next_call():
+                has_news |= self.make(call)
+            if has_news and (not call or self.clock() - noticed > _SECONDS_BETWEEN_NOTICES):
+                has_news, noticed = False, self.clock()
+                self._notify()
+            with self._condition:
+                if not call and not self._first_key():
+                    pause = self._timers[0][0] - self.clock() if self._timers else math.inf
+                    self._condition.wait(min(pause, threading.TIMEOUT_MAX))
+
+    def _first_key(self) -> list[Hashable]:
+        if self._has_started:
+            return list(itertools.islice(self._queue, 1))
+        return [START] if START in self._queue else []
+
+    def next_call(self) -> Call | None:
+        with self._condition:
+            now = self.clock()
+            while self._timers and self._timers[0][0] <= now:
+                timer = heapq.heappop(self._timers)[2]
+                if call := timer._call:
+                    self._queue.setdefault(call.key, call)
+                    if timer._period:
+                        heapq.heappush(self._timers, (now + timer._period, next(self._order), timer))
+            return next((self._queue.pop(key) for key in self._first_key()), None)
+
+    def make(self, call: Call) -> bool:
+        """Says whether the core has to hear of the outcome."""
+        wishes: Wishes = {}
+        self._staged.wishes = wishes
+        self.current = call.label, self.clock()
+        try:
+            self.before_call()
+            call.function()
+            outcome = Outcome(call, wishes)
+        except BaseException as error:
+            LOG.debug("%s failed", call.label, exc_info=True)
+            outcome = Outcome(call, {}, error)
+        self._staged.wishes = self.current = None
+        is_news = bool(wishes or outcome.error or call.serial is not None or call.key in self._failing)
+        self._plan_retry(outcome, call)
+        if is_news:
+            self.outcomes.append(outcome)
+        return is_news
+
+    def _plan_retry(self, outcome: Outcome, call: Call) -> None:
+        timer, backoff = self._retries.pop(call.key, (None, Backoff(1, 60)))
+        if timer:
+            timer.cancel()
+        if not outcome.error:
+            self._has_started = True
+            self._failing.discard(call.key)
+            return
+        self._failing.add(call.key)
+        if call.key == START:
+            # The next attempt sets its own.
+            with self._condition:
+                self._timers.clear()
+        if call.is_retried:
+            self._retries[call.key] = self.call_later(backoff.next_pause(), call), backoff

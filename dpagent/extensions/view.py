@@ -1,0 +1,167 @@
+"""What an extension sees of the host: values that never change, in a snapshot that is replaced."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import TypeVar
+
+from dpagent.model.resources import Address, AddressPair
+from dpagent.model.share import Changes, Kind, LocalPort, LocalSegment
+from dpagent.model.view import HostView
+
+_Value = TypeVar("_Value")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Port:
+    """A port that is plugged and wired on this host."""
+
+    id: str
+    ofport: int
+    mac_address: str
+    fixed_ips: tuple[Address, ...]
+    network_id: str
+    segment_id: str
+    local_vlan: int
+    port_security_enabled: bool = True
+    security_groups: tuple[str, ...] | None = None
+    allowed_address_pairs: tuple[AddressPair, ...] = ()
+    # Empty for a guest's port.
+    device_owner: str = ""
+    qos_policy_id: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Segment:
+    """A segment that has a port on this host."""
+
+    id: str
+    network_id: str
+    network_type: str
+    physical_network: str | None
+    segmentation_id: int | None
+    local_vlan: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Location:
+    """Where the model has a port, on this host or another."""
+
+    host: str
+    # None for this host, and for one that no tunnel reaches.
+    tunnel_ip: Address | None
+    network_id: str
+    mac_address: str
+    fixed_ips: tuple[Address, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class View:
+    host: str
+    local_ip: Address | None = None
+    ports: Mapping[str, Port] = field(default_factory=dict)
+    segments: Mapping[str, Segment] = field(default_factory=dict)
+    # The tunnel address of each other host.
+    peers: Mapping[str, Address] = field(default_factory=dict)
+    # The bridge of each physnet that is present here.
+    physnets: Mapping[str, str] = field(default_factory=dict)
+    # Of the ports that the extensions' sections name.
+    locations: Mapping[str, Location] = field(default_factory=dict)
+
+
+class Viewer:
+    def __init__(self, core: HostView) -> None:
+        self.view = View(host=core.locality.host, local_ip=core.locality.local_ip)
+        self._core = core
+        self._ports: dict[str, Port] = {}
+        self._segments: dict[str, Segment] = {}
+        self._peers: dict[str, Address] = {}
+
+    def hosts_changed(self) -> None:
+        locality = self._core.locality
+        self._peers = {
+            host.id: host.tunnel_ip
+            for host in self._core.store.hosts.values()
+            if host.tunnel_ip and host.id != locality.host and locality.is_peer(host.tunnel_ip)
+        }
+
+    def update(
+        self, changes: Changes, physnets: Mapping[str, str], named: Iterable[str]
+    ) -> Collection[str] | None:
+        """Returns the ids of the ports that changed, or None if nothing in the view did."""
+        changed_ports, is_new = [], False
+        for (kind, name), value in changes.items():
+            if kind is Kind.PORT and _put(
+                self._ports, name, _port(value) if isinstance(value, LocalPort) else None
+            ):
+                changed_ports.append(name)
+            elif kind is Kind.SEGMENT:
+                is_new |= _put(
+                    self._segments, name, _segment(value) if isinstance(value, LocalSegment) else None
+                )
+        locations = {
+            port.id: Location(
+                host=port.host,
+                tunnel_ip=self._peers.get(port.host),
+                network_id=port.network,
+                mac_address=port.mac_address,
+                fixed_ips=port.fixed_ips,
+            )
+            for port in filter(None, map(self._core.store.ports.get, named))
+        }
+        old = self.view
+        if not (changed_ports or is_new) and (old.locations, old.peers, old.physnets) == (
+            locations,
+            self._peers,
+            physnets,
+        ):
+            return None
+        self.view = View(
+            host=old.host,
+            local_ip=old.local_ip,
+            ports=MappingProxyType(self._ports.copy()),
+            segments=MappingProxyType(self._segments.copy()),
+            peers=MappingProxyType(self._peers),
+            physnets=MappingProxyType(dict(physnets)),
+            locations=MappingProxyType(locations),
+        )
+        return changed_ports
+
+
+def _put(values: dict[str, _Value], name: str, value: _Value | None) -> bool:
+    if values.get(name) == value:
+        return False
+    if value is None:
+        del values[name]
+    else:
+        values[name] = value
+    return True
+
+
+def _port(local: LocalPort) -> Port:
+    port = local.port
+    return Port(
+        id=port.id,
+        ofport=local.ofport,
+        mac_address=port.mac_address,
+        fixed_ips=port.fixed_ips,
+        network_id=port.network,
+        segment_id=local.segment_id,
+        local_vlan=local.local_vlan,
+        port_security_enabled=port.port_security_enabled,
+        security_groups=port.security_groups,
+        allowed_address_pairs=port.allowed_address_pairs,
+        device_owner=port.device_owner,
+        qos_policy_id=port.qos_policy_id,
+    )
+
+
+def _segment(local: LocalSegment) -> Segment:
+    return Segment(
+        id=local.segment.id,
+        network_id=local.network_id,
+        network_type=str(local.segment.network_type),
+        physical_network=local.segment.physical_network,
+        segmentation_id=local.segment.segmentation_id,
+        local_vlan=local.local_vlan,
+    )

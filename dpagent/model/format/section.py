@@ -1,0 +1,172 @@
+"""An extension's own section of the model, which the extension reads and so validates."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar
+
+from dpagent.common.text import quote, suggestion
+from dpagent.model import values
+from dpagent.model.format.document import Node, Nothing
+from dpagent.model.format.problems import Problems
+from dpagent.model.format.record import Record, reference
+from dpagent.model.resources import ExtensionSection, Model, Prefix
+
+_T = TypeVar("_T")
+_Convert = Callable[[str], _T]
+
+SectionReader = Callable[["Section"], object]
+
+
+class _Reading:
+    def __init__(self, model: Model | None, problems: Problems) -> None:
+        self.model = model
+        self.problems = problems
+        self.sections: list[Section] = []
+        self.named_ports: set[str] = set()
+
+
+class Section:
+    """A mapping in the model file. A fault is recorded with its line, and reading goes on with None.
+
+    A converter takes text and returns a value, or raises ValueError with words that follow the quoted text.
+    A key that is never asked for is an error.
+    """
+
+    address = staticmethod(values.unicast_address)
+    boolean = staticmethod(values.boolean)
+    identifier = staticmethod(values.identifier)
+    mac = staticmethod(values.mac)
+    number = staticmethod(values.number)
+
+    def __init__(self, node: Node, label: str, reading: _Reading) -> None:
+        self._keys = list(node.value) if isinstance(node.value, dict) else []
+        self._record = Record(node, label, self._keys or ["its keys"], reading.problems)
+        self._reading = reading
+        self._asked: dict[str, None] = {}
+        self._canonical: dict[str, Any] = {}
+        reading.sections.append(self)
+
+    @staticmethod
+    def prefix(text: str) -> Prefix:
+        return values.prefix(text)
+
+    @staticmethod
+    def one_of(*words: str) -> _Convert[str]:
+        def convert(text: str) -> str:
+            if (word := text.strip().lower()) not in words:
+                hint = suggestion(word, words, "")
+                raise ValueError(f"is not one of {', '.join(words)}" + (hint and f"; {hint}"))
+            return word
+
+        return convert
+
+    def port(self, text: str) -> str:
+        """A converter. The extension is told where each port that it names is."""
+        self._reading.named_ports.add(self._known("port", lambda model: model.ports, text))
+        return text
+
+    def network(self, text: str) -> str:
+        return self._known("network", lambda model: model.networks, text)
+
+    def _known(self, kind: str, ids: Callable[[Model], Collection[str]], text: str) -> str:
+        model = self._reading.model
+        return reference(kind, ids(model))(text) if model else values.identifier(text)
+
+    def has(self, key: str) -> bool:
+        self._asked[key] = None
+        return self._record.has(key)
+
+    def get(self, key: str, convert: _Convert[_T]) -> _T | None:
+        if not self.has(key):
+            return None
+        value, self._canonical[key] = self._convert(self._record.at(key), key, convert)
+        return value
+
+    def need(self, key: str, convert: _Convert[_T]) -> _T | None:
+        if not self.has(key):
+            self.fail(f"{key} is missing", key)
+        return self.get(key, convert)
+
+    def each(self, key: str, convert: _Convert[_T]) -> list[_T]:
+        """A list of values. A lone value is a list of one."""
+        if not self.has(key):
+            return []
+        converted = [self._convert(node, key, convert) for node in self._record.items(key)]
+        self._canonical[key] = [text for _, text in converted]
+        return [value for value, _ in converted if value is not None]
+
+    def child(self, key: str) -> "Section":
+        """The mapping under a key, which is empty if the key is absent."""
+        place = self._record.at(key)
+        child = self._section(place if self.has(key) else Node(Nothing.NULL, place.file, place.line), key)
+        if self.has(key):
+            self._canonical[key] = child._canonical
+        return child
+
+    def children(self, key: str) -> list["Section"]:
+        """A list of mappings."""
+        children = [self._section(node, key) for node in self._record.items(key)]
+        if self.has(key):
+            self._canonical[key] = [child._canonical for child in children]
+        return children
+
+    def entries(self, key: str) -> dict[str, "Section"]:
+        """A mapping from ids to mappings, in the order of the ids."""
+        nodes = self._record.entries(key)
+        entries = {name: self._section(nodes[name], f"{key}: {quote(name)}") for name in sorted(nodes)}
+        if self.has(key):
+            self._canonical[key] = {name: entry._canonical for name, entry in entries.items()}
+        return entries
+
+    def fail(self, message: str, key: str = "") -> None:
+        """Refuse the model, at the line of `key` or else of this mapping."""
+        self._record.fail(self._record.at(key), message)
+
+    def _section(self, node: Node, name: str) -> "Section":
+        return Section(node, f"{self._record.label}: {name}", self._reading)
+
+    def _convert(self, node: Node, key: str, convert: _Convert[_T]) -> tuple[_T | None, object]:
+        """The value, and its usual spelling if that reads the same."""
+        value = self._record.convert(node, key, convert)
+        try:
+            if value is not None and convert(str(value)) == value:
+                return value, value if type(value) in (int, bool) else str(value)
+        except ValueError:
+            pass
+        return value, node.value
+
+    def _refuse_unknown_keys(self) -> None:
+        for key in self._keys:
+            if key not in self._asked:
+                otherwise = f"the keys are {', '.join(self._asked)}" if self._asked else "remove it"
+                self.fail(f"unknown key {quote(key)}; {suggestion(key, self._asked, otherwise)}", key)
+
+
+def read_section(
+    name: str, node: Node, reader: SectionReader, model: Model | None, problems: Problems
+) -> ExtensionSection:
+    """With no model, as under Neutron, ids are taken on trust."""
+    reading = _Reading(model, problems)
+    root = Section(node, f"extension {quote(name)}", reading)
+    value = None
+    try:
+        value = reader(root)
+    except ValueError as error:
+        # A reader may well stumble over the None of a fault that is recorded already.
+        if all(section._record.sound for section in reading.sections):
+            root.fail(str(error))
+    else:
+        for section in reading.sections:
+            section._refuse_unknown_keys()
+    return ExtensionSection(root._canonical, value, frozenset(reading.named_ports))
+
+
+def unread_section(node: Node) -> ExtensionSection:
+    return ExtensionSection(_plain(node), None, frozenset())
+
+
+def _plain(node: Node) -> Any:
+    if isinstance(node.value, Mapping):
+        return {key: _plain(child) for key, child in node.value.items()}
+    if isinstance(node.value, list):
+        return [_plain(child) for child in node.value]
+    return None if isinstance(node.value, Nothing) else node.value

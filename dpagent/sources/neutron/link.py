@@ -1,0 +1,40 @@
+"""The source's connection, as it is lent to extensions. They use it from threads of their own."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from dpagent.sources.neutron.records import Record
+from dpagent.sources.neutron.rpc import Rpc
+
+
+class Link:
+    def __init__(
+        self, rpc: Rpc, is_connected: Callable[[], bool], sync: Callable[[], None], resync: Callable[[], None]
+    ) -> None:
+        # The versions of the objects that extensions want pushed.
+        self.pins: dict[str, str] = {}
+        # Called on the loop when all topics are heard again, or a new one is.
+        self.on_resync: Callable[[], None] = lambda: None
+        self._rpc = rpc
+        self._is_connected = is_connected
+        self._sync = sync
+        self._resync = resync
+        self._loop = asyncio.get_running_loop()
+
+    @property
+    def is_connected(self) -> bool:
+        return self._is_connected()
+
+    def call(self, topic: str, version: str, method: str, arguments: Record, *, wait: bool) -> Any:
+        return (self._rpc.call if wait else self._rpc.cast)(topic, version, method, arguments)
+
+    def listen(self, topic: str, name: str, handler: Callable[[str, Record], Any]) -> None:
+        self._rpc.route(topic, name, handler)
+        self._loop.call_soon_threadsafe(self._sync)
+
+    def pin(self, resource_type: str, version: str) -> None:
+        self.pins = self.pins | {resource_type: version}
+
+    def resync(self) -> None:
+        self._loop.call_soon_threadsafe(self._resync)
