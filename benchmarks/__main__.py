@@ -3,10 +3,13 @@
 import argparse
 
 from benchmarks.figure import Figure
-from benchmarks.standalone import core, firewall, large_group, recovery, scale
+from benchmarks.standalone import core, extensions, firewall, large_group, recovery, scale
 from benchmarks.under_neutron import neutron
 
-ALL = {measure.__name__: measure for measure in (core, firewall, large_group, recovery, scale, neutron)}
+ALL = {
+    measure.__name__: measure
+    for measure in (core, firewall, extensions, large_group, recovery, scale, neutron)
+}
 
 
 def _number(value: float) -> str:

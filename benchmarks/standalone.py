@@ -58,6 +58,21 @@ def firewall() -> Iterator[Figure]:
         yield Figure("W500: one more remote member, flows written", [bench.apply()], "", 4)
 
 
+def extensions() -> Iterator[Figure]:
+    """The two set-ups take turns, so that the machine's moods fall on both alike."""
+    starts: dict[str, list[float]] = {"": [], "qos,mirror": []}
+    plugs: dict[str, list[float]] = {names: [] for names in starts}
+    for names in list(starts) * _STARTS * 2:
+        with rig(500, groups=True) as bench:
+            bench.agent.options["agent"]["extensions"] = names
+            starts[names].append(bench.start())
+            plugs[names] += [bench.plug(name) * 1000 for name in bench.workload.spares]
+    for what, unit, samples in (("start to all ports wired", "s", starts), ("one more port", "ms", plugs)):
+        bare, loaded = samples.values()
+        yield Figure(f"W500 with no extension: {what}", bare, unit)
+        yield Figure(f"W500 with qos and mirror unused: {what}", loaded, unit, round(median(bare) * 1.1, 2))
+
+
 def large_group() -> Iterator[Figure]:
     """Plug a port at several moments of the removal of a large remote group, and keep the worst."""
     with rig(500, groups=True, spares=20) as bench:

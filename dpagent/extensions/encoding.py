@@ -131,8 +131,8 @@ class Encoder:
             raise FlowError(f"priority {quote(flow.priority)} is not from 1 to 65535; 0 is the table's miss")
         self._hook, self._match = flow.table.hook, flow.match
         actions, meter = flow.actions, []
-        if actions and isinstance(actions[0], flows.Meter):
-            actions, meter = actions[1:], [switch.meter(self._meter(actions[0]))]
+        if actions and isinstance(first := actions[0], flows.Meter):
+            actions, meter = actions[1:], [switch.meter(self._meter(first))]
         encoded = meter + self._actions(actions)
         for each in self._matches():
             yield ovs.Flow(table, flow.priority, each, encoded)

@@ -97,7 +97,7 @@ class _Harness(Generic[_Extension]):
         self._kind = kind
         self._now = 0.0
         self._wishes: Wishes = {}
-        self._link = neutron and _FakeLink(neutron)
+        self._link = _FakeLink(neutron) if neutron else None
         if state_path is None:
             self._folder = tempfile.TemporaryDirectory(prefix="dpagent-harness-")
             state_path = Path(self._folder.name)
@@ -298,7 +298,9 @@ class L2Harness(_Harness[_L2]):
             if flow.table == table
             and all(_matches(name, wanted, packet) for name, wanted in flow.match.items())
         ]
-        actions = list(max(hits, key=lambda flow: flow.priority).actions) if hits else [CONTINUE]
+        actions: list[Action] = (
+            list(max(hits, key=lambda flow: flow.priority).actions) if hits else [CONTINUE]
+        )
         if actions and isinstance(last := actions[-1], Goto):
             return actions[:-1] + self._look_up(last.table, packet)
         return actions

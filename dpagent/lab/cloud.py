@@ -69,7 +69,7 @@ class Cloud(Node):
         return {
             "DEFAULT": {
                 "core_plugin": "ml2",
-                "service_plugins": "router,segments",
+                "service_plugins": "router,segments,qos",
                 "auth_strategy": "noauth",
                 "api_paste_config": self.venv / "etc/neutron/api-paste.ini",
                 "transport_url": TRANSPORT_URL,
@@ -91,7 +91,7 @@ class Cloud(Node):
                 "mechanism_drivers": "openvswitch,l2population",
                 "project_network_types": "vxlan",
                 "tenant_network_types": "vxlan",
-                "extension_drivers": "port_security",
+                "extension_drivers": "port_security,qos",
             },
             "ml2_type_vxlan": {"vni_ranges": "1:1000"},
             "ml2_type_vlan": {"network_vlan_ranges": ",".join(PHYSNETS)},
