@@ -12,6 +12,8 @@ from dpagent.agent.config.settings import read_switch_settings
 from dpagent.common.errors import Failure, explain
 from dpagent.dhcp.dnsmasq import Dnsmasq, segments_on_host
 from dpagent.extensions.agent_api import STATE_FOLDER
+from dpagent.l3.namespace import Namespace, routers_on_host
+from dpagent.l3.render import RouterSettings
 from dpagent.ovs import conntrack, messages
 from dpagent.ovs.bridge import Bridge
 from dpagent.ovs.flow import Role
@@ -20,7 +22,7 @@ from dpagent.ovs.ovsdb import Ovsdb
 from dpagent.ovs.pipeline.compiler import BASE, base_flows
 from dpagent.ovs.rows import DeleteBridge, DeletePort, Update
 from dpagent.ovs.wiring import SwitchSettings, Wiring, allows_openflow
-from dpagent.privileged import context
+from dpagent.privileged import context, router
 from dpagent.privileged.dhcp import FOLDER, namespace_name
 from dpagent.sources.cache import cache_path, cloud_cache_path, extensions_cache_path
 
@@ -36,8 +38,12 @@ def cleanup(config: Configuration) -> list[str]:
     for segment_id in sorted(segments_on_host(state_path)):
         Dnsmasq(segment_id, state_path).remove()
         removed.append(f"namespace {namespace_name(segment_id)}")
-    with contextlib.suppress(OSError):
-        (state_path / FOLDER).rmdir()
+    for router_id in sorted(routers_on_host(state_path)):
+        Namespace(router_id, state_path, RouterSettings()).remove()
+        removed.append(f"namespace {router.namespace_name(router_id)}")
+    for folder in (FOLDER, router.FOLDER):
+        with contextlib.suppress(OSError):
+            (state_path / folder).rmdir()
     if (state_path / STATE_FOLDER).is_dir():
         shutil.rmtree(state_path / STATE_FOLDER)
         removed.append(f"extensions' state {state_path / STATE_FOLDER}")

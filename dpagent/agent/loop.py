@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from dpagent.agent.config.settings import Settings
@@ -14,18 +14,24 @@ from dpagent.agent.source import make_source
 from dpagent.agent.takeover import Takeover
 from dpagent.agent.underlay import underlay_warnings
 from dpagent.common.backoff import Backoff
-from dpagent.dhcp.service import DhcpService
-from dpagent.model.locality import Locality
+from dpagent.common.names import ROUTER_PLUG
+from dpagent.dhcp.service import DhcpService, DhcpSettings
+from dpagent.host import devices
+from dpagent.host.listeners import Listeners
+from dpagent.l3.namespace import Guidance
+from dpagent.l3.service import RouterService
+from dpagent.model.locality import Locality, Plug
 from dpagent.model.resources import Port
 from dpagent.model.share import Changes, DhcpSegment, Key, Kind, LocalPort, PortState, Verdict
 from dpagent.model.store import Delta
 from dpagent.model.view import BEING_WIRED, HostView
-from dpagent.ovs.inventory import Inventory
+from dpagent.ovs.inventory import PORT_ID, Inventory
 from dpagent.ovs.rows import Update, Write
 from dpagent.ovs.wiring import Wiring
 
 if TYPE_CHECKING:
     from dpagent.extensions.manager import Loaded, Manager
+    from dpagent.host.metadata import MetadataProxy
 
 LOG = logging.getLogger(__name__)
 
@@ -41,7 +47,14 @@ class Agent:
             settings.switch.ovsdb_connection, self._switch_changed, self._plan, self.wake
         )
         self.dataplane = Dataplane(settings, self.wake)
-        self.dhcp = DhcpService(settings.state_path, settings.dns_domain, self.wake)
+        self._metadata = self._make_metadata_proxy()
+        listeners = Listeners(settings.state_path, self._metadata.converse if self._metadata else None)
+        self.dhcp = DhcpService(
+            DhcpSettings(settings.state_path, settings.dns_domain, settings.metadata), listeners, self.wake
+        )
+        self.l3 = RouterService(
+            self.view.store, settings.state_path, settings.routing, listeners, settings.takeover, self.wake
+        )
         self._wiring = Wiring(settings.switch, self.inventory)
         self._takeover = Takeover(settings.switch, self.inventory, self.wake) if settings.takeover else None
         self._loaded = extensions
@@ -58,8 +71,18 @@ class Agent:
         self._has_committed = False
         self._underlay_is_stale = True
         self._underlay_warnings: list[str] = []
+        self._lost_devices: set[str] = set()
         self._logged_warnings: set[str] = set()
         self._uncommitted: dict[str, LocalPort | None] = {}
+
+    def _make_metadata_proxy(self) -> "MetadataProxy | None":
+        if not self.settings.metadata:
+            return None
+        from dpagent.host.metadata import MetadataProxy
+
+        return MetadataProxy(
+            self.settings.metadata, lambda network: self.view.store.ports_on(network).values()
+        )
 
     def locality(self) -> Locality:
         return self.view.locality
@@ -81,7 +104,7 @@ class Agent:
             return None
         if verdict.state is PortState.ACTIVE:
             return True
-        return False if self._has_committed and self.dhcp.is_idle else None
+        return False if self._has_committed and self.dhcp.is_idle and self.l3.is_idle else None
 
     def extension_status(self) -> list[dict[str, Any]]:
         if self._extensions:
@@ -94,6 +117,9 @@ class Agent:
             if server.is_serving and server.served and server.served.server.id in self.marks.committed:
                 yield from server.served.clients
 
+    def floating_ip_states(self) -> Iterator[tuple[str, Mapping[str, bool]]]:
+        return self.l3.floating_ip_states(self.marks.committed)
+
     @property
     def is_converged(self) -> bool:
         return (
@@ -104,6 +130,7 @@ class Agent:
             and self.database.is_idle
             and self.dataplane.is_in_step
             and self.dhcp.is_idle
+            and self.l3.is_idle
             and (not self._extensions or self._extensions.is_idle)
             and (not self._takeover or self._takeover.is_idle)
         )
@@ -118,6 +145,7 @@ class Agent:
             self._timer = loop.call_at(when, self._woken.set)
 
     async def run(self) -> NoReturn:
+        devices.watch_deletions(self._device_deleted)
         self.wake()
         while True:
             await self._woken.wait()
@@ -154,6 +182,8 @@ class Agent:
         yield from self.dataplane.warnings()
         yield from self._underlay_warnings
         yield from self._gate.warnings()
+        if self._metadata and self._metadata.problem:
+            yield self._metadata.problem
         yield from dict.fromkeys(self.view.blocked.values())
         for name in self.inventory.on_trunks:
             yield f"interface {name} is on a trunk bridge; trunks are not supported"
@@ -172,6 +202,7 @@ class Agent:
 
     def _model_changed(self, delta: Delta) -> None:
         self.view.apply(delta)
+        self.l3.note(delta)
         if self._extensions:
             self._extensions.note(delta)
         self._underlay_is_stale |= bool(delta.hosts or delta.networks)
@@ -189,6 +220,16 @@ class Agent:
         if update.bridges:
             self.view.confirm_vlans(self.inventory.stored_vlans)
 
+    def _device_deleted(self) -> None:
+        own = filter(None, (self.dhcp.devices() | self.l3.devices()).values())
+        self._lost_devices = {name for name in own if not devices.exists(name)}
+        if self._lost_devices:
+            self.wake()
+
+    def _live_plug(self, port_id: str) -> Plug | None:
+        plug = self.inventory.plug(port_id)
+        return None if plug and plug.name in self._lost_devices else plug
+
     def _retry_blocked(self) -> None:
         if self._retry:
             self._retry.cancel()
@@ -199,11 +240,21 @@ class Agent:
     def _plan(self) -> list[Write]:
         if self._loaded and not self._extensions:
             return []
-        devices = self.dhcp.devices() if self._has_compiled else None
-        writes = self._wiring.plan(self.view.vlans.allocations, devices)
+        own = self.dhcp.devices() | self._router_devices() if self._has_compiled else None
+        writes = self._wiring.plan(self.view.vlans.allocations, own)
         if self._has_committed:
             writes += self.marks.plan() + (self._takeover.plan() if self._takeover else [])
         return writes
+
+    def _router_devices(self) -> dict[str, str | None]:
+        if self.l3.is_informed:
+            return self.l3.devices()
+        rows = (
+            self.inventory.interfaces[name]
+            for name in self.inventory.made_by_us
+            if name.startswith(ROUTER_PLUG)
+        )
+        return dict.fromkeys(row.external_ids.get(PORT_ID, "") for row in rows)
 
     async def _step(self) -> None:
         settings, wiring = self.settings, self._wiring
@@ -216,11 +267,16 @@ class Agent:
         )
         has_model = self.source.has_model
         changes = self.view.refresh() if has_model else {}
+        if has_model and self.source.has_routers:
+            self.l3.refresh(self.view.locality)
         if self._loaded:
             changes = await self._consult_extensions(changes, has_model)
+        else:
+            for router_id in self.l3.with_namespace():
+                self.l3.routers[router_id].guide(Guidance(), [], [])
         if has_model:
             self._hand_out(changes)
-        self.dhcp.follow_plugs(self.inventory.plug)
+        self.dhcp.follow_plugs(self._live_plug)
         self.database.write_if_needed()
 
         is_ready = self._has_compiled and wiring.own_bridges_are_ready()
@@ -234,8 +290,9 @@ class Agent:
             self._after_commit()
         if committed and self._extensions:
             await self._extensions.after_commit()
+        self.l3.follow_ports(self._live_plug, self.marks.committed)
         if committed and self._takeover:
-            self._takeover.displace_dhcp(self.dhcp.devices())
+            self._takeover.displace(self.dhcp.devices(), self.l3.devices())
             if not self._takeover.plan():
                 self.dataplane.end_takeover()
         self.database.write_if_needed()
@@ -262,6 +319,7 @@ class Agent:
             self._wiring,
             dataplane.bridges,
             dataplane.zones,
+            self.l3,
             self._link,
             self.wake,
         )

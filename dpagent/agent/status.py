@@ -12,8 +12,10 @@ def report(agent: Agent) -> dict[str, Any]:
     converged = agent.is_converged
     if converged:
         agent.check_underlay()
-    # A DHCP server's own port is shown as part of its segment.
-    servers = {port.id for port in view.store.ports.values() if port.device_owner == DHCP_OWNER}
+    # A DHCP server's port is shown as part of its segment, and a derived one as part of its router.
+    servers = {
+        port.id for port in view.store.ports.values() if port.device_owner == DHCP_OWNER or ":" in port.id
+    }
     return {
         "host": agent.settings.host,
         "converged": converged,
@@ -29,6 +31,10 @@ def report(agent: Agent) -> dict[str, Any]:
             _segment(agent, network, segment)
             for _, network in sorted(view.store.networks.items())
             for segment in network.segments
+        ],
+        "routers": [
+            {"id": router_id, "state": state, "reason": reason}
+            for router_id, (state, reason) in agent.l3.verdicts(agent.verdict).items()
         ],
         "extensions": agent.extension_status(),
         "warnings": list(agent.warnings()),

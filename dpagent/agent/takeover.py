@@ -71,16 +71,21 @@ class Takeover:
                     f"can't take over: {name!r} shows that this host uses DVR, which is not supported"
                 )
 
-    def displace_dhcp(self, devices: dict[str, str | None]) -> None:
-        """Once a server of ours is the one that gets its port's traffic, the stock one can go."""
+    def _replaced(self, devices: dict[str, str | None]) -> list[InterfaceRow]:
         winners = {port_id: self._inventory.winner(port_id) for port_id in devices}
-        self._displaced = [
+        return [
             row
             for port_id, winner in winners.items()
             if winner and winner.name == devices[port_id]
             for name in self._inventory.carriers(port_id)
             if MADE_BY_US not in (row := self._inventory.interfaces[name]).external_ids
         ]
+
+    def displace(self, dhcp_devices: dict[str, str | None], router_devices: dict[str, str | None]) -> None:
+        """Once a device of ours is the one that gets its port's traffic, the stock one can go."""
+        # A router's namespace was emptied when it was adopted.
+        self._evicted.update(row.name for row in self._replaced(router_devices))
+        self._displaced = self._replaced(dhcp_devices)
         if (
             self._evictor.is_idle
             and not self._evictor.error

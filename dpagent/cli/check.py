@@ -34,6 +34,7 @@ def main(arguments: argparse.Namespace) -> int:
             "segments": sum(len(network.segments) for network in model.networks.values()),
             "ports": sum(not port.device_owner for port in model.ports.values()),
             "security groups": len(model.security_groups),
+            "routers": len(model.routers),
             "extensions": len(model.extensions),
         }
         print(

@@ -78,6 +78,8 @@ def print_status(status: dict[str, Any]) -> None:
     ]
     if segments:
         out.print(table(("Segment", "Network", "Type", "Served", "DHCP", "Reason"), segments))
+    if routers := [(each["id"], _state(each["state"]), each["reason"]) for each in status["routers"]]:
+        out.print(table(("Router", "State", "Reason"), routers))
     extensions = [
         (
             each["name"],

@@ -1,7 +1,7 @@
 """Every configuration option. The privileged helper reads its own from the same files."""
 
 from collections.abc import Callable
-from ipaddress import ip_address
+from ipaddress import IPv4Address, ip_address
 
 from oslo_config import cfg, types
 
@@ -31,6 +31,7 @@ HELPER_OPTIONS: list[cfg.Opt] = [
     cfg.StrOpt("dnsmasq_config_file", default=""),
     cfg.ListOpt("dnsmasq_dns_servers", item_type=_checked_text(_upstream), default=[]),
     cfg.BoolOpt("dnsmasq_local_resolv", default=False),
+    cfg.Opt("metadata_address", type=_checked_text(IPv4Address), default="169.254.169.254"),
 ]
 
 OPTIONS: dict[str, list[cfg.Opt]] = {
@@ -41,6 +42,18 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
         cfg.ListOpt("services", default=[]),
         cfg.StrOpt("dns_domain", default="openstacklocal"),
         cfg.BoolOpt("debug", default=False),
+        cfg.BoolOpt("handle_internal_only_routers", default=True),
+        cfg.BoolOpt("enable_metadata_proxy", default=True),
+        cfg.BoolOpt("enable_isolated_metadata", default=False),
+        cfg.BoolOpt("force_metadata", default=False),
+        cfg.HostAddressOpt("nova_metadata_host", default="127.0.0.1"),
+        cfg.PortOpt("nova_metadata_port", default=8775),
+        cfg.StrOpt("nova_metadata_protocol", default="http", choices=("http", "https")),
+        cfg.BoolOpt("nova_metadata_insecure", default=False),
+        cfg.StrOpt("auth_ca_cert"),
+        cfg.StrOpt("nova_client_cert"),
+        cfg.StrOpt("nova_client_priv_key"),
+        cfg.StrOpt("metadata_proxy_shared_secret", default="", secret=True),
     ],
     "ovs": [
         cfg.StrOpt("ovsdb_connection"),
@@ -62,6 +75,7 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
         cfg.ListOpt("extensions", default=[]),
         cfg.ListOpt("firewall_bypass_extensions", default=[]),
         cfg.FloatOpt("extension_deadline", default=1, min=0.01, max=60),
+        cfg.BoolOpt("use_random_fully", default=True),
         cfg.FloatOpt("report_interval", default=30, min=0.1),
         cfg.StrOpt("availability_zone", default="nova"),
         cfg.StrOpt("root_helper", default="sudo dpagent-rootwrap /etc/dpagent/rootwrap.conf"),

@@ -3,12 +3,13 @@
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from ipaddress import IPv4Address, IPv4Network, IPv6Address
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, ip_network
 from typing import NamedTuple
 
+from dpagent.host.metadata_settings import MetadataSettings
 from dpagent.model import dhcp_options
 from dpagent.model.dhcp_options import DomainName, Item
-from dpagent.model.resources import Address, Ipv6Mode, Port, Route, Subnet
+from dpagent.model.resources import Address, Ipv6Mode, Port, Prefix, Route, Subnet
 from dpagent.model.share import DhcpSegment
 from dpagent.privileged.dhcp import HOSTS, NAMES, OPTIONS, subnet_tag
 
@@ -44,6 +45,7 @@ class Rendering:
     # The MAC that each address is reserved for.
     owners: dict[str, str]
     problems: tuple[str, ...]
+    serves_metadata: bool
 
     @property
     def has_tags(self) -> bool:
@@ -54,14 +56,18 @@ class Rendering:
         return hashlib.blake2s(repr(self.files).encode()).hexdigest()
 
 
-def render(wanted: DhcpSegment, default_domain: str) -> Rendering:
+def render(wanted: DhcpSegment, default_domain: str, metadata: MetadataSettings | None = None) -> Rendering:
     network, problems = wanted.network, list[str]()
     domain = network.dns_domain or default_domain
     own = {subnet: address for address in wanted.server.fixed_ips if (subnet := network.subnet_of(address))}
     served = [subnet for subnet in own if _has_range(subnet, problems)]
     leasing = [subnet for subnet in served if subnet.ipv6_address_mode is not Ipv6Mode.STATELESS]
 
-    options = [line for subnet in served for line in _subnet_options(wanted, subnet, domain, problems)]
+    ways = {subnet: _metadata_route(wanted, subnet, own[subnet], metadata) for subnet in served}
+    proxied = {str(to) for subnet, way in ways.items() for to, via in way.items() if via == own[subnet]}
+    options = [
+        line for subnet in served for line in _subnet_options(wanted, subnet, ways[subnet], domain, problems)
+    ]
     hosts, names, owners = [], [], {}
     for port in wanted.clients:
         leased = _leased_addresses(port, leasing)
@@ -81,7 +87,7 @@ def render(wanted: DhcpSegment, default_domain: str) -> Rendering:
     link = Link(
         wanted.server.mac_address,
         network.mtu,
-        tuple(f"{address}/{subnet.cidr.prefixlen}" for subnet, address in own.items()),
+        (*(f"{address}/{subnet.cidr.prefixlen}" for subnet, address in own.items()), *proxied),
         tuple(str(subnet.gateway_ip) for subnet in own if subnet.gateway_ip),
     )
     files = {HOSTS: hosts, OPTIONS: options, NAMES: names}
@@ -91,7 +97,18 @@ def render(wanted: DhcpSegment, default_domain: str) -> Rendering:
         {name: "".join(f"{line}\n" for line in _fitting(lines, problems)) for name, lines in files.items()},
         owners,
         tuple(problems),
+        bool(proxied),
     )
+
+
+def _metadata_route(
+    wanted: DhcpSegment, subnet: Subnet, own: Address, metadata: MetadataSettings | None
+) -> dict[Prefix, Address]:
+    if metadata is None or subnet.cidr.version != 4:
+        return {}
+    router = subnet.gateway_ip if subnet.gateway_ip in wanted.routers else None
+    via = own if metadata.on_all_subnets or (metadata.on_isolated_subnets and not router) else router
+    return {ip_network(metadata.address): via} if via else {}
 
 
 def _fitting(lines: Iterable[str], problems: list[str]) -> Iterator[str]:
@@ -154,7 +171,9 @@ def _extra_options(port: Port, tag: str, problems: list[str]) -> Iterator[str]:
             problems.append(f"port {port.id}: an extra DHCP option is skipped: {error}")
 
 
-def _subnet_options(wanted: DhcpSegment, subnet: Subnet, domain: str, problems: list[str]) -> Iterator[str]:
+def _subnet_options(
+    wanted: DhcpSegment, subnet: Subnet, first_routes: dict[Prefix, Address], domain: str, problems: list[str]
+) -> Iterator[str]:
     tag, version = subnet_tag(subnet.cidr), subnet.cidr.version
     servers = subnet.dns_nameservers or [address for _, address in subnet.dhcp_servers]
     yield _option(
@@ -164,7 +183,7 @@ def _subnet_options(wanted: DhcpSegment, subnet: Subnet, domain: str, problems: 
         yield _option(tag, 6, _SEARCH_V6, [DomainName(domain)])
         return
     yield _option(tag, 4, _MTU, [wanted.network.mtu])
-    explicit = {route.destination: route.nexthop for route in subnet.host_routes}
+    explicit = first_routes | {route.destination: route.nexthop for route in subnet.host_routes}
     gateway = explicit.pop(_EVERYWHERE, subnet.gateway_ip)
     yield _option(tag, 4, _ROUTER, [gateway] if gateway else [])
 

@@ -6,14 +6,19 @@ import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from dpagent.common.errors import Failure
 from dpagent.dhcp.dnsmasq import Dnsmasq, segments_on_host
 from dpagent.dhcp.render import render
 from dpagent.host.exits import ExitWatch
-from dpagent.host.worker import Worker
+from dpagent.host.listeners import Listeners, Place
+from dpagent.host.metadata_settings import MetadataSettings
+from dpagent.host.worker import Worker, off_loop
 from dpagent.model.locality import Plug
 from dpagent.model.share import DhcpSegment
+from dpagent.privileged.dhcp import namespace_name
+from dpagent.privileged.links import INNER_DEVICE
 
 LOG = logging.getLogger(__name__)
 
@@ -22,18 +27,27 @@ _SECONDS_BETWEEN_PASSES = 0.25
 _SECONDS_TO_PLUG = 10
 
 
+class DhcpSettings(NamedTuple):
+    state_path: Path
+    domain: str
+    metadata: MetadataSettings | None
+
+
 class Server:
-    def __init__(self, segment_id: str, state_path: Path, domain: str, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, segment_id: str, settings: DhcpSettings, listeners: Listeners, wake: Callable[[], None]
+    ) -> None:
         self.wanted: DhcpSegment | None = None
         self.served: DhcpSegment | None = None
         self.device: str | None = None
         self.is_serving = False
         self.problems: tuple[str, ...] = ()
-        self.dnsmasq = Dnsmasq(segment_id, state_path)
+        self.dnsmasq = Dnsmasq(segment_id, settings.state_path)
         self.worker = Worker(f"DHCP of segment {segment_id}", self._work, wake)
         self._process = ExitWatch(self._died)
         self._segment_id = segment_id
-        self._domain = domain
+        self._settings = settings
+        self._listeners = listeners
         self._wake = wake
         self._is_suspect = False
         self._plugged = asyncio.Event()
@@ -60,13 +74,20 @@ class Server:
         self._process.follow(None)
         if self.wanted is None:
             self.device, self.is_serving, self.problems = None, False, ()
-            await asyncio.to_thread(self.dnsmasq.remove)
+            await self._listeners.serve(namespace_name(self._segment_id), {})
+            await off_loop(self.dnsmasq.remove)
             LOG.info("segment %s: DHCP server removed", self._segment_id)
             return
         wanted = self.wanted
-        rendering = await asyncio.to_thread(render, wanted, self._domain)
+        rendering = await off_loop(render, wanted, self._settings.domain, self._settings.metadata)
         self.problems = rendering.problems
-        self._process.follow(await asyncio.to_thread(self.dnsmasq.serve, rendering, pid))
+        self._process.follow(await off_loop(self.dnsmasq.serve, rendering, pid))
+        places = (
+            {INNER_DEVICE: Place(wanted.network.id, self.dnsmasq.device or "")}
+            if rendering.serves_metadata
+            else {}
+        )
+        await self._listeners.serve(namespace_name(self._segment_id), places)
         self.served, self.is_serving = wanted, True
         if self.device != self.dnsmasq.device:
             self.device = self.dnsmasq.device
@@ -80,10 +101,10 @@ class Server:
 
 
 class DhcpService:
-    def __init__(self, state_path: Path, domain: str, wake: Callable[[], None]) -> None:
+    def __init__(self, settings: DhcpSettings, listeners: Listeners, wake: Callable[[], None]) -> None:
         self.servers: dict[str, Server] = {}
-        self._state_path = state_path
-        self._domain = domain
+        self._settings = settings
+        self._listeners = listeners
         self._wake = wake
         self._sweeper = Worker("DHCP leftovers", self._sweep, wake)
 
@@ -93,7 +114,7 @@ class DhcpService:
 
     def want(self, segment_id: str, wanted: DhcpSegment | None) -> None:
         if segment_id not in self.servers:
-            self.servers[segment_id] = Server(segment_id, self._state_path, self._domain, self._wake)
+            self.servers[segment_id] = Server(segment_id, self._settings, self._listeners, self._wake)
         self.servers[segment_id].wanted = wanted
         self.servers[segment_id].worker.request()
 
@@ -102,7 +123,7 @@ class DhcpService:
         self._sweeper.request()
 
     async def _sweep(self) -> None:
-        for segment_id in await asyncio.to_thread(segments_on_host, self._state_path):
+        for segment_id in await off_loop(segments_on_host, self._settings.state_path):
             if segment_id not in self.servers:
                 self.want(segment_id, None)
 

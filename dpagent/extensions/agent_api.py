@@ -40,7 +40,7 @@ class AgentApi:
         self.name = context.name
         self.conf = context.conf
         self.view = context.latest_view
-        self.neutron = context.link and Neutron(context.name, context.link, context.runner)
+        self.neutron = Neutron(context.name, context.link, context.runner) if context.link else None
         self._runner = context.runner
         self._state_file = context.state_path / STATE_FOLDER / f"{context.name}.json"
         self._timer_numbers = itertools.count()

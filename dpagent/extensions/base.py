@@ -6,8 +6,10 @@ from typing import Any, ClassVar
 from oslo_config import cfg
 
 from dpagent.extensions.l2_api import L2AgentApi, Packet
+from dpagent.extensions.l3_api import L3AgentApi
 from dpagent.extensions.view import Port, View
 from dpagent.model.format.section import Section
+from dpagent.model.routers import RouterInfo
 
 
 class Extension:
@@ -28,6 +30,9 @@ class Extension:
     def handle_section(self, section: Any) -> None:
         """Called at the start and on every change, with None if the model has no section for it."""
 
+    def handle_view(self, view: View) -> None:
+        """Called last, whenever the section or its part of the view has changed."""
+
     def handle_resync(self) -> None:
         """Called each time that the agent is in step with Neutron anew. Pushes may have been lost."""
 
@@ -42,8 +47,19 @@ class L2Extension(Extension):
     def delete_port(self, port: Port) -> None:
         """Called when a port that was handled is local no longer."""
 
-    def handle_view(self, view: View) -> None:
-        """Called after the calls above, whenever the view or the section has changed."""
-
     def handle_packet(self, packet: Packet) -> None:
         """Called for a frame that met TO_EXTENSION."""
+
+
+class L3Extension(Extension):
+    def consume_api(self, api: L3AgentApi) -> None:
+        """The first call."""
+
+    def add_router(self, router: RouterInfo) -> None:
+        """Called for each router, at the start too. Its namespace exists; its devices may not yet."""
+
+    def update_router(self, router: RouterInfo) -> None:
+        """Called on every change of a router."""
+
+    def delete_router(self, router: RouterInfo) -> None:
+        """Called when a router has left this host. All that was stated for it goes by itself."""

@@ -1,15 +1,18 @@
 """Turning what has changed into calls of one extension's methods."""
 
+import abc
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Generic, TypeVar
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, ClassVar, Generic, TypeVar
 
 from dpagent.extensions.agent_api import AgentApi, Context
-from dpagent.extensions.base import Extension, L2Extension
+from dpagent.extensions.base import Extension, L2Extension, L3Extension
 from dpagent.extensions.l2_api import L2AgentApi, Packet
+from dpagent.extensions.l3_api import L3AgentApi, RouterEvent
 from dpagent.extensions.runner import START, Call
-from dpagent.extensions.view import Port
+from dpagent.extensions.view import News, Port
+from dpagent.model.routers import RouterInfo
 
 SECTION, VIEW, RESYNC, RESOURCE = "section", "view", "resync", "resource"
 _LONGEST_PACKET_QUEUE = 256
@@ -18,10 +21,11 @@ _Extension = TypeVar("_Extension", bound=Extension)
 _Api = TypeVar("_Api", bound=AgentApi)
 
 
-class Driver(Generic[_Extension, _Api]):
+class Driver(abc.ABC, Generic[_Extension, _Api]):
     """The calls are made here on the core's thread, and run on the extension's."""
 
     extension: _Extension
+    _noun: ClassVar[str]
 
     def __init__(self, kind: type[_Extension], context: Context, api: _Api) -> None:
         self.kind = kind
@@ -50,20 +54,32 @@ class Driver(Generic[_Extension, _Api]):
     def resync(self) -> Call:
         return self._call(RESYNC, "handle_resync", lambda: self.extension.handle_resync())
 
+    def changes(self, resource_ids: Iterable[str]) -> Iterator[Call]:
+        for name in resource_ids:
+            yield self._call(
+                (RESOURCE, name), f"handling {self._noun} {name}", functools.partial(self._handle, name)
+            )
+        yield self._call(VIEW, "handle_view", lambda: self.extension.handle_view(self.api.view))
+
+    @abc.abstractmethod
+    def news(self, news: News) -> Collection[str] | None:
+        """The ids of its resources that have changed, or None if nothing concerns it."""
+
+    @abc.abstractmethod
+    def _handle(self, resource_id: str, /) -> None: ...
+
 
 class L2Driver(Driver[L2Extension, L2AgentApi]):
+    _noun = "port"
+
     def __init__(self, kind: type[L2Extension], context: Context, api: L2AgentApi) -> None:
         super().__init__(kind, context, api)
         self._handled: dict[str, Port] = {}
 
-    def changes(self, port_ids: Iterable[str]) -> Iterator[Call]:
-        for port_id in port_ids:
-            yield self._call(
-                (RESOURCE, port_id), f"handling port {port_id}", functools.partial(self._port, port_id)
-            )
-        yield self._call(VIEW, "handle_view", lambda: self.extension.handle_view(self.api.view))
+    def news(self, news: News) -> Collection[str] | None:
+        return news.port_ids if news.port_ids or news.has_segments or news.has_surroundings else None
 
-    def _port(self, port_id: str) -> None:
+    def _handle(self, port_id: str) -> None:
         if port := self.api.view.ports.get(port_id):
             self._handled[port_id] = port
             self.extension.handle_port(port)
@@ -78,3 +94,51 @@ class L2Driver(Driver[L2Extension, L2AgentApi]):
             runner.submit(
                 Call(key, "handle_packet", lambda: self.extension.handle_packet(packet), is_retried=False)
             )
+
+
+def _items(router: RouterInfo | None) -> dict[tuple[RouterEvent, RouterEvent], tuple[Any, ...]]:
+    """What a router has, under the events of its going and its coming."""
+    router = router or RouterInfo(id="")
+    return {
+        (RouterEvent.INTERFACE_REMOVED, RouterEvent.INTERFACE_ADDED): router.interfaces,
+        (RouterEvent.GATEWAY_REMOVED, RouterEvent.GATEWAY_ADDED): (router.gateway,) if router.gateway else (),
+        (RouterEvent.FLOATING_IP_REMOVED, RouterEvent.FLOATING_IP_ADDED): router.floating_ips,
+    }
+
+
+class L3Driver(Driver[L3Extension, L3AgentApi]):
+    _noun = "router"
+
+    def __init__(self, kind: type[L3Extension], context: Context) -> None:
+        super().__init__(kind, context, L3AgentApi(context))
+        self._handled: dict[str, RouterInfo] = {}
+
+    def start(self) -> Call:
+        call = super().start()
+
+        def run() -> None:
+            # An attempt that failed may have subscribed.
+            self.api._subscribers.clear()
+            call.function()
+
+        return call._replace(function=run)
+
+    def news(self, news: News) -> Collection[str] | None:
+        return news.router_ids if news.router_ids or news.has_surroundings else None
+
+    def _handle(self, router_id: str) -> None:
+        old, new = self._handled.get(router_id), self.api.view.routers.get(router_id)
+        if new:
+            (self.extension.update_router if old else self.extension.add_router)(new)
+        before, after = _items(old), _items(new)
+        for side, (these, others) in enumerate(((before, after), (after, before))):
+            for events, items in these.items():
+                for callback in self.api._subscribers.get(events[side], ()):
+                    for item in items:
+                        if item not in others[events] and (router := new or old):
+                            callback(router, item)
+        if new:
+            self._handled[router_id] = new
+        elif old:
+            self.extension.delete_router(old)
+            del self._handled[router_id]

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator, Set
 from typing import Any
 
 from dpagent.extensions.agent_api import READY, STATUS
-from dpagent.extensions.driver import RESOURCE, RESYNC, SECTION, VIEW, L2Driver
+from dpagent.extensions.driver import RESOURCE, RESYNC, SECTION, VIEW, Driver
 from dpagent.extensions.runner import START, Call, Wishes, describe
 from dpagent.model.share import PortState, Verdict
 
@@ -15,10 +15,11 @@ LOG = logging.getLogger(__name__)
 
 # When one of these fails, none of its ports or routers can be trusted.
 _GENERAL = START, SECTION, VIEW
+_DEADLINES_UNTIL_HUNG = 10
 
 
 class Hosted:
-    def __init__(self, driver: L2Driver, seconds_until_hung: float, in_service: Set[str]) -> None:
+    def __init__(self, driver: Driver[Any, Any], deadline: float, in_service: Set[str]) -> None:
         self.name = driver.context.name
         self.driver = driver
         # It has missed a deadline, and is not waited for until it has caught up.
@@ -28,7 +29,9 @@ class Hosted:
         # What the core or the switch refused, each with the key that it was stated under.
         self.refusals: dict[Hashable, tuple[str, str]] = {}
         self._runner = driver.context.runner
-        self._seconds_until_hung = seconds_until_hung
+        self._deadline = deadline
+        self._seconds_until_hung = deadline * _DEADLINES_UNTIL_HUNG
+        self._busy_since = 0.0
         self._pending: dict[Hashable, int] = {}
         self._failures: dict[Hashable, str] = {}
         self._lines: dict[str, tuple[str, bool]] = {}
@@ -40,8 +43,14 @@ class Hosted:
 
     def submit(self, calls: Iterable[Call]) -> None:
         calls = list(calls)
+        if not self._pending:
+            self._busy_since = time.monotonic()
         self._pending.update((call.key, call.serial) for call in calls if call.serial is not None)
         self._runner.submit(*calls)
+
+    @property
+    def seconds_until_late(self) -> float:
+        return self._deadline - (time.monotonic() - self._busy_since)
 
     @property
     def seconds_until_hung(self) -> float:
@@ -81,18 +90,36 @@ class Hosted:
             LOG.error("extension %s: %s", self.name, failure)
             self._failures[key] = failure
 
+    def retry(self) -> None:
+        """Don't wait out the pause of the calls that failed."""
+        self._runner.retry_now()
+
     def becomes_ready(self) -> bool:
         """True once: when it has dealt with a whole model without a fault."""
-        if self.is_ready or not self.has_section or not self._says_ready:
+        if self.is_ready or not self.is_sure:
             return False
         self.is_ready = not (self._pending or self._failures.keys() - {RESYNC} or self.refusals)
         return self.is_ready
 
-    def holds(self, resource_ids: Set[str]) -> dict[str, Verdict]:
-        """The ports or routers that must stay down for it."""
+    @property
+    def is_sure(self) -> bool:
+        return self.has_section and self._says_ready
+
+    def _unanswered(self, resource_ids: Set[str], general: Iterable[str]) -> Set[str]:
+        if any(key in self._pending for key in general):
+            return resource_ids
+        return {key[1] for key in self._pending if isinstance(key, tuple)} & resource_ids
+
+    def faults(self, resource_ids: Set[str]) -> dict[str, str]:
+        """The ports or routers that must stay down because it has failed on them."""
         if not self.driver.kind.fail_closed:
             return {}
-        faults = {
+        faults = (
+            dict.fromkeys(self._unanswered(resource_ids, [SECTION]) - self._in_service, hang)
+            if (hang := self._hang())
+            else {}
+        )
+        faults |= {
             key[1]: why
             for key, why in self._failures.items()
             if isinstance(key, tuple) and key[0] == RESOURCE
@@ -102,18 +129,20 @@ class Hosted:
         general += [why for key, why in self.refusals.values() if key not in resource_ids]
         if general:
             faults = dict.fromkeys(resource_ids, general[0])
-        unanswered: Iterable[str] = (key[1] for key in self._pending if isinstance(key, tuple))
-        if not self.has_section or (self.is_late and SECTION in self._pending):
-            unanswered = resource_ids
-        wait = Verdict(
-            PortState.ERROR if self._hang() else PortState.WAITING,
-            f"extension {self.name} has yet to handle it",
-        )
-        held = {name: wait for name in unanswered if name not in self._in_service}
-        held |= {
-            name: Verdict(PortState.ERROR, f"extension {self.name}: {why}") for name, why in faults.items()
-        }
-        return {name: verdict for name, verdict in held.items() if name in resource_ids}
+        return {name: f"extension {self.name}: {why}" for name, why in faults.items() if name in resource_ids}
+
+    def held_ports(self, port_ids: Set[str]) -> dict[str, Verdict]:
+        if not self.driver.kind.fail_closed:
+            return {}
+        unanswered = self._unanswered(port_ids, [SECTION]) if self.has_section else port_ids
+        wait = Verdict(PortState.WAITING, f"extension {self.name} has yet to handle it")
+        held = dict.fromkeys(unanswered - self._in_service, wait)
+        return held | {name: Verdict(PortState.ERROR, why) for name, why in self.faults(port_ids).items()}
+
+    def awaited(self, router_ids: Set[str]) -> Set[str]:
+        """The routers that should stay as they are until it has answered."""
+        is_patient = self.driver.kind.fail_closed or self.seconds_until_late > 0
+        return self._unanswered(router_ids, [SECTION, VIEW]) if self.has_work and is_patient else frozenset()
 
     def _hang(self) -> str | None:
         current = self._runner.current

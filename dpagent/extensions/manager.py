@@ -9,16 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from dpagent.extensions.agent_api import Context
-from dpagent.extensions.base import Extension, L2Extension
-from dpagent.extensions.driver import L2Driver
+from dpagent.extensions.base import Extension, L2Extension, L3Extension
+from dpagent.extensions.driver import L2Driver, L3Driver
 from dpagent.extensions.encoding import Scope
 from dpagent.extensions.flows import FlowError
+from dpagent.extensions.guide import Guide
 from dpagent.extensions.hosted import Hosted
 from dpagent.extensions.installer import Installer
 from dpagent.extensions.l2_api import BRIDGE, FLOWS, PACKET, WATCH, L2AgentApi, Packet
 from dpagent.extensions.neutron import Link
 from dpagent.extensions.runner import Runner, Wishes
 from dpagent.extensions.view import Viewer
+from dpagent.l3.service import RouterService
 from dpagent.model.share import Changes, Key, Verdict
 from dpagent.model.store import Delta
 from dpagent.model.view import HostView
@@ -30,8 +32,6 @@ from dpagent.ovs.inventory import Inventory
 from dpagent.ovs.wiring import SwitchSettings, Wiring
 
 LOG = logging.getLogger(__name__)
-
-_DEADLINES_UNTIL_HUNG = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +54,7 @@ class Core:
     wiring: Wiring
     bridges: Mapping[str, Bridge]
     zones: Zones
+    routers: RouterService
     link: Link | None
     wake: Callable[[float], None]
 
@@ -67,30 +68,35 @@ class Manager:
         self._answered = asyncio.Event()
         self._viewer = Viewer(core.view)
         self._viewer.hosts_changed()
-        self._viewer.update({}, core.wiring.physnet_bridges(), ())
+        self._viewer.update({}, core.wiring.physnet_bridges(), (), {})
         self._installer = Installer(
-            [each.name for each in extensions], core.switch, core.zones, core.inventory.stored_ids
+            [each.name for each in extensions if issubclass(each.kind, L2Extension)],
+            core.switch,
+            core.zones,
+            core.inventory.stored_ids,
         )
         core.wiring.additions = self._installer.additions
         self._changed_sections: set[str] = set()
         self._watches: dict[tuple[str, str], frozenset[str]] = {}
         self._packets: list[tuple[str, bytes]] = []
         self._hosted = {each.name: self._host(each) for each in extensions}
-        self._by_number = {self._installer.owner_numbers[name]: each for name, each in self._hosted.items()}
+        self._l2 = [each for each in self._hosted.values() if isinstance(each.driver, L2Driver)]
+        self._l3 = [each for each in self._hosted.values() if isinstance(each.driver, L3Driver)]
+        self._by_number = {self._installer.owner_numbers[each.name]: each for each in self._l2}
+        self._guide = Guide(core.routers)
+        self._has_every_router = False
 
     def _host(self, loaded: Loaded) -> Hosted:
-        core = self._core
+        core, kind = self._core, loaded.kind
         runner = Runner(lambda: self._loop.call_soon_threadsafe(self._heard))
         context = Context(loaded.name, runner, loaded.conf, core.state_path, core.link, self._viewer.view)
-        assert issubclass(loaded.kind, L2Extension)
+        if issubclass(kind, L3Extension):
+            return Hosted(L3Driver(kind, context), core.deadline, frozenset())
+        assert issubclass(kind, L2Extension)
         api = L2AgentApi(
             context, core.switch, self._installer.owner_numbers[loaded.name], loaded.may_skip_firewall
         )
-        return Hosted(
-            L2Driver(loaded.kind, context, api),
-            core.deadline * _DEADLINES_UNTIL_HUNG,
-            core.inventory.installed_ids(),
-        )
+        return Hosted(L2Driver(kind, context, api), core.deadline, core.inventory.installed_ids())
 
     def _heard(self) -> None:
         self._answered.set()
@@ -108,6 +114,7 @@ class Manager:
     def resync(self) -> None:
         for each in self._hosted.values():
             each.submit([each.driver.resync()])
+            each.retry()
 
     def feed(self, changes: Changes, has_sections: bool) -> None:
         """Tell the extensions of a refresh of the host's view."""
@@ -115,42 +122,49 @@ class Manager:
         named = (
             port for name in self._hosted.keys() & sections.keys() for port in sections[name].named_ports
         )
-        port_ids = self._viewer.update(changes, self._core.wiring.physnet_bridges(), named)
+        routers = self._core.routers.with_namespace() if self._l3 else {}
+        self._has_every_router = not self._core.routers.awaits_namespaces
+        news = self._viewer.update(changes, self._core.wiring.physnet_bridges(), named, routers)
         for name, each in self._hosted.items():
             each.driver.context.latest_view = self._viewer.view
-            calls = []
+            calls, resource_ids = [], each.driver.news(news)
             if has_sections and (name in self._changed_sections or not each.has_section):
                 each.has_section = True
                 calls.append(each.driver.section(sections[name].value if name in sections else None))
-            if calls or port_ids is not None:
-                each.submit([*calls, *each.driver.changes(port_ids or ())])
+            if calls or resource_ids is not None:
+                each.submit([*calls, *each.driver.changes(resource_ids or ())])
         self._changed_sections.clear()
 
     async def settle(self) -> None:
         """Take in what the extensions state, waiting for them no longer than the deadline."""
-        hosted = self._hosted.values()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._core.deadline):
                 while self._collect():
                     self._answered.clear()
                     await self._answered.wait()
         self._collect()
-        for each in hosted:
+        for each in self._hosted.values():
             if each.has_work:
                 each.is_late = True
-                self._core.wake(max(each.seconds_until_hung, 0.01))
+                moments = (each.seconds_until_late, each.seconds_until_hung)
+                self._core.wake(min((moment for moment in moments if moment > 0), default=0.01))
+        for each in self._l2:
             if each.becomes_ready():
                 self._installer.disinherit(each.name)
+        # One that has not met every router would lose what it has in the others.
+        for each in self._l3 if self._has_every_router else ():
+            each.becomes_ready()
+        self._guide.guide(self._l3, self._viewer.view.routers)
         for bridge in self._core.bridges.values():
             bridge.on_packet = bridge.on_packet or self._packet_taker(bridge.name)
         self._installer.follow(self._core.bridges, self._core.wiring.physnet_patch_ofports())
 
     def _collect(self) -> bool:
-        """Says whether more is to come."""
+        """Says whether more is to come from the L2 extensions. Only routers wait for the others."""
         for each in self._hosted.values():
             for wishes in each.collect():
                 self._grant(each, wishes)
-        return any(each.has_work and not each.is_late for each in self._hosted.values())
+        return any(each.has_work and not each.is_late for each in self._l2)
 
     def _grant(self, hosted: Hosted, wishes: Wishes) -> None:
         for key, wish in wishes.items():
@@ -168,6 +182,8 @@ class Manager:
                         self._watches[hosted.name, name] = wish
                     case (kind, name) if kind == WATCH:
                         self._watches.pop((hosted.name, name), None)
+                    case _:
+                        self._guide.grant(hosted.name, key, wish)
             except FlowError as error:
                 self._refuse(hosted, key, str(error))
 
@@ -192,18 +208,20 @@ class Manager:
     def _packet_taker(self, bridge: str) -> Callable[[messages.PacketIn], None]:
         def take(packet: messages.PacketIn) -> None:
             if is_ours(packet.cookie) and (hosted := self._by_number.get(owner_of(packet.cookie))):
+                assert isinstance(hosted.driver, L2Driver)
                 hosted.driver.take_packet(Packet(bridge, packet.in_port, packet.data))
 
         return take
 
     def held_ports(self) -> dict[str, Verdict]:
         ports = self._viewer.view.ports.keys()
-        return {
-            name: verdict for each in self._hosted.values() for name, verdict in each.holds(ports).items()
-        }
+        return {name: verdict for each in self._l2 for name, verdict in each.held_ports(ports).items()}
 
     def watched_ports(self) -> Set[str]:
         return frozenset().union(*self._watches.values())
 
     def status(self) -> list[dict[str, Any]]:
-        return [each.status(self._core.wiring.problem_of(name)) for name, each in self._hosted.items()]
+        return [
+            each.status(self._core.wiring.problem_of(name) or self._guide.problem_of(name))
+            for name, each in self._hosted.items()
+        ]

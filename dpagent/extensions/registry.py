@@ -44,14 +44,14 @@ def find(name: str) -> "EntryPoint":
 def load(name: str) -> type["Extension"]:
     """Raises LookupError with words that follow the name."""
     from dpagent.extensions.agent_api import AgentApi
-    from dpagent.extensions.base import L2Extension
+    from dpagent.extensions.base import L2Extension, L3Extension
 
     point = find(name)
     try:
         kind = point.load()
     except (Exception, SystemExit) as error:
         raise LookupError(f"can't be imported ({type(error).__name__}: {explain(error)})") from None
-    base = L2Extension
+    base = L2Extension if point.group == L2_GROUP else L3Extension
     if not (isinstance(kind, type) and issubclass(kind, base)):
         raise LookupError(f"is {point.value}, which is not a subclass of {base.__name__}")
     if tuple(kind.api_version) > AgentApi.version:

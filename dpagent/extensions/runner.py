@@ -98,6 +98,11 @@ class Runner:
             self._condition.notify()
         return timer
 
+    def retry_now(self) -> None:
+        for timer, _ in self._retries.copy().values():
+            if call := timer._call:
+                self.call_later(0, call)
+
     def state(self, key: tuple[Any, ...], wish: object) -> None:
         """Within a call, wishes take effect together when it returns, and not at all if it raises."""
         if (staged := getattr(self._staged, "wishes", None)) is not None:

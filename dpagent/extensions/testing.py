@@ -5,33 +5,40 @@ import itertools
 import json
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from ipaddress import ip_address
+from ipaddress import ip_address, ip_interface
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from oslo_config import cfg
 
+from dpagent.common import names
 from dpagent.common.errors import Failure
 from dpagent.extensions import fields
 from dpagent.extensions.agent_api import STATUS, Context
-from dpagent.extensions.base import Extension, L2Extension
-from dpagent.extensions.driver import Driver, L2Driver
+from dpagent.extensions.base import Extension, L2Extension, L3Extension
+from dpagent.extensions.driver import Driver, L2Driver, L3Driver
 from dpagent.extensions.flows import CONTINUE, Action, Flow, Goto, Table
 from dpagent.extensions.l2_api import FLOWS, PACKET, L2AgentApi, Packet
+from dpagent.extensions.l3_api import CHAINS, PART, WAITER
 from dpagent.extensions.runner import Call, Runner, Wishes
-from dpagent.extensions.view import Location, Port, Segment, View
+from dpagent.extensions.view import Port, Segment, View
+from dpagent.l3.render import ADDRESSES, ROUTES
+from dpagent.l3.rules import Chain
 from dpagent.model.format.problems import ModelError
 from dpagent.model.format.reader import VERSION, read_extensions_only
-from dpagent.model.resources import NetworkType
+from dpagent.model.locality import Location
+from dpagent.model.resources import FloatingIp, NetworkType
+from dpagent.model.routers import RouterInfo, RouterPort
 from dpagent.ovs.flow import EXTENSION_OWNERS
 from dpagent.ovs.match import Masked
 from dpagent.ovs.pipeline.hooks import Hook
 from dpagent.ovs.wiring import SwitchSettings
 
-__all__ = ["FakeNeutron", "L2Harness", "SectionError"]
+__all__ = ["FakeNeutron", "L2Harness", "L3Harness", "SectionError"]
 
 _Extension = TypeVar("_Extension", bound=Extension)
 _L2 = TypeVar("_L2", bound=L2Extension)
+_L3 = TypeVar("_L3", bound=L3Extension)
 _NAME = "tested"
 
 
@@ -127,6 +134,8 @@ class _Harness(Generic[_Extension]):
             while runner.outcomes:
                 outcome = runner.outcomes.popleft()
                 self._wishes |= outcome.wishes
+                for waiter in (wish for key, wish in outcome.wishes.items() if key[0] == WAITER):
+                    waiter()
                 if outcome.error:
                     raise outcome.error
             if not (call := runner.next_call()):
@@ -142,6 +151,14 @@ class _Harness(Generic[_Extension]):
         except ModelError as error:
             raise SectionError(str(error)) from None
         return self._driver.section(reading.model.extensions[_NAME].value)
+
+    def set_section(self, section: Mapping[str, Any] | None) -> None:
+        """Raises SectionError. Ids are taken on trust."""
+        self._run(self._section_call(section), *self._driver.changes(()))
+
+    def _change_view(self, resource_ids: Iterable[str], **changes: Any) -> None:
+        self._context.latest_view = dataclasses.replace(self._context.latest_view, **changes)
+        self._run(*self._driver.changes(resource_ids))
 
     def advance(self, seconds: float) -> None:
         """Move the clock on, and run each timer that is then due, once."""
@@ -195,14 +212,6 @@ class L2Harness(_Harness[_L2]):
         self._ofports = itertools.count(1)
         self._run(self._driver.start())
         self.set_section(section)
-
-    def set_section(self, section: Mapping[str, Any] | None) -> None:
-        """Raises SectionError. Ids are taken on trust."""
-        self._run(self._section_call(section), *self._driver.changes(()))
-
-    def _change_view(self, port_ids: Iterable[str], **changes: Any) -> None:
-        self._context.latest_view = dataclasses.replace(self._context.latest_view, **changes)
-        self._run(*self._driver.changes(port_ids))
 
     def add_port(self, port_id: str, *fixed_ips: str, network: str = "network", **attributes: Any) -> Port:
         """Plug a port, or change one. The attributes are those of `Port`."""
@@ -304,6 +313,83 @@ class L2Harness(_Harness[_L2]):
         if actions and isinstance(last := actions[-1], Goto):
             return actions[:-1] + self._look_up(last.table, packet)
         return actions
+
+
+class L3Harness(_Harness[_L3]):
+    """A host named "here", on which all that is stated counts as applied at once."""
+
+    _driver: L3Driver
+
+    def __init__(
+        self,
+        kind: type[_L3],
+        *,
+        section: Mapping[str, Any] | None = None,
+        options: Mapping[str, Any] | None = None,
+        neutron: FakeNeutron | None = None,
+        state_path: Path | None = None,
+    ) -> None:
+        super().__init__(kind, options or {}, View(host="here"), neutron, state_path)
+        self._driver = L3Driver(kind, self._context)
+        self._run(self._driver.start())
+        self.set_section(section)
+
+    def add_router(
+        self,
+        router_id: str,
+        *,
+        interfaces: Mapping[str, str] | None = None,
+        gateway: str | None = None,
+        floating_ips: Mapping[str, str] | None = None,
+        project_id: str | None = None,
+    ) -> RouterInfo:
+        """Add a router, or change one. Its ports' addresses have their prefix lengths.
+
+        `interfaces` has them by port id, and `floating_ips` has the fixed address of each.
+        """
+
+        def port(port_id: str, text: str, is_gateway: bool = False) -> RouterPort:
+            address = ip_interface(text)
+            return RouterPort(
+                id=port_id,
+                network_id="external" if is_gateway else "network",
+                mac_address="fa:16:3e:ff:ff:ff",
+                device=names.router_device(port_id, is_gateway=is_gateway),
+                mtu=1500,
+                addresses=(address,),
+                cidrs=(address.network,),
+            )
+
+        router = RouterInfo(
+            id=router_id,
+            project_id=project_id,
+            interfaces=tuple(port(*each) for each in (interfaces or {}).items()),
+            gateway=port(f"{router_id}-gateway", gateway, is_gateway=True) if gateway else None,
+            floating_ips=tuple(
+                FloatingIp(outer, ip_address(outer), inner, ip_address(inner))
+                for outer, inner in (floating_ips or {}).items()
+            ),
+        )
+        self._change_view([router_id], routers={**self._context.latest_view.routers, router_id: router})
+        return router
+
+    def delete_router(self, router_id: str) -> None:
+        routers = self._context.latest_view.routers
+        self._change_view(
+            [router_id], routers={name: each for name, each in routers.items() if name != router_id}
+        )
+        self._wishes = {
+            key: wish for key, wish in self._wishes.items() if key[0] == STATUS or key[-1] != router_id
+        }
+
+    def chains(self, router_id: str) -> list[Chain]:
+        return list(self._wishes.get((CHAINS, router_id), ()))
+
+    def addresses(self, router_id: str) -> list[tuple[str, str]]:
+        return [(port_id, address) for port_id, address in self._wishes.get((PART, ADDRESSES, router_id), ())]
+
+    def routes(self, router_id: str) -> list[tuple[str, str]]:
+        return [(to, via) for to, via in self._wishes.get((PART, ROUTES, router_id), ())]
 
 
 def _matches(name: Any, wanted: Any, packet: Mapping[str, Any]) -> bool:

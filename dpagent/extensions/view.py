@@ -3,9 +3,11 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+from dpagent.model.locality import Location, locate
 from dpagent.model.resources import Address, AddressPair
+from dpagent.model.routers import RouterInfo
 from dpagent.model.share import Changes, Kind, LocalPort, LocalSegment
 from dpagent.model.view import HostView
 
@@ -44,18 +46,6 @@ class Segment:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Location:
-    """Where the model has a port, on this host or another."""
-
-    host: str
-    # None for this host, and for one that no tunnel reaches.
-    tunnel_ip: Address | None
-    network_id: str
-    mac_address: str
-    fixed_ips: tuple[Address, ...]
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
 class View:
     host: str
     local_ip: Address | None = None
@@ -67,6 +57,18 @@ class View:
     physnets: Mapping[str, str] = field(default_factory=dict)
     # Of the ports that the extensions' sections name.
     locations: Mapping[str, Location] = field(default_factory=dict)
+    # Those that have their namespace on this host.
+    routers: Mapping[str, RouterInfo] = field(default_factory=dict)
+
+
+class News(NamedTuple):
+    """What has changed in a view."""
+
+    port_ids: Collection[str]
+    router_ids: Collection[str]
+    has_segments: bool
+    # Peers, physnets or locations.
+    has_surroundings: bool
 
 
 class Viewer:
@@ -86,9 +88,12 @@ class Viewer:
         }
 
     def update(
-        self, changes: Changes, physnets: Mapping[str, str], named: Iterable[str]
-    ) -> Collection[str] | None:
-        """Returns the ids of the ports that changed, or None if nothing in the view did."""
+        self,
+        changes: Changes,
+        physnets: Mapping[str, str],
+        named: Iterable[str],
+        routers: Mapping[str, RouterInfo],
+    ) -> News:
         changed_ports, is_new = [], False
         for (kind, name), value in changes.items():
             if kind is Kind.PORT and _put(
@@ -99,23 +104,21 @@ class Viewer:
                 is_new |= _put(
                     self._segments, name, _segment(value) if isinstance(value, LocalSegment) else None
                 )
-        locations = {
-            port.id: Location(
-                host=port.host,
-                tunnel_ip=self._peers.get(port.host),
-                network_id=port.network,
-                mac_address=port.mac_address,
-                fixed_ips=port.fixed_ips,
-            )
-            for port in filter(None, map(self._core.store.ports.get, named))
-        }
+        ports = filter(None, map(self._core.store.ports.get, named))
+        locations = {port.id: locate(port, self._peers.get(port.host)) for port in ports}
         old = self.view
-        if not (changed_ports or is_new) and (old.locations, old.peers, old.physnets) == (
-            locations,
-            self._peers,
-            physnets,
-        ):
-            return None
+        news = News(
+            changed_ports,
+            [
+                name
+                for name in sorted({*old.routers, *routers})
+                if old.routers.get(name) is not routers.get(name)
+            ],
+            is_new,
+            (old.locations, old.peers, old.physnets) != (locations, self._peers, physnets),
+        )
+        if not any(news):
+            return news
         self.view = View(
             host=old.host,
             local_ip=old.local_ip,
@@ -124,8 +127,9 @@ class Viewer:
             peers=MappingProxyType(self._peers),
             physnets=MappingProxyType(dict(physnets)),
             locations=MappingProxyType(locations),
+            routers=MappingProxyType(dict(routers)),
         )
-        return changed_ports
+        return news
 
 
 def _put(values: dict[str, _Value], name: str, value: _Value | None) -> bool:

@@ -1,9 +1,12 @@
 """Slow work for one resource: off the loop, one pass at a time, and always on the newest wish."""
 
 import asyncio
+import functools
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import ParamSpec, TypeVar
 
 from dpagent.common.backoff import Backoff
 from dpagent.common.errors import Failure, explain
@@ -11,6 +14,18 @@ from dpagent.common.errors import Failure, explain
 LOG = logging.getLogger(__name__)
 
 _SECONDS_UNTIL_STABLE = 10
+_NAMESPACE_THREADS = ThreadPoolExecutor(8, "namespaces")
+
+_Arguments = ParamSpec("_Arguments")
+_T = TypeVar("_T")
+
+
+async def off_loop(
+    function: Callable[_Arguments, _T], *arguments: _Arguments.args, **options: _Arguments.kwargs
+) -> _T:
+    """For work on namespaces. It has threads of its own, so that much of it can't keep a port waiting."""
+    work = functools.partial(function, *arguments, **options)
+    return await asyncio.get_running_loop().run_in_executor(_NAMESPACE_THREADS, work)
 
 
 class Worker:

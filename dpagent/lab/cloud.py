@@ -17,6 +17,8 @@ from dpagent.lab.sandbox import SYSTEM_PATH, Node, Sandbox
 from dpagent.lab.waiting import wait_for
 
 ADDRESS = "198.19.255.1"
+# The lab never uses the real link-local one.
+METADATA_ADDRESS = "192.0.2.254"
 API_PORT, BROKER_PORT = 9696, 5672
 TRANSPORT_URL = f"rabbit://guest:guest@{ADDRESS}:{BROKER_PORT}/"
 PROJECT = "0123456789abcdef0123456789abcdef"
@@ -25,6 +27,7 @@ PHYSNETS = ("p1", "p2", "rack1", "rack2")
 _RABBITMQ = Path("/usr/lib/rabbitmq/bin/rabbitmq-server")
 # These need the service role, which nobody has without Keystone.
 _NOVAS_RULES = ("create_port_binding", "delete_port_binding", "activate", "create_port:binding:profile")
+_FIREWALL_DRIVER = "neutron_fwaas.services.firewall.service_drivers.agents.agents.FirewallAgentDriver"
 _SECONDS_TO_START = 240
 
 
@@ -69,7 +72,7 @@ class Cloud(Node):
         return {
             "DEFAULT": {
                 "core_plugin": "ml2",
-                "service_plugins": "router,segments,qos",
+                "service_plugins": "router,segments,qos,port_forwarding,firewall_v2",
                 "auth_strategy": "noauth",
                 "api_paste_config": self.venv / "etc/neutron/api-paste.ini",
                 "transport_url": TRANSPORT_URL,
@@ -93,6 +96,7 @@ class Cloud(Node):
                 "tenant_network_types": "vxlan",
                 "extension_drivers": "port_security,qos",
             },
+            "service_providers": {"service_provider": f"FIREWALL_V2:agents:{_FIREWALL_DRIVER}:default"},
             "ml2_type_vxlan": {"vni_ranges": "1:1000"},
             "ml2_type_vlan": {"network_vlan_ranges": ",".join(PHYSNETS)},
         }

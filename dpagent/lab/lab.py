@@ -86,7 +86,11 @@ class Lab:
             self._join_management(host, len(self.hosts))
             defaults = host.agent.options["DEFAULT"]
             del defaults["model_file"]
-            defaults |= {"transport_url": cloud.TRANSPORT_URL, "services": "l2,dhcp"}
+            defaults |= {
+                "transport_url": cloud.TRANSPORT_URL,
+                "services": "l2,dhcp",
+                "metadata_address": cloud.METADATA_ADDRESS,
+            }
         return host
 
     def remove_host(self, name: str) -> None:

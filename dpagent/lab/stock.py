@@ -32,6 +32,7 @@ class StockAgents:
                     "interface_driver": "openvswitch",
                     "ovs_use_veth": use_veth,
                     "enable_metadata_proxy": False,
+                    "metadata_address": options["DEFAULT"]["metadata_address"],
                 },
                 "oslo_concurrency": {"lock_path": host.folder / "neutron-locks"},
                 "ovs": options["ovs"] | {"ovsdb_connection": f"unix:{host.switch.folder}/db.sock"},

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dpagent.model.resources import Address, NetworkType, Segment
+from dpagent.model.resources import Address, NetworkType, Port, Segment
 
 
 class TunnelPath(NamedTuple):
@@ -29,6 +29,28 @@ class Plug(NamedTuple):
     ofport: int | None
     problem: str | None = None
     is_on_a_trunk: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Location:
+    """Where the model has a port, on this host or another."""
+
+    host: str
+    # None for this host, and for one that no tunnel reaches.
+    tunnel_ip: Address | None
+    network_id: str
+    mac_address: str
+    fixed_ips: tuple[Address, ...]
+
+
+def locate(port: Port, tunnel_ip: Address | None) -> Location:
+    return Location(
+        host=port.host,
+        tunnel_ip=tunnel_ip,
+        network_id=port.network,
+        mac_address=port.mac_address,
+        fixed_ips=port.fixed_ips,
+    )
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,6 +11,7 @@ Prefix = IPv4Network | IPv6Network
 Addresses = Address | Prefix
 
 DHCP_OWNER = "network:dhcp"
+ROUTER_OWNER, GATEWAY_OWNER = "network:router_interface", "network:router_gateway"
 ANY_HOST = "*"
 
 
@@ -80,6 +81,8 @@ class Subnet:
     dns_nameservers: tuple[Address, ...] = ()
     host_routes: tuple[Route, ...] = ()
     ipv6_address_mode: Ipv6Mode | None = None
+    # What a router says of it. With none, the prefix is not advertised.
+    ipv6_ra_mode: Ipv6Mode | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,6 +145,9 @@ class Port:
     problem: str | None = None
     # Under Neutron: its own policy, or else its network's.
     qos_policy_id: str | None = None
+    # Under Neutron: the instance that it belongs to.
+    device_id: str = ""
+    project_id: str = ""
 
     @property
     def macs(self) -> set[str]:
@@ -184,6 +190,36 @@ class AddressGroup:
     addresses: frozenset[Prefix] = frozenset()
 
 
+class FloatingIp(NamedTuple):
+    """One with no port is held for port forwarding."""
+
+    id: str
+    address: Address
+    port_id: str | None
+    fixed_ip: Address | None
+
+
+class RouterInterface(NamedTuple):
+    port_id: str
+    # Where the port's addresses don't tell.
+    subnet_ids: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Router:
+    id: str
+    host: str
+    project_id: str | None = None
+    interfaces: tuple[RouterInterface, ...] = ()
+    # A port's id.
+    gateway: str | None = None
+    enable_snat: bool = True
+    floating_ips: tuple[FloatingIp, ...] = ()
+    routes: tuple[Route, ...] = ()
+    # Why the source says that it can't be served.
+    problem: str | None = None
+
+
 class ExtensionSection(NamedTuple):
     # In the file's own shape.
     canonical: object
@@ -201,4 +237,5 @@ class Model:
     ports: Mapping[str, Port] = field(default_factory=dict)
     security_groups: Mapping[str, SecurityGroup] = field(default_factory=dict)
     address_groups: Mapping[str, AddressGroup] = field(default_factory=dict)
+    routers: Mapping[str, Router] = field(default_factory=dict)
     extensions: Mapping[str, ExtensionSection] = field(default_factory=dict)

@@ -133,6 +133,8 @@ class DhcpSegment:
     network: Network
     server: Port
     clients: tuple[Port, ...]
+    # The addresses of the routers' interfaces on the network.
+    routers: frozenset[Address] = frozenset()
 
 
 Value = LocalPort | RemotePort | LocalSegment | Peer | LocalGroup | Members | DhcpSegment

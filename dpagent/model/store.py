@@ -14,6 +14,7 @@ from dpagent.model.resources import (
     Network,
     Port,
     RemoteSet,
+    Router,
     SecurityGroup,
 )
 
@@ -37,6 +38,7 @@ class Delta:
     ports: list[Change[Port]]
     security_groups: list[Change[SecurityGroup]]
     address_groups: list[Change[AddressGroup]]
+    routers: list[Change[Router]]
     extensions: list[Change[ExtensionSection]]
 
 
@@ -47,6 +49,7 @@ def difference(old: Model, new: Model) -> Delta:
         _changes(old.ports, new.ports),
         _changes(old.security_groups, new.security_groups),
         _changes(old.address_groups, new.address_groups),
+        _changes(old.routers, new.routers),
         _changes(old.extensions, new.extensions),
     )
 
@@ -63,6 +66,7 @@ class Store:
         self.ports: dict[str, Port] = {}
         self.security_groups: dict[str, SecurityGroup] = {}
         self.address_groups: dict[str, AddressGroup] = {}
+        self.routers: dict[str, Router] = {}
         self.extensions: dict[str, ExtensionSection] = {}
         self._ports_by_network: defaultdict[str, dict[str, Port]] = defaultdict(dict)
         self._ports_by_group: defaultdict[str, dict[str, Port]] = defaultdict(dict)
@@ -73,6 +77,7 @@ class Store:
         _apply(self.ports, delta.ports)
         _apply(self.security_groups, delta.security_groups)
         _apply(self.address_groups, delta.address_groups)
+        _apply(self.routers, delta.routers)
         _apply(self.extensions, delta.extensions)
         for port_id, old, new in delta.ports:
             for index, key in self._index_entries(old):

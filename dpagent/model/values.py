@@ -56,6 +56,16 @@ def number(lowest: int, highest: int) -> Callable[[str], int]:
     return convert
 
 
+def port_range(text: str) -> range:
+    try:
+        low, high = (number(1, 65535)(end) for end in (re.split("[:-]", text) * 2)[:2])
+        if low <= high and len(re.findall("[:-]", text)) < 2:
+            return range(low, high + 1)
+    except ValueError:
+        pass
+    raise ValueError("is not a port from 1 to 65535, or a range of them such as 8000:8099")
+
+
 def keyword(kind: type[_Keyword]) -> Callable[[str], _Keyword]:
     def convert(text: str) -> _Keyword:
         try:

@@ -342,6 +342,9 @@ class HostView:
         network = self.store.networks.get(network_id)
         if network and network.admin_state_up and self.locality.serves_dhcp:
             ports, is_routed = self.store.ports_on(network_id).values(), network.is_routed
+            routers = frozenset(
+                ip for port in ports if "router" in port.device_owner for ip in port.fixed_ips
+            )
             for server in ports:
                 if (
                     server.device_owner != DHCP_OWNER
@@ -354,7 +357,9 @@ class HostView:
                         p for p in ports if not p.device_owner and (p.segment == segment.id or not is_routed)
                     )
                     in_order = tuple(sorted(clients, key=lambda client: client.id))
-                    servers[Key(Kind.DHCP, segment.id)] = DhcpSegment(segment.id, network, server, in_order)
+                    servers[Key(Kind.DHCP, segment.id)] = DhcpSegment(
+                        segment.id, network, server, in_order, routers
+                    )
         # A segment that moved to another network may have been taken over by that one already.
         own = {key for key in self._dhcp_keys.pop(network_id, ()) if self._dhcp_network(key) == network_id}
         if keys := self._replace(own, servers):

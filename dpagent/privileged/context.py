@@ -22,7 +22,7 @@ default = priv_context.PrivContext(
     pypath=f"{__name__}.default",
     capabilities=[
         capabilities.CAPS_BYNAME[f"CAP_{name}"]
-        for name in ("CHOWN", "DAC_OVERRIDE", "KILL", "NET_ADMIN", "NET_RAW", "SYS_ADMIN")
+        for name in ("CHOWN", "DAC_OVERRIDE", "KILL", "NET_ADMIN", "NET_BIND_SERVICE", "NET_RAW", "SYS_ADMIN")
     ],
 )
 

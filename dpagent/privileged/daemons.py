@@ -8,7 +8,7 @@ import shutil
 import signal
 import stat
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -75,6 +75,15 @@ def find(name: str, mark: str) -> list[Process]:
                 found.append(process)
     pids = {process.pid for process in found}
     return sorted(found, key=lambda process: (process.parent in pids, process.pid))
+
+
+def naming(name: str, text: str) -> Iterator[tuple[int, str]]:
+    """Someone else's daemons of this name, each with its argument that holds `text`."""
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        process = inspect(pid)
+        for argument in process.arguments if process else ():
+            if text in argument and is_marked(process, name, argument):
+                yield pid, argument
 
 
 def send(pid: int, name: str, mark: str, number: signal.Signals, wait_seconds: float = 0) -> bool:

@@ -1,8 +1,6 @@
 """The verbs that run a segment's DHCP server."""
 
-import base64
 import contextlib
-import hashlib
 import re
 import signal
 import socket
@@ -12,9 +10,10 @@ from pathlib import Path
 
 from oslo_config import cfg
 
-from dpagent.common import linux
+from dpagent.common import linux, names
 from dpagent.common.errors import Failure
-from dpagent.privileged import daemons, links, netns
+from dpagent.privileged import addressing, daemons, links, netns
+from dpagent.privileged.checks import ADDRESS, ID, MAC, checked, state_path
 from dpagent.privileged.context import default
 
 # Not "dhcp", which Neutron's agent uses: the two may be given one state_path.
@@ -23,27 +22,18 @@ HOSTS, OPTIONS, NAMES, LEASES = "hosts", "opts", "names", "leases"
 
 _PREFIX = "qdhcp-"
 _DNSMASQ = "dnsmasq"
-_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
-_MAC = re.compile(r"[0-9a-f]{2}(:[0-9a-f]{2}){5}")
 _STOCK_DEVICE = re.compile(r"tap[0-9a-f]{8}-[0-9a-f]{2}")
 _DOMAIN = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
-_ADDRESS = re.compile(r"[0-9a-f.:]+(/[0-9]+)?")
 # Addresses are only ever reserved ones, so the model bounds the leases. dnsmasq's own limit is 1,000.
 _MOST_LEASES = 2**24
 
 
-def _checked(pattern: re.Pattern[str], text: str) -> str:
-    if not isinstance(text, str) or not pattern.fullmatch(text):
-        raise Failure(f"the privileged helper refuses the name {text!r}")
-    return text
-
-
 def namespace_name(segment_id: str) -> str:
-    return _PREFIX + _checked(_ID, segment_id)
+    return _PREFIX + checked(ID, segment_id)
 
 
 def _device_prefix(segment_id: str) -> str:
-    return "dh" + base64.b32encode(hashlib.blake2s(segment_id.encode()).digest()).decode().lower()[:10]
+    return "dh" + names.digest(segment_id, 10)
 
 
 def subnet_tag(cidr: object) -> str:
@@ -51,12 +41,8 @@ def subnet_tag(cidr: object) -> str:
     return "net-" + re.sub(r"[:/]", "-", str(cidr))
 
 
-def _state_path() -> Path:
-    return Path(cfg.CONF.state_path).resolve()
-
-
 def _folder(segment_id: str) -> Path:
-    return _state_path() / FOLDER / _checked(_ID, segment_id)
+    return state_path() / FOLDER / checked(ID, segment_id)
 
 
 def _mark(segment_id: str) -> str:
@@ -80,14 +66,14 @@ def _command(segment_id: str, cidrs: Sequence[str], domain: str) -> list[str]:
         f"--dhcp-optsfile={folder / OPTIONS}",
         f"--addn-hosts={folder / NAMES}",
         _mark(segment_id),
-        f"--domain={_checked(_DOMAIN, domain)}",
+        f"--domain={checked(_DOMAIN, domain)}",
         *(f"--server={server}" for server in conf.dnsmasq_dns_servers),
     ]
     if not conf.dnsmasq_local_resolv:
         command.append("--no-resolv")
     if conf.dhcp_broadcast_reply:
         command.append("--dhcp-broadcast")
-    for cidr in (ip_network(_checked(_ADDRESS, text)) for text in cidrs):
+    for cidr in (ip_network(checked(ADDRESS, text)) for text in cidrs):
         size = cidr.netmask if cidr.version == 4 else cidr.prefixlen
         command.append(f"--dhcp-range=set:{subnet_tag(cidr)},{cidr.network_address},static,{size},{lease}")
     return command
@@ -104,17 +90,27 @@ def ensure_namespace(
 ) -> str:
     """Returns the name of the device to plug into the switch."""
     name = namespace_name(segment_id)
-    settings = (
-        _checked(_MAC, mac),
-        int(mtu),
-        [ip_interface(_checked(_ADDRESS, address)) for address in addresses],
-        [ip_address(_checked(_ADDRESS, gateway)) for gateway in gateways],
-    )
+    pair = links.Pair(links.INNER_DEVICE, _device_prefix(segment_id), checked(MAC, mac), int(mtu))
+    own = {ip_interface(checked(ADDRESS, address)) for address in addresses}
+    # The first gateway of each family.
+    defaults = {
+        via.version: via for via in (ip_address(checked(ADDRESS, text)) for text in reversed(gateways))
+    }
     if not netns.is_ours(name):
         # A server would be left running in the namespace that lost its name.
         daemons.stop(_DNSMASQ, _mark(segment_id))
         netns.ensure(name)
-    return links.ensure(name, _device_prefix(segment_id), *settings)
+    with netns.inside(name):
+        for setting in ("ipv4/ip_forward", "ipv6/conf/default/accept_ra", "ipv6/conf/default/accept_dad"):
+            links.sysctl(setting, 0)
+    device = links.ensure(name, [pair])[pair.inner]
+    with netns.own(name) as ip:
+        index = socket.if_nametoindex(pair.inner)
+        addressing.set_addresses(ip, {index: own})
+        addressing.set_routes(
+            ip, {ip_network((via, 0), strict=False): {(str(via), index)} for via in defaults.values()}
+        )
+    return device
 
 
 @default.entrypoint
@@ -138,7 +134,7 @@ def start_server(segment_id: str, cidrs: Sequence[str], domain: str) -> int:
     name, folder = namespace_name(segment_id), _folder(segment_id)
     if not netns.is_ours(name):
         raise Failure(f"namespace {name} is not the agent's")
-    daemons.hand_over(_state_path(), Path(FOLDER, segment_id, LEASES))
+    daemons.hand_over(state_path(), Path(FOLDER, segment_id, LEASES))
     daemons.start(name, folder, _command(segment_id, cidrs, domain))
     if processes := daemons.find(_DNSMASQ, _mark(segment_id)):
         return processes[0].pid
@@ -153,12 +149,9 @@ def reload_server(segment_id: str, pid: int) -> None:
 @default.entrypoint
 def send_to_server(segment_id: str, requests: Sequence[tuple[str, bytes]]) -> None:
     """Deliver (server address, DHCP message) pairs from inside the namespace. They never leave it."""
-    name = namespace_name(segment_id)
-    if not netns.is_ours(name):
-        raise Failure(f"namespace {name} is not the agent's")
-    with netns.inside(name):
+    with netns.own(namespace_name(segment_id)):
         for server, message in requests:
-            if ip_address(_checked(_ADDRESS, server)).version == 4:
+            if ip_address(checked(ADDRESS, server)).version == 4:
                 with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sender:
                     sender.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, links.INNER_DEVICE.encode())
                     # Only an address of the namespace itself can be bound.
@@ -174,14 +167,16 @@ def send_to_server(segment_id: str, requests: Sequence[tuple[str, bytes]]) -> No
 def remove_namespace(segment_id: str) -> None:
     name = namespace_name(segment_id)
     daemons.stop(_DNSMASQ, _mark(segment_id))
-    links.remove(_device_prefix(segment_id))
+    if any(device.startswith(_device_prefix(segment_id)) for _, device in socket.if_nameindex()):
+        with netns.netlink() as ip:
+            links.remove(ip, _device_prefix(segment_id))
     netns.remove(name)
 
 
 @default.entrypoint
 def evict_stock_server(device: str) -> None:
     """For a takeover: remove Neutron's DHCP namespace that holds this device, with its dnsmasq."""
-    _checked(_STOCK_DEVICE, device)
+    checked(_STOCK_DEVICE, device)
     for path in netns.FOLDER.glob(f"{_PREFIX}*"):
         if not netns.is_live(path.name) or netns.is_ours(path.name):
             continue
@@ -198,10 +193,7 @@ def evict_stock_server(device: str) -> None:
 
 def _stock_servers(device: str, network_id: str) -> Iterator[tuple[int, str]]:
     """The dnsmasq processes that keep this network's leases and see this device."""
-    for entry in Path("/proc").glob("[0-9]*"):
-        process = daemons.inspect(int(entry.name))
-        for mark in process.arguments if process else ():
-            if mark.startswith("--dhcp-leasefile=") and mark.endswith(f"/{network_id}/{LEASES}"):
-                with contextlib.suppress(OSError):
-                    if f"{device}:" in (entry / "net/dev").read_text().split():
-                        yield int(entry.name), mark
+    for pid, mark in daemons.naming(_DNSMASQ, f"/{network_id}/{LEASES}"):
+        with contextlib.suppress(OSError):
+            if f"{device}:" in Path(f"/proc/{pid}/net/dev").read_text().split():
+                yield pid, mark

@@ -48,18 +48,33 @@ def is_live(name: str) -> bool:
         raise
 
 
+def _is_marked(ip: Any) -> bool:
+    return bool(ip.link("get", index=_LOOPBACK)[0].get("ifalias") == _MARK)
+
+
 def is_ours(name: str) -> bool:
     if not is_live(name):
         return False
     with inside(name), netlink() as ip:
-        return bool(ip.link("get", index=_LOOPBACK)[0].get("ifalias") == _MARK)
+        return _is_marked(ip)
+
+
+@contextlib.contextmanager
+def own(name: str) -> Iterator[Any]:
+    """Enter a namespace of ours, with a netlink socket in it. Any other is refused."""
+    if is_live(name):
+        with inside(name), netlink() as ip:
+            if _is_marked(ip):
+                yield ip
+                return
+    raise Failure(f"namespace {name} is not the agent's")
 
 
 def names(prefix: str) -> list[str]:
     return sorted(path.name for path in FOLDER.glob(f"{prefix}*") if is_ours(path.name))
 
 
-def _mark(ip: Any) -> None:
+def mark(ip: Any) -> None:
     ip.link("set", index=_LOOPBACK, ifalias=_MARK, state="up")
 
 
@@ -74,7 +89,7 @@ def ensure(name: str) -> None:
                 raise Failure(
                     f"namespace {name} exists and belongs to something else; stop that, and delete it"
                 )
-            _mark(ip)
+            mark(ip)
 
 
 def _create(path: Path) -> None:
@@ -90,7 +105,7 @@ def _create(path: Path) -> None:
     with linux.returning_to_own("net"):
         linux.unshare(linux.CLONE_NEWNET)
         with netlink() as ip:
-            _mark(ip)
+            mark(ip)
         linux.mount("/proc/thread-self/ns/net", path, linux.MS_BIND)
 
 

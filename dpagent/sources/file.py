@@ -25,6 +25,7 @@ class FileSource:
     kind = "file"
     is_connected = True
     has_sections = True
+    has_routers = True
 
     def __init__(
         self,

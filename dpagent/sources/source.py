@@ -1,6 +1,6 @@
 """What the loop needs of a source, and what a source may ask of the host."""
 
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Mapping, Set
 from typing import NoReturn, Protocol
 
 from dpagent.model.locality import Locality
@@ -17,6 +17,9 @@ class HostReport(Protocol):
 
     def dhcp_clients(self) -> Iterable[Port]:
         """The ports, as they were then, that a working DHCP server here has been told of."""
+
+    def floating_ip_states(self) -> Iterable[tuple[str, Mapping[str, bool]]]:
+        """For each router that has settled, whether each of its floating IPs works."""
 
 
 class Source(Protocol):
@@ -37,6 +40,10 @@ class Source(Protocol):
     @property
     def has_sections(self) -> bool:
         """Whether the model in force has the extensions' sections too."""
+
+    @property
+    def has_routers(self) -> bool:
+        """Whether a router that the model in force lacks is known not to be here."""
 
     @property
     def is_idle(self) -> bool: ...

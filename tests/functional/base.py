@@ -68,10 +68,8 @@ class Scenario:
         port = self.client.port(name)
         host = self.lab.hosts[port["host"]]
         guest = self.guests[name] = host.add_guest(name, port["mac_address"])
-        cidrs = [
-            ip_network(subnet["cidr"])
-            for subnet in self.client.model["networks"][port["network"]]["subnets"].values()
-        ]
+        subnets = self.client.model["networks"][port["network"]]["subnets"].values()
+        cidrs = [ip_network(subnet["cidr"]) for subnet in subnets]
         if configure and port["fixed_ips"]:
             guest.configure(
                 *(f"{ip}/{c.prefixlen}" for ip in port["fixed_ips"] for c in cidrs if ip_address(ip) in c)

@@ -9,7 +9,7 @@ class ModelClient:
     """Each create call returns the resource's own dict, which a test may go on to edit."""
 
     def __init__(self):
-        sections = ("hosts", "networks", "ports", "security_groups", "address_groups")
+        sections = ("hosts", "networks", "ports", "security_groups", "address_groups", "routers")
         self.model = {"version": 1} | {section: {} for section in sections}
         self._macs = (f"fa:16:3e:00:{number >> 8:02x}:{number & 255:02x}" for number in itertools.count(1))
 
@@ -56,6 +56,10 @@ class ModelClient:
     def create_address_group(self, name, *addresses):
         group = self.model["address_groups"][name] = {"addresses": list(addresses)}
         return group
+
+    def create_router(self, name, host, *interfaces, **fields):
+        router = self.model["routers"][name] = {"host": host, "interfaces": list(interfaces), **fields}
+        return router
 
     def port(self, name):
         return self.model["ports"][name]

@@ -78,6 +78,9 @@ class Configuration:
 
     def _apply(self, setting: Setting) -> None:
         value = setting.value
+        is_secret = self._known[setting.section, setting.name].secret
+        if is_secret:
+            setting = setting._replace(value="...")
         if isinstance(self._known[setting.section, setting.name], cfg.ListOpt):
             items = (item.strip(" \t\"'") for item in value.replace("\n", ",").split(","))
             value = ",".join(filter(None, items))
@@ -89,7 +92,9 @@ class Configuration:
         group = None if setting.section == "DEFAULT" else setting.section
         for name in _VARIABLE.findall(value.replace("$$", "")):
             if name == setting.name or ("DEFAULT", name) not in _KNOWN:
-                self._errors.append(f"{setting}: ${name} is not an option; write $$ for a dollar sign")
+                self._errors.append(
+                    f"{setting}: ${'...' if is_secret else name} is not an option; write $$ for a dollar sign"
+                )
                 return
         try:
             self._conf.set_override(setting.name, value, group)

@@ -52,11 +52,11 @@ _REFUSED: dict[tuple[str, str], tuple[_Test, str]] = {
     ),
 }
 
-_NO_METADATA = "this version serves no metadata"
 _NOT_IN_EFFECT: dict[tuple[str, str], tuple[_Test, str]] = {
-    ("DEFAULT", "enable_isolated_metadata"): (_on, _NO_METADATA),
-    ("DEFAULT", "force_metadata"): (_on, _NO_METADATA),
-    ("DEFAULT", "enable_metadata_network"): (_on, _NO_METADATA),
+    ("DEFAULT", "enable_metadata_network"): (_on, "use force_metadata"),
+    ("DEFAULT", "ipv6_gateway"): (bool, "a gateway with no IPv6 route heeds router advertisements"),
+    ("DEFAULT", "cleanup_on_shutdown"): (_on, "routers outlive the agent; use 'dpagent cleanup'"),
+    ("metadata_rate_limiting", "rate_limit_enabled"): (bool, "the proxy always has its own limits"),
     ("DEFAULT", "dhcp_renewal_time"): (_on, "clients renew at half of the lease"),
     ("DEFAULT", "dhcp_rebinding_time"): (_on, "clients rebind at seven eighths of the lease"),
     ("DEFAULT", "dnsmasq_base_log_dir"): (bool, "dnsmasq logs to syslog"),
@@ -67,7 +67,15 @@ _NOT_IN_EFFECT: dict[tuple[str, str], tuple[_Test, str]] = {
 }
 
 # Neutron's own, which would pass for a typing error or a misplaced option of ours.
-_LOOKALIKES = {"root_helper_daemon", "ovsdb_connection_timeout", "report_interval", "availability_zone"}
+_LOOKALIKES = {
+    "root_helper_daemon",
+    "ovsdb_connection_timeout",
+    "report_interval",
+    "availability_zone",
+    "enable_metadata_network",
+    "metadata_port",
+    "nova_metadata_ip",
+}
 _LIKENESS = 0.87
 _HOME = {option.dest: section for section, options in OPTIONS.items() for option in options}
 

@@ -4,10 +4,14 @@ import os
 import re
 import socket
 from dataclasses import dataclass
+from ipaddress import IPv4Address
 from pathlib import Path
+from typing import Any
 
 from dpagent.agent.config.files import Configuration
 from dpagent.extensions import registry
+from dpagent.host.metadata_settings import MetadataSettings
+from dpagent.l3.render import RouterSettings
 from dpagent.model import values
 from dpagent.model.resources import TUNNEL_TYPES, NetworkType
 from dpagent.ovs.wiring import SwitchSettings
@@ -32,6 +36,10 @@ class Settings:
     firewall_bypass_extensions: tuple[str, ...]
     extension_deadline: float
     serves_dhcp: bool
+    # None without the service l3.
+    routing: RouterSettings | None
+    # None when standalone.
+    metadata: MetadataSettings | None
     dns_domain: str
     permitted_ethertypes: tuple[int, ...]
     max_connections_per_port: int
@@ -51,10 +59,6 @@ def read_settings(config: Configuration, *, takeover: bool = False) -> Settings:
         )
     services = config.each("DEFAULT", "services", lambda text: _one_of(text, _SERVICES))
     services = services or list(_SERVICES[: 1 if messaging else None])
-    if messaging and "l3" in services:
-        config.fail(
-            "DEFAULT", "services", "'l3' is not supported by this version; run Neutron's L3 agent beside it"
-        )
     if "l2" not in services:
         config.fail("DEFAULT", "services", f"{','.join(services)!r} lacks l2, which the others need; add it")
     extensions, bypassing = (
@@ -73,7 +77,19 @@ def read_settings(config: Configuration, *, takeover: bool = False) -> Settings:
             switch.datapath_type,
             config.raw("DEFAULT", "dhcp_lease_duration"),
             extensions,
+            "l3" in services,
+            config.raw("DEFAULT", "handle_internal_only_routers"),
         )
+    metadata = _read_metadata_settings(config) if messaging else None
+    routing = RouterSettings(
+        config.raw("agent", "use_random_fully"),
+        metadata.address if metadata and metadata.in_routers else None,
+    )
+    unused = [
+        f"{name} is not in effect: metadata is served only under Neutron"
+        for name in ("enable_isolated_metadata", "force_metadata")
+        if config.raw("DEFAULT", name) and not messaging
+    ]
     settings = Settings(
         config.get("DEFAULT", "host", values.identifier) or socket.gethostname(),
         config.state_path,
@@ -83,15 +99,37 @@ def read_settings(config: Configuration, *, takeover: bool = False) -> Settings:
         bypassing,
         config.raw("agent", "extension_deadline"),
         "dhcp" in services,
+        routing if "l3" in services else None,
+        metadata,
         config.get("DEFAULT", "dns_domain", values.dns_domain) or "",
         tuple(config.each("securitygroup", "permitted_ethertypes", _ethertype)),
         config.raw("securitygroup", "max_connections_per_port"),
         switch,
-        tuple(config.warnings()),
+        tuple(config.warnings() + unused),
         takeover,
     )
     config.raise_if_wrong()
     return settings
+
+
+def _read_metadata_settings(config: Configuration) -> MetadataSettings:
+    def option(name: str) -> Any:
+        return config.raw("DEFAULT", name)
+
+    return MetadataSettings(
+        IPv4Address(option("metadata_address")),
+        option("enable_metadata_proxy"),
+        option("enable_isolated_metadata"),
+        option("force_metadata"),
+        option("nova_metadata_host"),
+        option("nova_metadata_port"),
+        option("nova_metadata_protocol") == "https",
+        option("nova_metadata_insecure"),
+        option("auth_ca_cert"),
+        option("nova_client_cert"),
+        option("nova_client_priv_key"),
+        option("metadata_proxy_shared_secret"),
+    )
 
 
 def read_switch_settings(config: Configuration) -> SwitchSettings:

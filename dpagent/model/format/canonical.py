@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from dpagent.model import protocols
 from dpagent.model.format.reader import VERSION
-from dpagent.model.resources import Model, Network, Port, RemoteSet, Rule, SecurityGroup, Subnet
+from dpagent.model.resources import Model, Network, Port, RemoteSet, Router, Rule, SecurityGroup, Subnet
 
 _Resource = TypeVar("_Resource")
 _Data = dict[str, Any]
@@ -22,6 +22,9 @@ def canonical(model: Model) -> _Data:
         "security_groups": _section(model.security_groups, _security_group),
         "address_groups": _section(
             model.address_groups, lambda group: {"addresses": sorted(_texts(group.addresses))}
+        ),
+        "routers": _section(
+            model.routers, lambda router: _router(router, model.ports.get(router.gateway or ""))
         ),
         "extensions": {name: model.extensions[name].canonical for name in sorted(model.extensions)},
     }
@@ -87,6 +90,20 @@ def _port(port: Port) -> _Data:
         admin_state_up=port.admin_state_up,
         dns_name=port.dns_name,
         extra_dhcp_opts=[option._asdict() for option in port.extra_dhcp_opts],
+    )
+
+
+def _router(router: Router, gateway: Port | None) -> _Data:
+    return _fields(
+        host=router.host,
+        project_id=router.project_id,
+        interfaces=sorted(name for interface in router.interfaces for name in interface.subnet_ids),
+        external_gateway=gateway
+        and _fields(
+            network=gateway.network, fixed_ips=_texts(gateway.fixed_ips), enable_snat=router.enable_snat
+        ),
+        floating_ips={str(each.address): each.port_id for each in router.floating_ips},
+        routes=[_fields(**route._asdict()) for route in router.routes],
     )
 
 

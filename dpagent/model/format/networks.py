@@ -183,5 +183,6 @@ def _read_subnet(
         tuple(dict.fromkeys(address for address, _ in record.each("dns_nameservers", same_family))),
         tuple(dict.fromkeys(routes)),
         mode,
+        (mode or Ipv6Mode.STATEFUL) if cidr.version == 6 else None,
     )
     return None if record.has("segment") and not segment else subnet

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from dpagent.common.text import quote
 from dpagent.model import dhcp_options, values
@@ -43,7 +43,7 @@ def read_port(
     if network_id and mac:
         claims.claim((network_id, mac), record, record.at("mac_address"), "mac_address", mac)
     fixed_ips = dict(record.each("fixed_ips", values.unicast_address))
-    segment = _place_addresses(record, network, fixed_ips, claims) if network else None
+    segment = place_addresses(record, network, fixed_ips, claims) if network else None
 
     secured = record.switch("port_security_enabled")
     group_ids = _read_group_ids(record, groups)
@@ -69,7 +69,7 @@ def read_port(
     return port if network and record.sound else None
 
 
-def _place_addresses(
+def place_addresses(
     record: Record, network: Network, addresses: dict[Address, Node], claims: Claims
 ) -> str | None:
     """Check the addresses against the network. Returns the segment that they put the port on."""
@@ -145,16 +145,22 @@ def dhcp_ports(network: Network) -> Iterator[Port]:
         for host, address in subnet.dhcp_servers:
             addresses[host, subnet.segment].append(address)
     for (host, segment), fixed_ips in addresses.items():
-        # No id in a model file holds a colon.
         port_id = f"dhcp:{segment or network.segments[0].id}:{host}"
-        mac = (b"\x06" + hashlib.blake2s(port_id.encode(), digest_size=5).digest()).hex(":")
-        yield Port(
-            port_id,
-            network.id,
-            host,
-            mac,
-            tuple(fixed_ips),
-            port_security_enabled=False,
-            segment=segment,
-            device_owner=DHCP_OWNER,
-        )
+        yield service_port(port_id, network.id, host, fixed_ips, segment, DHCP_OWNER)
+
+
+def service_port(
+    port_id: str, network_id: str, host: str, addresses: Iterable[Address], segment: str | None, owner: str
+) -> Port:
+    """Its id holds a colon, as none in a model file does, and gives it its MAC."""
+    mac = (b"\x06" + hashlib.blake2s(port_id.encode(), digest_size=5).digest()).hex(":")
+    return Port(
+        port_id,
+        network_id,
+        host,
+        mac,
+        tuple(addresses),
+        port_security_enabled=False,
+        segment=segment,
+        device_owner=owner,
+    )

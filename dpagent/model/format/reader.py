@@ -13,6 +13,7 @@ from dpagent.model.format.networks import read_network
 from dpagent.model.format.ports import dhcp_ports, read_port
 from dpagent.model.format.problems import Problem, Problems
 from dpagent.model.format.record import Claims, Record
+from dpagent.model.format.routers import Known, read_router
 from dpagent.model.format.section import SectionReader, read_section, unread_section
 from dpagent.model.resources import ExtensionSection, Host, Model
 
@@ -57,16 +58,33 @@ def read_model(files: _Files, find_reader: FindReader = no_extensions) -> Readin
         for name, node in sections["ports"].items()
         if (port := read_port(name, node, networks, groups, claims, problems))
     }
-    for name, node in sections["routers"].items():
-        problems.error(node, f"router {quote(name)}: routers are not supported by this version; remove it")
     sound_networks = {name: network for name, network in networks.items() if network}
-    model = Model(hosts, sound_networks, ports, groups, address_groups)
+    subnets = {
+        subnet.id: (network, subnet) for network in sound_networks.values() for subnet in network.subnets
+    }
+    known = Known(
+        networks,
+        {name: subnets.get(name) for name in claims.named("subnet")},
+        {name: ports.get(name) for name in sections["ports"]},
+    )
+    routers = {
+        name: read_router(name, node, known, claims, problems) for name, node in sections["routers"].items()
+    }
+    derived = [port for network in sound_networks.values() for port in dhcp_ports(network)]
+    derived += [port for _, own_ports in routers.values() for port in own_ports]
+    model = Model(
+        hosts,
+        sound_networks,
+        ports | {port.id: port for port in derived},
+        groups,
+        address_groups,
+        {name: router for name, (router, _) in routers.items()},
+    )
     # A resource that is wrong would be reported again as unknown, wherever an extension names it.
     extensions = _read_extensions(sections, find_reader, None if problems.has_errors else model, problems)
     problems.raise_if_any()
 
-    servers = {port.id: port for network in sound_networks.values() for port in dhcp_ports(network)}
-    model = dataclasses.replace(model, ports=ports | servers, extensions=extensions)
+    model = dataclasses.replace(model, extensions=extensions)
     _warn_of_hosts_without_tunnels(model, sections["networks"], problems)
     return Reading(model, sorted(problems.warnings))
 

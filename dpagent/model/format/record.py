@@ -123,6 +123,11 @@ class Claims:
     def __init__(self) -> None:
         self._holders: dict[object, tuple[str, Node]] = {}
 
+    def named(self, kind: str) -> list[str]:
+        """The ids that were claimed as (kind, id)."""
+        things = (thing for thing in self._holders if isinstance(thing, tuple) and thing[0] == kind)
+        return [thing[1] for thing in things if isinstance(thing[1], str)]
+
     def claim(self, thing: object, record: Record, place: Node, name: str, value: object) -> None:
         if thing in self._holders:
             holder, first = self._holders[thing]

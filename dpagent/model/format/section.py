@@ -4,11 +4,13 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 from dpagent.common.text import quote, suggestion
-from dpagent.model import values
+from dpagent.model import protocols, values
 from dpagent.model.format.document import Node, Nothing
 from dpagent.model.format.problems import Problems
 from dpagent.model.format.record import Record, reference
-from dpagent.model.resources import ExtensionSection, Model, Prefix
+from dpagent.model.locality import Location, locate
+from dpagent.model.resources import Address, ExtensionSection, Model, Prefix
+from dpagent.model.routers import RouterInfo, resolve
 
 _T = TypeVar("_T")
 _Convert = Callable[[str], _T]
@@ -36,6 +38,8 @@ class Section:
     identifier = staticmethod(values.identifier)
     mac = staticmethod(values.mac)
     number = staticmethod(values.number)
+    port_range = staticmethod(values.port_range)
+    protocol = staticmethod(protocols.parse)
 
     def __init__(self, node: Node, label: str, reading: _Reading) -> None:
         self._keys = list(node.value) if isinstance(node.value, dict) else []
@@ -67,6 +71,35 @@ class Section:
     def network(self, text: str) -> str:
         return self._known("network", lambda model: model.networks, text)
 
+    def router(self, text: str) -> str:
+        return self._known("router", lambda model: model.routers, text)
+
+    def find_port(self, port_id: str) -> Location | None:
+        """None where the model file does not hold the ports, as beside Neutron."""
+        port = self._reading.model.ports.get(port_id) if self._reading.model else None
+        return locate(port, None) if port else None
+
+    def find_router(self, router_id: str) -> RouterInfo | None:
+        model = self._reading.model
+        return (
+            resolve(model.routers[router_id], model.ports, model.networks)
+            if model and router_id in model.routers
+            else None
+        )
+
+    def holder_of(self, network_id: str, address: Address) -> str | None:
+        """The id of the port that has an address, or words for whatever else has it."""
+        model = self._reading.model or Model()
+        for port in model.ports.values():
+            if port.network == network_id and address in port.fixed_ips:
+                return port.id
+        for router in model.routers.values():
+            is_there = router.gateway and model.ports[router.gateway].network == network_id
+            if is_there and any(each.address == address for each in router.floating_ips):
+                return f"a floating IP of router {router.id}"
+        subnet = model.networks[network_id].subnet_of(address) if network_id in model.networks else None
+        return f"the gateway of subnet {subnet.id}" if subnet and subnet.gateway_ip == address else None
+
     def _known(self, kind: str, ids: Callable[[Model], Collection[str]], text: str) -> str:
         model = self._reading.model
         return reference(kind, ids(model))(text) if model else values.identifier(text)
@@ -76,6 +109,7 @@ class Section:
         return self._record.has(key)
 
     def get(self, key: str, convert: _Convert[_T]) -> _T | None:
+        self._record.refuse_blank(key, "give it one, or remove the key")
         if not self.has(key):
             return None
         value, self._canonical[key] = self._convert(self._record.at(key), key, convert)
@@ -88,6 +122,7 @@ class Section:
 
     def each(self, key: str, convert: _Convert[_T]) -> list[_T]:
         """A list of values. A lone value is a list of one."""
+        self._record.refuse_blank(key, "write [] for none")
         if not self.has(key):
             return []
         converted = [self._convert(node, key, convert) for node in self._record.items(key)]
@@ -127,9 +162,12 @@ class Section:
     def _convert(self, node: Node, key: str, convert: _Convert[_T]) -> tuple[_T | None, object]:
         """The value, and its usual spelling if that reads the same."""
         value = self._record.convert(node, key, convert)
+        usual: object = value if type(value) in (int, bool) else str(value)
+        if isinstance(value, range):
+            usual = value.start if len(value) == 1 else f"{value.start}:{value.stop - 1}"
         try:
-            if value is not None and convert(str(value)) == value:
-                return value, value if type(value) in (int, bool) else str(value)
+            if value is not None and convert(str(usual)) == value:
+                return value, usual
         except ValueError:
             pass
         return value, node.value

@@ -6,11 +6,11 @@ fetch again, so its order does not matter.
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 
 from dpagent.common.errors import Failure
 from dpagent.model.resources import TUNNEL_TYPES
-from dpagent.sources.neutron import records
+from dpagent.sources.neutron import records, routers
 from dpagent.sources.neutron.records import Record
 from dpagent.sources.neutron.rpc import Notice, Rpc
 
@@ -28,6 +28,8 @@ class Mirror:
         self.address_groups: dict[str, Record] = {}
         self.tunnel_ips: dict[str, str | None] = {}
         self.dhcp_networks: set[str] = set()
+        self.routers: dict[str, Record] = {}
+        self.knows_routers = False
         self.plugged: Set[str] = frozenset()
         # The ports that extensions' sections name.
         self.named: Set[str] = frozenset()
@@ -52,6 +54,7 @@ class Mirror:
             "host": self.host,
             "ports": ports,
             "dhcp_networks": sorted(self.dhcp_networks),
+            "routers": self.routers if self.knows_routers else None,
             "plugged": sorted(
                 name
                 for name in self.plugged
@@ -66,6 +69,11 @@ class Mirror:
             setattr(mirror, name, dict(stored[name]))
         mirror.ports = {name: port | {"status": None, "revision": -1} for name, port in mirror.ports.items()}
         mirror.dhcp_networks, mirror.plugged = set(stored["dhcp_networks"]), set(stored["plugged"])
+        # A copy saved by an earlier version has no routers.
+        mirror.routers, mirror.knows_routers = (
+            dict(stored.get("routers") or {}),
+            stored.get("routers") is not None,
+        )
         return mirror
 
     def is_local(self, port: Record) -> bool:
@@ -91,6 +99,17 @@ class Mirror:
         self._stale_ports |= named - self.named - self.ports.keys()
         self.has_changed |= named != self.named
         self.named = named
+
+    def take_routers(self, fetched: Mapping[str, Record | None], only: Set[str] | None) -> None:
+        """`only` has the ids of all this host's routers, when a round of fetching has ended."""
+        merged = {name: record for name, record in {**self.routers, **fetched}.items() if record}
+        merged = {name: record for name, record in merged.items() if only is None or name in only}
+        self.has_changed |= merged != self.routers or (only is not None and not self.knows_routers)
+        self.routers, self.knows_routers = merged, self.knows_routers or only is not None
+        # The server has just bound them here, and its pushes may not have come yet.
+        for name in (name for record in fetched.values() if record for name in routers.port_ids(record)):
+            if name not in self.ports or self.host not in records.hosts_of(self.ports[name]):
+                self._stale_ports.add(name)
 
     def suspect_ports(self, port_ids: Iterable[str]) -> None:
         self._stale_ports.update(port_ids)
@@ -270,12 +289,15 @@ class Mirror:
                 )
 
         self._refresh(self.networks, needed, fetch)
-        # On a physnet, other hosts' ports matter only to a DHCP server.
+        # On a physnet, other hosts' ports matter only to a DHCP server, and to a router's metadata proxy.
+        interfaces = (
+            self.ports.get(name) for router in self.routers.values() for name in router["interfaces"]
+        )
+        served = self.dhcp_networks | {port["network_id"] for port in interfaces if port}
         whole = {
             name
             for name, network in self.networks.items()
-            if name in self.dhcp_networks
-            or any(each["network_type"] in TUNNEL_TYPES for each in network["segments"])
+            if name in served or any(each["network_type"] in TUNNEL_TYPES for each in network["segments"])
         }
         new, self._networks_with_all_ports = whole - self._networks_with_all_ports, whole
         self._fetch_ports(rpc, network_id=new)

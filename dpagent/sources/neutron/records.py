@@ -75,6 +75,7 @@ def port(fields: Record) -> Record:
         ),
         "dns_name": data(fields.get("dns")).get("dns_name"),
         "qos_policy_id": fields.get("qos_policy_id"),
+        "project_id": fields.get("project_id"),
     }
 
 
@@ -105,7 +106,9 @@ def network(fields: Record, subnets: list[Record]) -> Record:
 
 def _subnet(fields: Record) -> Record:
     servers = sorted(_each(fields, "dns_nameservers"), key=lambda server: server["order"])
-    return _pick(fields, "id", "cidr", "gateway_ip", "segment_id", "enable_dhcp", "ipv6_address_mode") | {
+    return _pick(
+        fields, "id", "cidr", "gateway_ip", "segment_id", "enable_dhcp", "ipv6_address_mode", "ipv6_ra_mode"
+    ) | {
         "dns_nameservers": [server["address"] for server in servers],
         "host_routes": sorted(
             [route["destination"], route["nexthop"]] for route in _each(fields, "host_routes")

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dpagent.common.errors import Failure
 from dpagent.model.locality import Locality
 from dpagent.sources.neutron import records
+from dpagent.sources.neutron.mirror import Mirror
 from dpagent.sources.neutron.records import Record
-from dpagent.sources.neutron.rpc import DHCP_AGENT, DHCP_TOPIC, L2_AGENT, Rpc
+from dpagent.sources.neutron.rpc import DHCP_AGENT, DHCP_TOPIC, L2_AGENT, L3_AGENT, L3_TOPIC, Rpc
 from dpagent.sources.neutron.settings import NeutronSettings
 
 
@@ -25,7 +26,7 @@ class Registration:
             "tunneling_ip": locality.local_ip and str(locality.local_ip),
         }
 
-    def beat(self, rpc: Rpc, locality: Locality, dhcp_networks: int, pins: Mapping[str, str]) -> bool:
+    def beat(self, rpc: Rpc, locality: Locality, mirror: Mirror, pins: Mapping[str, str]) -> bool:
         """Blocks. Says whether the server had lost sight of us."""
         settings, reach = self._settings, self.reach(locality)
         # The server maps segments to this host only on the very report that has both the change and the flag.
@@ -50,14 +51,23 @@ class Registration:
             "topic": DHCP_TOPIC,
             "availability_zone": settings.availability_zone,
             "configurations": {
-                "networks": dhcp_networks,
+                "networks": len(mirror.dhcp_networks),
                 "dhcp_lease_duration": settings.dhcp_lease_duration,
             },
         }
-        answers = {
-            rpc.report(common | state, settings.report_interval)
-            for state in ([l2, dhcp] if locality.serves_dhcp else [l2])
+        l3 = {
+            "agent_type": L3_AGENT,
+            "topic": L3_TOPIC,
+            "availability_zone": settings.availability_zone,
+            "configurations": {
+                "agent_mode": "legacy",
+                "handle_internal_only_routers": settings.handles_internal_only_routers,
+                "routers": len(mirror.routers),
+                "extensions": list(settings.extensions),
+            },
         }
+        agents = ((l2, True), (dhcp, locality.serves_dhcp), (l3, settings.serves_routers))
+        answers = {rpc.report(common | state, settings.report_interval) for state, is_on in agents if is_on}
         if "None" in answers:
             raise Failure("neutron-server ignores this host's reports; check that their clocks agree")
         self._accepted = reach

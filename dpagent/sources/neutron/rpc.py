@@ -15,6 +15,7 @@ from dpagent.sources.neutron import records
 from dpagent.sources.neutron.records import Record
 
 L2_AGENT, DHCP_AGENT, DHCP_TOPIC = "Open vSwitch agent", "DHCP agent", "dhcp_agent"
+L3_AGENT, L3_TOPIC = "L3 agent", "l3_agent"
 
 # With an empty context, the server would answer every question with an empty list.
 _CONTEXT = {"is_admin": True, "roles": ["admin"]}
@@ -23,7 +24,7 @@ _SECONDS_FOR_A_HEARTBEAT = 10
 _PULLED_VERSIONS = records.PINNED_VERSIONS | {"Agent": "1.1"}
 
 # The core's handler, which sorts before any extension's.
-_CORE = ""
+CORE = ""
 
 Notice = tuple[str, Record]
 Handler = Callable[[str, Record], Any]
@@ -102,7 +103,7 @@ class Rpc:
             [DHCP_TOPIC] if for_dhcp else []
         )
         for topic in topics:
-            self.route(topic, _CORE, lambda method, arguments: deliver((method, arguments)))
+            self.route(topic, CORE, lambda method, arguments: deliver((method, arguments)))
         self.start_listeners()
 
     def route(self, topic: str, name: str, handler: Handler) -> None:

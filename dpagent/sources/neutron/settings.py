@@ -15,3 +15,5 @@ class NeutronSettings:
     datapath_type: str
     dhcp_lease_duration: int
     extensions: tuple[str, ...]
+    serves_routers: bool
+    handles_internal_only_routers: bool

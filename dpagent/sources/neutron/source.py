@@ -22,7 +22,8 @@ from dpagent.sources.neutron.link import Link
 from dpagent.sources.neutron.mirror import Mirror
 from dpagent.sources.neutron.progress import Progress
 from dpagent.sources.neutron.registration import Registration
-from dpagent.sources.neutron.rpc import Notice, Rpc, Unreachable
+from dpagent.sources.neutron.routers import RouterFeed
+from dpagent.sources.neutron.rpc import CORE, L3_TOPIC, Notice, Rpc, Unreachable
 from dpagent.sources.neutron.settings import NeutronSettings
 from dpagent.sources.neutron.translate import Translation
 from dpagent.sources.source import HostReport
@@ -73,6 +74,12 @@ class NeutronSource:
         self._named_ports: frozenset[str] = frozenset()
         self._has_new_listeners = False
         self.link = Link(self._rpc, lambda: self.is_connected, self._sync_due.set, self.reload)
+        self.has_routers = not settings.serves_routers
+        self._routers = RouterFeed(self._rpc, host, self._deliver_routers)
+        # Apart from the other notices, since a resync of the rest does not replace these.
+        self._fetched_routers: collections.deque[records.Record] = collections.deque()
+        if settings.serves_routers:
+            self._rpc.route(L3_TOPIC, CORE, self._routers.take)
 
     @property
     def has_model(self) -> bool:
@@ -84,7 +91,13 @@ class NeutronSource:
 
     @property
     def is_idle(self) -> bool:
-        return self._outage is not None or not (self._is_working or self._sync_due.is_set())
+        is_busy = (
+            self._is_working
+            or self._sync_due.is_set()
+            or self._routers.is_working
+            or self._routers.due.is_set()
+        )
+        return self._outage is not None or not is_busy
 
     @property
     def age_seconds(self) -> float | None:
@@ -117,6 +130,10 @@ class NeutronSource:
         self._notices.append(notice)
         self._loop.call_soon_threadsafe(self._sync_due.set)
 
+    def _deliver_routers(self, fetched: records.Record) -> None:
+        self._fetched_routers.append(fetched)
+        self._sync_due.set()
+
     def _broker_trouble(self) -> None:
         def note() -> None:
             self._lost_broker = True
@@ -137,6 +154,7 @@ class NeutronSource:
             self._whenever(self._sync_due, self._sync),
             self._whenever(self._beat_due, self._beat),
             self._whenever(self._report_due, self._send_progress),
+            self._whenever(self._routers.due, self._fetch_routers),
             self._keep_time(),
         )
         raise AssertionError("each of those runs for ever")
@@ -175,11 +193,14 @@ class NeutronSource:
             mirror = Mirror.from_stored_form(stored)
             if mirror.host != self._mirror.host:
                 raise ValueError(f"it is of host {mirror.host}")
+            if not self._settings.serves_routers:
+                mirror.routers, mirror.knows_routers = {}, False
             return mirror, Translation(mirror)
 
         try:
             if restored := await asyncio.to_thread(cache.load_with, self._cache, restore):
                 self._mirror, self._confirmed_at = restored[0], self._cache.stat().st_mtime
+                self._routers.remember(self._mirror.routers)
                 await self._adopt(restored[1])
         except Failure as error:
             self._remarks["cache"] = [str(error)]
@@ -190,7 +211,7 @@ class NeutronSource:
             return
         mirror = self._mirror
         if await asyncio.to_thread(
-            self._registration.beat, self._rpc, self._locality, len(mirror.dhcp_networks), self.link.pins
+            self._registration.beat, self._rpc, self._locality, mirror, self.link.pins
         ):
             self.reload()
         with contextlib.suppress(OSError):
@@ -202,13 +223,19 @@ class NeutronSource:
 
     async def _send_progress(self) -> None:
         if self.is_connected:
+            await self._routers.report(self._report.floating_ip_states())
             await self._progress.send(self._rpc)
+
+    async def _fetch_routers(self) -> None:
+        if self.is_connected:
+            await self._routers.fetch()
+        self._on_idle()
 
     async def _sync(self) -> None:
         if self._locality is None:
             return
         self._is_working = True
-        is_resync, self._needs_resync = self._needs_resync, False
+        is_resync, self._needs_resync, reach = self._needs_resync, False, self._announced_reach
         try:
             if translation := await asyncio.to_thread(
                 self._catch_up, self._locality, self._plugged, is_resync
@@ -220,6 +247,13 @@ class NeutronSource:
             LOG.info("neutron: in step, after %d calls", self._rpc.calls_made)
             self._outage, self._confirmed_at, self._is_in_step = None, time.time(), True
             self._progress.forget()
+        # Fetching a router also binds a port of it that could not be bound before.
+        if (
+            self.is_connected
+            and self._settings.serves_routers
+            and (is_resync or reach != self._announced_reach)
+        ):
+            self._routers.fetch_all()
         if self.is_connected and (is_resync or self._has_new_listeners):
             self.link.on_resync()
         if self._mirror.needs_resync:
@@ -241,7 +275,7 @@ class NeutronSource:
         reach = self._registration.reach(locality)
         is_new_reach, self._announced_reach = reach != self._announced_reach, reach
         if is_resync or is_new_reach or self._has_new_listeners:
-            self._registration.beat(rpc, locality, len(mirror.dhcp_networks), self.link.pins)
+            self._registration.beat(rpc, locality, mirror, self.link.pins)
             # Stock agents without l2population learn of this host from it.
             for kind in reach["tunnel_types"]:
                 rpc.plugin(
@@ -250,12 +284,15 @@ class NeutronSource:
         if is_resync:
             mirror = Mirror(mirror.host)
             mirror.named = self._named_ports
+            mirror.routers, mirror.knows_routers = dict(self._mirror.routers), self._mirror.knows_routers
             mirror.fetch_afresh(rpc, self._mirror, plugged, for_dhcp=locality.serves_dhcp)
         mirror.set_plugged(plugged)
         mirror.set_named(self._named_ports)
         mirror.has_changed |= is_new_reach
         while self._notices:
             mirror.take(self._notices.popleft())
+        while self._fetched_routers:
+            mirror.take_routers(**self._fetched_routers.popleft())
         if not mirror.has_work:
             return None
         mirror.complete(rpc)
@@ -277,4 +314,5 @@ class NeutronSource:
     async def _adopt(self, translation: Translation) -> None:
         delta = await asyncio.to_thread(difference, self._model or Model(), translation.model)
         self._model, self._remarks["model"] = translation.model, translation.warnings
+        self.has_routers |= translation.has_routers
         self._apply(delta)

@@ -11,6 +11,7 @@ from dpagent.model import protocols, values
 from dpagent.model.resources import (
     ANY_HOST,
     DHCP_OWNER,
+    GATEWAY_OWNER,
     AddressGroup,
     AddressPair,
     DhcpOption,
@@ -30,7 +31,7 @@ from dpagent.model.resources import (
     Service,
     Subnet,
 )
-from dpagent.sources.neutron import records
+from dpagent.sources.neutron import records, routers
 from dpagent.sources.neutron.mirror import Mirror
 from dpagent.sources.neutron.records import Record
 
@@ -75,7 +76,21 @@ class Translation:
         peers = [{"id": name, "tunnel_ip": address} for name, address in mirror.tunnel_ips.items() if address]
         hosts = {each.id: each for each in self._usable("host", peers, _host)}
         self._add_members()
-        self.model = Model(hosts, self._with_dhcp_servers(), ports, self._groups, self._address_groups)
+        own = self._usable(
+            "router", mirror.routers.values(), lambda record: routers.router(record, mirror.host)
+        )
+        self.has_routers = mirror.knows_routers
+        self.model = Model(
+            hosts,
+            self._with_dhcp_servers(),
+            ports,
+            self._groups,
+            self._address_groups,
+            {each.id: each for each in own},
+        )
+        self.warnings += [
+            f"router {each.id}: {each.problem}" for each in self.model.routers.values() if each.problem
+        ]
 
     def _usable(self, kind: str, items: Iterable[Record], convert: Callable[[Record], _T]) -> Iterator[_T]:
         for item in items:
@@ -165,9 +180,7 @@ class Translation:
         names = self._usable("the DNS name of port", [record] if record["dns_name"] else [], _dns_name)
         # A copy saved by an earlier version has no policies.
         network_policy = mirror.networks[network.id].get("qos_policy_id")
-        takes_network_policy = (
-            not owner.startswith(("network:", "neutron:")) or owner == "network:router_gateway"
-        )
+        takes_network_policy = not owner.startswith(("network:", "neutron:")) or owner == GATEWAY_OWNER
         return Port(
             record["id"],
             network.id,
@@ -188,6 +201,8 @@ class Translation:
             (ANY_HOST,) if owner in _ROAMING_OWNERS else tuple(sorted(records.hosts_of(record) - {host})),
             problem,
             record.get("qos_policy_id") or (network_policy if takes_network_policy else None),
+            record["device_id"] or "",
+            record.get("project_id") or "",
         )
 
     def _problem(self, binding: Record, groups: tuple[str, ...], is_service: bool) -> str | None:
@@ -242,6 +257,7 @@ def _subnet(record: Record) -> Subnet:
             route for route in routes if route.destination.version == route.nexthop.version == cidr.version
         ),
         Ipv6Mode(record["ipv6_address_mode"]) if record["ipv6_address_mode"] else None,
+        Ipv6Mode(record["ipv6_ra_mode"]) if record.get("ipv6_ra_mode") else None,
     )
 
 

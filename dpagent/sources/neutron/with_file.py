@@ -54,6 +54,10 @@ class NeutronWithFile:
         return self._file.has_model
 
     @property
+    def has_routers(self) -> bool:
+        return self._neutron.has_routers
+
+    @property
     def is_idle(self) -> bool:
         return self._file.is_idle and self._neutron.is_idle
 

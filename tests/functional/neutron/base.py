@@ -64,6 +64,15 @@ class CloudScenario(Scenario):
                 start()
         for agent in self.neutron.agents():
             self.neutron.delete_agent(agent)
+        for group in self.neutron.firewall_groups():
+            if group.ports:
+                self.neutron.update_firewall_group(group, ports=[])
+        for floating in self.neutron.ips():
+            self.neutron.delete_ip(floating)
+        for router in self.neutron.routers():
+            for port in self.neutron.ports(device_id=router.id, device_owner="network:router_interface"):
+                self.neutron.remove_interface_from_router(router, port=port.id)
+            self.neutron.delete_router(router)
         for port in self.neutron.ports():
             self.neutron.delete_port(port)
         for network in self.neutron.networks():

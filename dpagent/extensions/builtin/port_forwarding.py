@@ -1,0 +1,236 @@
+"""Leading ports of an external address to guests, from the model file and from Neutron's API."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from ipaddress import IPv4Address, IPv6Address, ip_address
+from typing import Any, NamedTuple
+
+from dpagent.extensions.api import (
+    Chain,
+    Dnat,
+    L3AgentApi,
+    L3Extension,
+    RouterInfo,
+    Rule,
+    Section,
+    Stage,
+    View,
+)
+
+_OBJECT = "PortForwarding", "1.3"
+_PROTOCOLS = ("tcp", "udp", "sctp")
+
+Address = IPv4Address | IPv6Address
+
+
+class Forwarding(NamedTuple):
+    router: str
+    external_ip: Address
+    protocol: str
+    external_ports: range
+    port: str
+    # None takes the port's first address that the router reaches.
+    internal_ip: Address | None
+    internal_ports: range
+
+
+def _inner_address(
+    forwarding: Forwarding, router: RouterInfo, network_id: str, fixed_ips: tuple[Address, ...]
+) -> Address | None:
+    cidrs = [cidr for port in router.interfaces if port.network_id == network_id for cidr in port.cidrs]
+    reached = (ip for ip in fixed_ips if ip.version == 4 and any(ip in cidr for cidr in cidrs))
+    return next((ip for ip in reached if forwarding.internal_ip in (None, ip)), None)
+
+
+def _obstacle(forwarding: Forwarding, router: RouterInfo) -> str | None:
+    address = forwarding.external_ip
+    if not router.gateway:
+        return f"router {router.id} has no external gateway here"
+    if address.version != 4 or not any(address in cidr for cidr in router.gateway.cidrs):
+        return f"external_ip '{address}' is not an IPv4 address on the router's external network"
+    if any(each.address == address and each.fixed_ip for each in router.floating_ips):
+        return f"external_ip '{address}' is a floating IP, all of whose ports are taken"
+    return None
+
+
+def _read_rule(rule: Section) -> Forwarding | None:
+    router_id, external_ip = rule.need("router", rule.router), rule.need("external_ip", rule.address)
+    protocol, port_id = rule.need("protocol", rule.one_of(*_PROTOCOLS)), rule.need("port", rule.port)
+    outer, inner = rule.need("external_port", rule.port_range), rule.need("internal_port", rule.port_range)
+    internal_ip = rule.get("internal_ip_address", rule.address)
+    if not (router_id and external_ip and protocol and port_id and outer and inner):
+        return None
+    if len(inner) not in (1, len(outer)):
+        rule.fail("internal_port must be one port, or a range as long as external_port", "internal_port")
+    forwarding = Forwarding(router_id, external_ip, protocol, outer, port_id, internal_ip, inner)
+    if (router := rule.find_router(router_id)) and (port := rule.find_port(port_id)):
+        if obstacle := _obstacle(forwarding, router):
+            rule.fail(obstacle.removesuffix(" here"), "external_ip")
+        elif router.gateway and (holder := rule.holder_of(router.gateway.network_id, external_ip)) not in (
+            None,
+            router.gateway.id,
+        ):
+            rule.fail(f"external_ip '{external_ip}' is already used by {holder}", "external_ip")
+        if not _inner_address(forwarding, router, port.network_id, port.fixed_ips):
+            rule.fail(
+                f"port {port_id!r} has no such IPv4 address on a subnet in the router's interfaces", "port"
+            )
+    return forwarding
+
+
+def _from_neutron(item: Mapping[str, Any]) -> Forwarding:
+    outer, inner = (
+        Section.port_range(str(item.get(f"{side}_port_range") or item[f"{side}_port"]))
+        for side in ("external", "internal")
+    )
+    external_ip, internal_ip = (
+        ip_address(item[key]) for key in ("floating_ip_address", "internal_ip_address")
+    )
+    return Forwarding(
+        item["router_id"], external_ip, item["protocol"], outer, item["internal_port_id"], internal_ip, inner
+    )
+
+
+class PortForwarding(L3Extension):
+    @classmethod
+    def read_section(cls, section: Section) -> dict[str, Forwarding]:
+        found: dict[str, Forwarding] = {}
+        for name, rule in section.entries("rules").items():
+            if not (new := _read_rule(rule)):
+                continue
+            for other, old in found.items():
+                ours, theirs = new.external_ports, old.external_ports
+                if old.external_ip != new.external_ip:
+                    continue
+                if old.router != new.router and (
+                    routers := [rule.find_router(each.router) for each in (old, new)]
+                ):
+                    if (
+                        len({router and router.gateway and router.gateway.network_id for router in routers})
+                        == 1
+                    ):
+                        rule.fail(
+                            f"external_ip '{new.external_ip}' is on another router in rule {other!r}",
+                            "external_ip",
+                        )
+                elif old.protocol == new.protocol and ours.start < theirs.stop and theirs.start < ours.stop:
+                    rule.fail(f"external_port overlaps that of rule {other!r}", "external_port")
+            found[name] = new
+        return found
+
+    def consume_api(self, api: L3AgentApi) -> None:
+        self._api = api
+        self._from_file: dict[str, Forwarding] = {}
+        # Neutron's, by floating IP and then by id.
+        self._fetched: dict[str, dict[str, Forwarding]] = {}
+        self._knows_all = api.neutron is None
+        self._reported: dict[str, str] = {}
+        self._shown: set[str] = set()
+        if api.neutron:
+            api.set_ready(False)
+            api.neutron.subscribe(*_OBJECT, self._pushed)
+
+    def handle_section(self, section: dict[str, Forwarding] | None) -> None:
+        self._from_file = section or {}
+
+    def _floating_ips(self) -> set[str]:
+        return {
+            each.id
+            for router in self._api.view.routers.values()
+            for each in router.floating_ips
+            if not each.fixed_ip
+        }
+
+    def handle_resync(self) -> None:
+        self._reported.clear()
+        self._fetch(self._floating_ips() | self._fetched.keys())
+        self._forward_all()
+
+    def handle_view(self, view: View) -> None:
+        missing = self._floating_ips() - self._fetched.keys()
+        if (neutron := self._api.neutron) and neutron.is_connected and (missing or not self._knows_all):
+            self._fetch(missing)
+        self._forward_all()
+
+    def _pushed(self, event: str, item: Mapping[str, Any]) -> None:
+        def refresh() -> None:
+            self._fetch({item["floatingip_id"]})
+            self._forward_all()
+
+        # Pushes may overtake each other, so one only says what to fetch. A timer is tried again if it fails.
+        if item.get("router_id") in self._api.view.routers or item["floatingip_id"] in self._fetched:
+            self._api.call_later(0, refresh)
+
+    def _fetch(self, floating_ips: set[str]) -> None:
+        assert self._api.neutron
+        items = self._api.neutron.pull(*_OBJECT, floatingip_id=sorted(floating_ips)) if floating_ips else []
+        known = self._floating_ips()
+        self._fetched = {name: each for name, each in self._fetched.items() if each or name in known}
+        self._fetched |= {name: {} for name in floating_ips}
+        for item in items:
+            self._fetched[item["floatingip_id"]][item["id"]] = _from_neutron(item)
+        self._knows_all |= known <= self._fetched.keys()
+        self._api.set_ready(self._knows_all)
+
+    def _forward_all(self) -> None:
+        """Until Neutron has been asked, the routers keep what they had."""
+        if not self._knows_all:
+            return
+        problems: dict[str, str] = {}
+        for router in self._api.view.routers.values():
+            rules = list(self._rules(router, problems))
+            self._api.set_chains(router.id, [Chain("forwardings", rules, Stage.DNAT)] if rules else [])
+            self._api.set_addresses(
+                router.id, [(router.gateway.id, str(rule.destination)) for rule in rules if router.gateway]
+            )
+            self._report_floating_ips(router)
+        for name in self._shown | problems.keys():
+            self._api.set_status(name, problems.get(name), is_problem=True)
+        self._shown = set(problems)
+
+    def _rules(self, router: RouterInfo, problems: dict[str, str]) -> Iterator[Rule]:
+        everyones = self._from_file | {
+            name: each for group in self._fetched.values() for name, each in group.items()
+        }
+        for name, forwarding in sorted(each for each in everyones.items() if each[1].router == router.id):
+            address, location = forwarding.internal_ip, self._api.view.locations.get(forwarding.port)
+            if name in self._from_file:
+                address = (
+                    _inner_address(forwarding, router, location.network_id, location.fixed_ips)
+                    if location
+                    else None
+                )
+            obstacle = _obstacle(forwarding, router)
+            if forwarding.protocol not in _PROTOCOLS:
+                obstacle = f"the protocol {forwarding.protocol} is not supported"
+            if obstacle or not address:
+                problems[name] = (
+                    f"rule {name}: {obstacle or f'the router does not reach port {forwarding.port}'}"
+                )
+                continue
+            same_ports = forwarding.internal_ports == forwarding.external_ports
+            yield Rule(
+                Dnat(address, None if same_ports else forwarding.internal_ports),
+                protocol=forwarding.protocol,
+                destination=forwarding.external_ip,
+                destination_ports=forwarding.external_ports,
+            )
+
+    def _report_floating_ips(self, router: RouterInfo) -> None:
+        status = "ACTIVE" if router.gateway else "ERROR"
+        own = (
+            name
+            for name, group in self._fetched.items()
+            if any(each.router == router.id for each in group.values())
+        )
+        statuses = dict.fromkeys(own, status)
+        key = repr(sorted(statuses.items()))
+        if self._api.neutron and self._reported.get(router.id, "[]") != key:
+            self._reported[router.id] = key
+            self._api.when_applied(router.id, functools.partial(self._report, router.id, statuses))
+
+    def _report(self, router_id: str, statuses: dict[str, str]) -> None:
+        if (neutron := self._api.neutron) and neutron.is_connected:
+            neutron.call(
+                "q-l3-plugin", "1.1", "update_floatingip_statuses", router_id=router_id, fip_statuses=statuses
+            )

@@ -1,0 +1,63 @@
+"""Listening for guests inside namespaces. The helper opens each socket there, and hands it to us."""
+
+import asyncio
+import contextlib
+import functools
+import socket
+import threading
+from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from dpagent.common.files import socket_address
+from dpagent.host.worker import off_loop
+from dpagent.privileged import metadata as verbs
+
+# Takes the id of the network that the connection came from.
+Handler = Callable[[str, asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
+
+
+class Place(NamedTuple):
+    network_id: str
+    # A socket stays bound to a deleted device, so it must be opened again for one that was made anew.
+    incarnation: str
+
+
+class Listeners:
+    """With no handler, nothing listens."""
+
+    def __init__(self, state_path: Path, handler: Handler | None) -> None:
+        self._path = state_path / verbs.HANDOVER
+        self._handler = handler
+        self._servers: dict[str, dict[str, tuple[Place, asyncio.Server]]] = {}
+        self._one_at_a_time = threading.Lock()
+
+    async def serve(self, namespace: str, places: Mapping[str, Place]) -> None:
+        """Listen on exactly these devices of the namespace."""
+        servers = self._servers.setdefault(namespace, {})
+        for device in [device for device, (place, _) in servers.items() if places.get(device) != place]:
+            servers.pop(device)[1].close()
+        if self._handler and (missing := sorted(places.keys() - servers.keys())):
+            for device, listener in zip(missing, await off_loop(self._open, namespace, missing), strict=True):
+                handler = functools.partial(self._handler, places[device].network_id)
+                servers[device] = places[device], await asyncio.start_server(handler, sock=listener)
+        if not servers:
+            del self._servers[namespace]
+
+    def _open(self, namespace: str, devices: list[str]) -> list[socket.socket]:
+        opened = []
+        with (
+            self._one_at_a_time,
+            socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as receiver,
+            contextlib.ExitStack() as stack,
+        ):
+            self._path.unlink(missing_ok=True)
+            with socket_address(self._path) as address:
+                receiver.bind(address)
+            stack.callback(self._path.unlink)
+            self._path.chmod(0o600)
+            receiver.setblocking(False)
+            for start in range(0, len(devices), verbs.SOCKETS_AT_ONCE):
+                verbs.open_listeners(namespace, devices[start : start + verbs.SOCKETS_AT_ONCE])
+                opened += socket.recv_fds(receiver, 1, verbs.SOCKETS_AT_ONCE)[1]
+        return [socket.socket(fileno=descriptor) for descriptor in opened]

@@ -1,0 +1,21 @@
+"""What the metadata proxy is configured with."""
+
+from dataclasses import dataclass, field
+
+from dpagent.model.resources import Address
+
+
+@dataclass(frozen=True, slots=True)
+class MetadataSettings:
+    address: Address
+    in_routers: bool
+    on_isolated_subnets: bool
+    on_all_subnets: bool
+    nova_host: str
+    nova_port: int
+    uses_tls: bool
+    is_insecure: bool
+    ca_file: str | None
+    certificate_file: str | None
+    key_file: str | None
+    secret: str = field(repr=False)

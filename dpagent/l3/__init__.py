@@ -1,0 +1,1 @@
+"""Routers: rendering their state (pure), and keeping their namespaces in step."""

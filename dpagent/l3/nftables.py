@@ -1,0 +1,234 @@
+"""From chains of rules to nftables' JSON, and to the connections that their translations make. Pure."""
+
+import ipaddress
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from dpagent.common.text import quote
+from dpagent.l3.rules import (
+    Chain,
+    Connections,
+    Dnat,
+    Jump,
+    Ports,
+    Rule,
+    RuleError,
+    Snat,
+    Stage,
+    State,
+    Verdict,
+)
+from dpagent.model import protocols, values
+from dpagent.model.resources import Address, Prefix
+
+Json = dict[str, Any]
+
+_HOOKS = {
+    Stage.DNAT: ("nat", "prerouting", -100),
+    Stage.FORWARD: ("filter", "forward", 0),
+    Stage.INPUT: ("filter", "input", 0),
+    Stage.SNAT: ("nat", "postrouting", 100),
+}
+# The first translation wins, so an extension's chains come before the core's.
+_EXTENSIONS_LEAD = 10
+_FAMILIES = {4: "ip", 6: "ip6"}
+
+
+def prefix(value: object) -> Prefix:
+    try:
+        return values.prefix(str(value))
+    except ValueError as error:
+        raise RuleError(f"{quote(value)} {error}") from None
+
+
+def address(value: object) -> Address:
+    try:
+        return values.unicast_address(str(value))
+    except ValueError as error:
+        raise RuleError(f"{quote(value)} {error}") from None
+
+
+def _protocol(value: int | str | None) -> int:
+    try:
+        return protocols.parse(str(value or "any"))
+    except ValueError as error:
+        raise RuleError(f"{quote(value)} {error}") from None
+
+
+def _bounds(ports: Ports) -> list[int]:
+    run = range(ports, ports + 1) if isinstance(ports, int) else ports
+    if not (isinstance(run, range) and run and run.step == 1 and run[0] >= 0 and run[-1] <= 0xFFFF):
+        raise RuleError(f"{quote(ports)} is not a port or an unbroken range of ports")
+    return [run[0], run[-1]]
+
+
+def _is(left: Json, right: object, operator: str = "==") -> Json:
+    return {"match": {"op": operator, "left": left, "right": right}}
+
+
+def _header(protocol: str, field: str) -> Json:
+    return {"payload": {"protocol": protocol, "field": field}}
+
+
+def table(chains: Iterable[Chain], devices: Mapping[str, str], *, is_core: bool = False) -> list[Json]:
+    """`devices` has the device of each of the router's ports. Raises RuleError."""
+    chains = list(chains)
+    inner = {chain.name for chain in chains if chain.stage is None}
+    rendered: dict[str, Json] = {}
+    for chain in chains:
+        try:
+            name = values.identifier(chain.name)
+        except ValueError as error:
+            raise RuleError(f"chain {quote(chain.name)} {error}") from None
+        if name in rendered:
+            raise RuleError(f"two chains are named {name!r}")
+        rendered[name] = {"name": name, "rules": [_rule(rule, inner, devices) for rule in chain.rules]}
+        if chain.stage:
+            kind, hook, priority = _HOOKS[chain.stage]
+            rendered[name]["hook"] = [kind, hook, priority - (0 if is_core else _EXTENSIONS_LEAD)]
+    return list(rendered.values())
+
+
+def _version(rule: Rule) -> int | None:
+    versions = {prefix(each).version for each in (rule.source, rule.destination) if each is not None}
+    if isinstance(rule.action, Dnat | Snat):
+        versions.add(address(rule.action.address).version)
+    found = versions | ({rule.ip_version} if rule.ip_version else set())
+    if len(found) > 1 or not found <= {4, 6}:
+        raise RuleError("a rule's addresses and ip_version must be all IPv4 or all IPv6")
+    return found.pop() if found else None
+
+
+def _rule(rule: Rule, inner_chains: set[str], devices: Mapping[str, str]) -> list[Json]:
+    if not isinstance(rule, Rule):
+        raise RuleError(f"{quote(rule)} is not a Rule")
+    version, protocol = _version(rule), _protocol(rule.protocol)
+    return [
+        *_places(rule, devices),
+        *_headers(rule, version, protocol),
+        *_tracking(rule),
+        _action(rule, protocol, inner_chains),
+    ]
+
+
+def _places(rule: Rule, devices: Mapping[str, str]) -> Iterator[Json]:
+    for key, port_id in (("iifname", rule.in_port), ("oifname", rule.out_port)):
+        if port_id is not None and port_id not in devices:
+            raise RuleError(f"{quote(port_id)} is not a port of this router")
+        if port_id is not None:
+            yield _is({"meta": {"key": key}}, devices[port_id])
+
+
+def _headers(rule: Rule, version: int | None, protocol: int) -> Iterator[Json]:
+    if version:
+        yield _is({"meta": {"key": "nfproto"}}, f"ipv{version}")
+    for field, given in (("saddr", rule.source), ("daddr", rule.destination)):
+        if given is not None and (cidr := prefix(given)).prefixlen:
+            wanted = {"prefix": {"addr": str(cidr.network_address), "len": cidr.prefixlen}}
+            yield _is(_header(_FAMILIES[cidr.version], field), wanted)
+    if protocol == protocols.ICMP:
+        kinds = [protocols.ICMP_OF_VERSION[each] for each in ([version] if version else _FAMILIES)]
+        yield _is({"meta": {"key": "l4proto"}}, {"set": kinds})
+    elif protocol:
+        yield _is({"meta": {"key": "l4proto"}}, protocol)
+    for field, ports in (("sport", rule.source_ports), ("dport", rule.destination_ports)):
+        if ports is not None and protocol not in protocols.WITH_PORTS:
+            raise RuleError("ports need the protocol tcp, udp or sctp")
+        if ports is not None:
+            low, high = _bounds(ports)
+            yield _is(_header("th", field), low if low == high else {"range": [low, high]})
+
+
+def _tracking(rule: Rule) -> Iterator[Json]:
+    if rule.state is not None:
+        yield _is({"ct": {"key": "state"}}, State(rule.state).value, "in")
+    if rule.is_reply is not None:
+        yield _is({"ct": {"key": "direction"}}, "reply" if rule.is_reply else "original")
+    if rule.is_dnat is not None:
+        yield _is({"&": [{"ct": {"key": "status"}}, "dnat"]}, 0, "!=" if rule.is_dnat else "==")
+
+
+def _action(rule: Rule, protocol: int, inner_chains: set[str]) -> Json:
+    match rule.action:
+        case Verdict.REJECT:
+            return {"reject": {"type": "tcp reset"} if protocol == protocols.TCP else None}
+        case Verdict():
+            return {rule.action.value: None}
+        case Jump(chain) if chain in inner_chains:
+            return {"jump": {"target": chain}}
+        case Jump(chain):
+            raise RuleError(f"{quote(chain)} is not one of these chains that has no stage")
+        case Snat(to):
+            return {"snat": _target(to) | ({"flags": "fully-random"} if rule.action.random_ports else {})}
+        case Dnat(to, None):
+            return {"dnat": _target(to)}
+        case Dnat(to, ports) if ports is not None and rule.destination_ports is not None:
+            return {
+                "dnat": _target(to) | {"port": _port_map(_bounds(rule.destination_ports), _bounds(ports))}
+            }
+        case Dnat():
+            raise RuleError("a Dnat with ports needs the rule's destination_ports")
+    raise RuleError(f"{quote(rule.action)} is not an action")
+
+
+def _target(to: object) -> Json:
+    return {"family": _FAMILIES[address(to).version], "addr": str(address(to))}
+
+
+def _port_map(outer: list[int], inner: list[int]) -> object:
+    if inner[0] == inner[1]:
+        return inner[0]
+    if inner[1] - inner[0] != outer[1] - outer[0]:
+        raise RuleError("a Dnat's range must be as long as the rule's destination_ports")
+    pairs = [[port, port - outer[0] + inner[0]] for port in range(outer[0], outer[1] + 1)]
+    return {"map": {"key": _header("th", "dport"), "data": {"set": pairs}}}
+
+
+def selection(connections: Connections) -> Json:
+    """As the privileged helper takes it."""
+    chosen: Json = {"protocol": _protocol(connections.protocol) or None, "is_dnat": connections.is_dnat}
+    for name in ("source", "destination", "translated_source", "translated_destination"):
+        chosen[name] = (given := getattr(connections, name)) and str(prefix(given))
+    for name in ("source_ports", "destination_ports", "translated_destination_ports"):
+        chosen[name] = None if (given := getattr(connections, name)) is None else _bounds(given)
+    return {name: value for name, value in chosen.items() if value is not None}
+
+
+def translations(chains: Iterable[Chain]) -> list[Json]:
+    """The connections that each translating rule makes, which must end when it goes."""
+    found = []
+    for rule in (rule for chain in chains for rule in chain.rules):
+        if isinstance(action := rule.action, Dnat):
+            found.append(
+                Connections(
+                    protocol=rule.protocol,
+                    source=rule.source,
+                    destination=rule.destination,
+                    destination_ports=rule.destination_ports,
+                    translated_destination=action.address,
+                    translated_destination_ports=action.ports,
+                    is_dnat=True,
+                )
+            )
+        elif isinstance(action, Snat):
+            found.append(
+                Connections(
+                    protocol=rule.protocol,
+                    source=rule.source,
+                    translated_source=action.address,
+                    is_dnat=rule.is_dnat,
+                )
+            )
+    return [selection(each) for each in found]
+
+
+def stuck_before(translation: Json, own_addresses: Iterable[str]) -> Json | None:
+    """The connections to the router itself that a new translation should have had."""
+    destination = translation.get("destination")
+    if "translated_destination" not in translation or not destination:
+        return None
+    if not any(ipaddress.ip_interface(own).ip in prefix(destination) for own in own_addresses):
+        return None
+    return {name: value for name, value in translation.items() if not name.startswith("translated")} | {
+        "is_dnat": False
+    }

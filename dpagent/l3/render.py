@@ -1,0 +1,177 @@
+"""What a router's namespace should hold. Pure."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from ipaddress import ip_network
+from typing import Any, NamedTuple
+
+from dpagent.l3 import nftables
+from dpagent.l3.nftables import Json
+from dpagent.l3.rules import Chain, Dnat, Rule, Snat, Stage, State, Verdict
+from dpagent.model.resources import Address, Ipv6Mode, Prefix, Route
+from dpagent.model.routers import RouterInfo, RouterPort
+from dpagent.privileged.router import CORE_TABLE, LOOPBACK
+
+# What one extension adds to one router, as JSON under these keys.
+Parts = Mapping[str, Any]
+TABLE, TRANSLATIONS, ADDRESSES, ROUTES = "table", "translations", "addresses", "routes"
+
+_EVERYWHERE: dict[int, Prefix] = {4: ip_network("0.0.0.0/0"), 6: ip_network("::/0")}
+_MOST_NAME_SERVERS = 3
+_LOWEST_IPV6_MTU = 1280
+
+
+class RouterSettings(NamedTuple):
+    random_ports: bool = True
+    metadata_address: Address | None = None
+
+
+class Link(NamedTuple):
+    device: str
+    mac: str
+    mtu: int
+    accepts_adverts: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Rendering:
+    links: tuple[Link, ...]
+    # By device.
+    addresses: dict[str, list[str]]
+    # For each destination, the next hops as (address or None, device).
+    routes: dict[str, list[tuple[str | None, str]]]
+    tables: dict[str, list[Json]]
+    translations: list[Json]
+    # radvd's configuration, if it has anything to say.
+    adverts: str
+    problems: tuple[str, ...]
+
+
+def table_name(extension: str) -> str:
+    return f"{CORE_TABLE}-{extension}"
+
+
+def devices_of(router: RouterInfo) -> dict[str, str]:
+    return {port.id: port.device for port in router.ports}
+
+
+def render(
+    router: RouterInfo, settings: RouterSettings, added: Mapping[str, Parts], *, is_held: bool
+) -> Rendering:
+    problems: list[str] = []
+    devices, gateway = devices_of(router), router.gateway
+    addresses = {port.device: [str(address) for address in port.addresses] for port in router.ports}
+    addresses[LOOPBACK] = [str(ip_network(settings.metadata_address))] if settings.metadata_address else []
+    extras = [(gateway.id, each.address) for each in router.floating_ips if gateway and each.fixed_ip]
+    extras += [tuple(pair) for parts in added.values() for pair in parts.get(ADDRESSES, ())]
+    for port_id, address in extras:
+        if port_id in devices and not any(
+            own.startswith(f"{address}/") for own in addresses[devices[port_id]]
+        ):
+            addresses[devices[port_id]].append(str(ip_network(address)))
+
+    routes = _routes(router, added, problems)
+    chains = list(_chains(router, settings, is_held))
+    tables = {CORE_TABLE: nftables.table(chains, devices, is_core=True)}
+    tables |= {table_name(name): parts[TABLE] for name, parts in added.items() if parts.get(TABLE)}
+    return Rendering(
+        tuple(
+            Link(port.device, port.mac_address, port.mtu, port is gateway and "::/0" not in routes)
+            for port in router.ports
+        ),
+        addresses,
+        routes,
+        tables,
+        nftables.translations(chains)
+        + [each for parts in added.values() for each in parts.get(TRANSLATIONS, ())],
+        "".join(map(_adverts, router.interfaces)),
+        tuple(problems),
+    )
+
+
+def _chains(router: RouterInfo, settings: RouterSettings, is_held: bool) -> Iterator[Chain]:
+    gateway = router.gateway
+    # Naming a state keeps conntrack on, so that a firewall that comes later knows the open connections.
+    guard = [Rule(Verdict.DROP) if is_held else Rule(Verdict.ACCEPT, state=State.ESTABLISHED)]
+    if gateway and router.enable_snat:
+        # NAT skips these, and they would leave with their inner address.
+        guard.append(Rule(Verdict.DROP, ip_version=4, out_port=gateway.id, state=State.INVALID))
+    yield Chain("forward", guard, Stage.FORWARD)
+    if not gateway:
+        return
+    pairs = [(each.address, each.fixed_ip) for each in router.floating_ips if each.fixed_ip]
+    yield Chain("inward", [Rule(Dnat(fixed), destination=floating) for floating, fixed in pairs], Stage.DNAT)
+
+    # A connection from inside to a translated address gets a new source, or replies would miss the router.
+    outward = [Rule(Verdict.ACCEPT, in_port=gateway.id)]
+    for floating, fixed in pairs:
+        outward.append(Rule(Snat(floating), source=fixed, is_dnat=True))
+        outward.append(Rule(Snat(floating), source=fixed, is_dnat=False, out_port=gateway.id))
+    if own := next((address.ip for address in gateway.addresses if address.version == 4), None):
+        shared = Snat(own, random_ports=settings.random_ports)
+        outward.append(Rule(shared, is_dnat=True))
+        if router.enable_snat:
+            outward.append(Rule(shared, is_dnat=False, out_port=gateway.id))
+    yield Chain("outward", outward, Stage.SNAT)
+
+
+def _routes(
+    router: RouterInfo, added: Mapping[str, Parts], problems: list[str]
+) -> dict[str, list[tuple[str | None, str]]]:
+    routes: dict[Prefix, list[tuple[str | None, str]]] = {}
+    for port in router.ports:
+        implied = {address.network for address in port.addresses}
+        routes |= {cidr: [(None, port.device)] for cidr in port.cidrs if cidr not in implied}
+    if gateway := router.gateway:
+        for subnet in gateway._subnets:
+            if subnet.gateway_ip and _EVERYWHERE[subnet.cidr.version] not in routes:
+                routes[_EVERYWHERE[subnet.cidr.version]] = [(str(subnet.gateway_ip), gateway.device)]
+    connected = {cidr for port in router.ports for cidr in port.cidrs}
+
+    def add(wanted: list[Route], taken: set[Prefix], whose: str) -> None:
+        hops: defaultdict[Prefix, list[tuple[str | None, str]]] = defaultdict(list)
+        for destination, nexthop in wanted:
+            port = next((port for port in router.ports if any(nexthop in cidr for cidr in port.cidrs)), None)
+            if destination in taken:
+                problems.append(f"{whose} route to {destination} is skipped: the router has another")
+            elif port is None or any(nexthop == own.ip for own in port.addresses):
+                problems.append(
+                    f"{whose} route to {destination} is skipped: {nexthop} is not a neighbour here"
+                )
+            else:
+                hops[destination].append((str(nexthop), port.device))
+        routes.update(hops)
+
+    add(list(router.routes), connected, "the")
+    for name, parts in sorted(added.items()):
+        wanted = [Route(nftables.prefix(to), nftables.address(via)) for to, via in parts.get(ROUTES, ())]
+        add(wanted, connected | routes.keys(), f"extension {name}'s")
+    return {str(destination): sorted(set(hops), key=str) for destination, hops in routes.items()}
+
+
+def _adverts(port: RouterPort) -> str:
+    subnets = [subnet for subnet in port._subnets if subnet.cidr.version == 6]
+    if not subnets or port.mtu < _LOWEST_IPV6_MTU:
+        return ""
+    modes = {subnet.ipv6_ra_mode for subnet in subnets}
+
+    def switch(is_on: bool) -> str:
+        return "on" if is_on else "off"
+
+    lines = [
+        "AdvSendAdvert on;",
+        "MinRtrAdvInterval 30;",
+        "MaxRtrAdvInterval 100;",
+        f"AdvLinkMTU {port.mtu};",
+        f"AdvManagedFlag {switch(Ipv6Mode.STATEFUL in modes)};",
+        f"AdvOtherConfigFlag {switch(bool(modes & {Ipv6Mode.STATEFUL, Ipv6Mode.STATELESS}))};",
+    ]
+    for subnet in subnets:
+        if mode := subnet.ipv6_ra_mode:
+            is_autonomous = mode is not Ipv6Mode.STATEFUL and subnet.cidr.prefixlen == 64
+            lines.append(f"prefix {subnet.cidr} {{ AdvOnLink on; AdvAutonomous {switch(is_autonomous)}; }};")
+    servers = [ip for each in subnets if each.ipv6_ra_mode is Ipv6Mode.SLAAC for ip in each.dns_nameservers]
+    if servers := [ip for ip in dict.fromkeys(servers) if not ip.is_unspecified][:_MOST_NAME_SERVERS]:
+        lines.append(f"RDNSS {' '.join(map(str, servers))} {{ AdvRDNSSLifetime 300; }};")
+    return f"interface {port.device} {{\n" + "".join(f"    {line}\n" for line in lines) + "};\n"

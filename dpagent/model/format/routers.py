@@ -1,0 +1,192 @@
+"""Reading routers, and deriving their ports."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from dpagent.common.text import quote
+from dpagent.model import values
+from dpagent.model.format.document import Node
+from dpagent.model.format.networks import is_host_address
+from dpagent.model.format.ports import place_addresses, service_port
+from dpagent.model.format.problems import Problems
+from dpagent.model.format.record import Claims, Record, reference
+from dpagent.model.resources import (
+    GATEWAY_OWNER,
+    ROUTER_OWNER,
+    FloatingIp,
+    Network,
+    Port,
+    Route,
+    Router,
+    RouterInterface,
+    Subnet,
+)
+
+_ROUTER_KEYS = ("host", "project_id", "interfaces", "external_gateway", "floating_ips", "routes")
+_GATEWAY_KEYS = ("network", "fixed_ips", "enable_snat")
+
+
+class Known(NamedTuple):
+    """What a router may name. A resource whose own faults are reported already is None."""
+
+    networks: Mapping[str, Network | None]
+    subnets: Mapping[str, tuple[Network, Subnet] | None]
+    ports: Mapping[str, Port | None]
+
+
+def read_router(
+    router_id: str, node: Node, known: Known, claims: Claims, problems: Problems
+) -> tuple[Router, list[Port]]:
+    record = Record(node, f"router {quote(router_id)}", _ROUTER_KEYS, problems)
+    host = record.need("host", values.identifier) or ""
+    inside = _read_subnets(record, known, claims)
+    interfaces = list(_interface_ports(router_id, host, inside))
+
+    gateway, enable_snat, outside = None, True, list[Subnet]()
+    if record.has("external_gateway"):
+        part = Record(
+            record.at("external_gateway"), f"{record.label}: external_gateway", _GATEWAY_KEYS, problems
+        )
+        gateway, enable_snat = (
+            _read_gateway(part, f"gateway:{router_id}", host, known, claims),
+            part.switch("enable_snat"),
+        )
+        record.sound &= part.sound and gateway is not None
+        if gateway and (network := known.networks[gateway.network]):
+            outside = [subnet for subnet in network.subnets if subnet.segment in (None, gateway.segment)]
+    connected = [*(subnet for _, subnet in inside), *outside]
+    for first, second in itertools.combinations(connected, 2):
+        if first.cidr.version == second.cidr.version and first.cidr.overlaps(second.cidr):
+            record.fail(
+                record.at("interfaces"), f"subnets {quote(first.id)} and {quote(second.id)} overlap; keep one"
+            )
+
+    # Where a subnet is in doubt, so is every address that would be checked against it.
+    is_complete = record.sound
+    floating_ips = _read_floating_ips(record, gateway, inside, outside, known, claims) if is_complete else ()
+    router = Router(
+        router_id,
+        host,
+        record.get("project_id", values.printable),
+        tuple(RouterInterface(port.id, subnet_ids) for port, subnet_ids in interfaces),
+        gateway.id if gateway else None,
+        enable_snat,
+        tuple(sorted(floating_ips, key=lambda each: int(each.address))),
+        tuple(sorted(set(_read_routes(record, connected if is_complete else None)), key=str)),
+    )
+    return router, [*(port for port, _ in interfaces), *([gateway] if gateway else [])]
+
+
+def _read_subnets(record: Record, known: Known, claims: Claims) -> list[tuple[Network, Subnet]]:
+    found = []
+    for subnet_id, node in sorted(
+        dict(record.each("interfaces", reference("subnet", known.subnets))).items()
+    ):
+        if not (pair := known.subnets[subnet_id]):
+            record.sound = False
+        elif pair[1].gateway_ip is None:
+            record.fail(
+                node, f"subnet {quote(subnet_id)} has no gateway_ip for the router to take; give it one"
+            )
+        else:
+            # Several subnets of a network may share a link-local gateway.
+            scope = subnet_id if pair[1].gateway_ip.is_link_local else pair[0].id
+            claims.claim((scope, pair[1].gateway_ip), record, node, "the address", pair[1].gateway_ip)
+            found.append(pair)
+    return found
+
+
+def _interface_ports(
+    router_id: str, host: str, subnets: list[tuple[Network, Subnet]]
+) -> Iterator[tuple[Port, tuple[str, ...]]]:
+    by_link: defaultdict[tuple[str, str | None], list[Subnet]] = defaultdict(list)
+    for network, subnet in subnets:
+        by_link[network.id, subnet.segment].append(subnet)
+    for (network_id, segment), own in by_link.items():
+        port_id = ":".join(filter(None, ("router", router_id, network_id, segment)))
+        addresses = dict.fromkeys(subnet.gateway_ip for subnet in own if subnet.gateway_ip)
+        yield (
+            service_port(port_id, network_id, host, addresses, segment, ROUTER_OWNER),
+            tuple(each.id for each in own),
+        )
+
+
+def _read_gateway(record: Record, port_id: str, host: str, known: Known, claims: Claims) -> Port | None:
+    network_id = record.need("network", reference("network", known.networks))
+    addresses = dict(record.each("fixed_ips", values.unicast_address))
+    if record.sound and not addresses:
+        record.fail(
+            record.at("fixed_ips"), "fixed_ips is missing; give the router an address on that network"
+        )
+    if not (network := known.networks[network_id] if network_id else None) or not addresses:
+        return None
+    for address, node in addresses.items():
+        if (subnet := network.subnet_of(address)) and address == subnet.gateway_ip:
+            record.fail(
+                node,
+                f"fixed_ips {quote(address)} is the gateway of subnet {quote(subnet.id)}; choose another",
+            )
+    return service_port(
+        port_id,
+        network.id,
+        host,
+        addresses,
+        place_addresses(record, network, addresses, claims),
+        GATEWAY_OWNER,
+    )
+
+
+def _read_floating_ips(
+    record: Record,
+    gateway: Port | None,
+    inside: list[tuple[Network, Subnet]],
+    outside: list[Subnet],
+    known: Known,
+    claims: Claims,
+) -> Iterator[FloatingIp]:
+    for text, node in record.entries("floating_ips").items():
+        address = record.convert(Node(text, node.file, node.line), "floating IP", values.unicast_address)
+        port_id = record.convert(node, f"floating IP {text}: port", reference("port", known.ports))
+        if not address or not (port := known.ports[port_id] if port_id else None):
+            continue
+        reached = [subnet.cidr for network, subnet in inside if network.id == port.network]
+        fixed = next(
+            (ip for ip in port.fixed_ips if ip.version == 4 and any(ip in cidr for cidr in reached)), None
+        )
+        if gateway is None:
+            record.fail(node, f"floating IP {quote(address)} needs an external_gateway")
+        elif not any(is_host_address(address, each.cidr) and address != each.gateway_ip for each in outside):
+            record.fail(
+                node,
+                f"floating IP {quote(address)} is not a free address of network {quote(gateway.network)}",
+            )
+        elif fixed is None:
+            record.fail(
+                node, f"port {quote(port.id)} has no IPv4 address on a subnet in the router's interfaces"
+            )
+        else:
+            claims.claim((gateway.network, address), record, node, "the address", address)
+            claims.claim((gateway.id, port.id), record, node, "port", port.id)
+            yield FloatingIp(str(address), address, port.id, fixed)
+
+
+def _read_routes(record: Record, connected: list[Subnet] | None) -> Iterator[Route]:
+    for route in record.records("routes", ("destination", "nexthop")):
+        destination, nexthop = (
+            route.need("destination", values.cidr),
+            route.need("nexthop", values.unicast_address),
+        )
+        if not destination or not nexthop or connected is None:
+            continue
+        if destination.version != nexthop.version:
+            route.fail(route.at("nexthop"), f"nexthop {quote(nexthop)} is not IPv{destination.version}")
+        elif not any(is_host_address(nexthop, subnet.cidr) for subnet in connected):
+            route.fail(route.at("nexthop"), f"nexthop {quote(nexthop)} is on none of the router's subnets")
+        elif any(destination == subnet.cidr for subnet in connected):
+            route.fail(
+                route.at("destination"), f"destination {quote(destination)} is connected; remove the route"
+            )
+        else:
+            yield Route(destination, nexthop)

@@ -1,0 +1,92 @@
+"""Addresses and routes in the calling thread's namespace, changed where they differ. For use inside verbs."""
+
+import socket
+from collections import defaultdict
+from collections.abc import Mapping, Set
+from ipaddress import IPv4Interface, IPv4Network, IPv6Interface, IPv6Network, ip_interface, ip_network
+from typing import Any
+
+Interface = IPv4Interface | IPv6Interface
+Prefix = IPv4Network | IPv6Network
+# Each next hop is an address, or None for on-link, and a device's index.
+Routes = Mapping[Prefix, Set[tuple[str | None, int]]]
+
+_NO_DAD, _PERMANENT = 0x2, 0x80
+_MAIN_TABLE = 254
+# The origins of the routes that are ours to change: `ip route add`, and this module.
+_BOOT, _STATIC = 3, 4
+_SCOPE_LINK = 253
+_ON_LINK = 4
+_FAMILIES = {4: socket.AF_INET, 6: socket.AF_INET6}
+
+
+def _is_the_kernels(address: Interface, flags: int) -> bool:
+    is_derived = address.version == 6 and address.is_link_local and address.packed[11:13] == b"\xff\xfe"
+    return is_derived or address.ip.is_loopback or not flags & _PERMANENT
+
+
+def addresses(ip: Any) -> defaultdict[int, set[Interface]]:
+    """By device index."""
+    found: defaultdict[int, set[Interface]] = defaultdict(set)
+    for entry in ip.addr("dump"):
+        address = ip_interface((entry.get("address"), entry["prefixlen"]))
+        if not _is_the_kernels(address, entry["flags"]):
+            found[entry["index"]].add(address)
+    return found
+
+
+def set_addresses(ip: Any, wanted: Mapping[int, set[Interface]]) -> dict[int, set[Interface]]:
+    """Returns those that were added."""
+    present = addresses(ip)
+    stale = [(index, address) for index in wanted for address in present[index] - wanted[index]]
+    for index, address in stale:
+        ip.addr("del", index=index, address=str(address.ip), prefixlen=address.network.prefixlen)
+    # Deleting an address may have taken others of its subnet along.
+    present = addresses(ip) if stale else present
+    added = {index: each - present[index] for index, each in wanted.items()}
+    for index, each in added.items():
+        # The shortest prefix first, so that a floating IP never becomes the device's first address.
+        for address in sorted(each, key=lambda address: address.network.prefixlen):
+            flags = {"flags": _NO_DAD} if address.version == 6 else {}
+            ip.addr(
+                "replace", index=index, address=str(address.ip), prefixlen=address.network.prefixlen, **flags
+            )
+    return added
+
+
+def routes(ip: Any) -> Routes:
+    found: defaultdict[Prefix, set[tuple[str | None, int]]] = defaultdict(set)
+    for family in _FAMILIES.values():
+        for entry in ip.route("dump", family=family, table=_MAIN_TABLE):
+            if entry["proto"] in (_BOOT, _STATIC):
+                first = entry.get("dst") or ("0.0.0.0" if family == socket.AF_INET else "::")
+                hops = [(hop.get("gateway"), hop["oif"]) for hop in entry.get("multipath") or ()]
+                found[ip_network((first, entry["dst_len"]))].update(
+                    hops or [(entry.get("gateway"), entry.get("oif"))]
+                )
+    return found
+
+
+def set_routes(ip: Any, wanted: Routes) -> None:
+    def place(destination: Prefix) -> dict[str, object]:
+        return {
+            "family": _FAMILIES[destination.version],
+            "dst": str(destination.network_address),
+            "dst_len": destination.prefixlen,
+        }
+
+    present = routes(ip)
+    for destination in present.keys() - wanted.keys():
+        ip.route("del", **place(destination), scope=255 if destination.version == 4 else 0, proto=0)
+    # On-link routes first: the others may lead through them.
+    for destination, hops in sorted(wanted.items(), key=lambda route: any(via for via, _ in route[1])):
+        if present.get(destination) == hops:
+            continue
+        [(via, index), *others] = ordered = sorted(hops, key=str)
+        way: dict[str, object] = {"oif": index, "scope": _SCOPE_LINK}
+        if others:
+            way = {"multipath": [{"gateway": address, "oif": device} for address, device in ordered]}
+        elif via:
+            # A subnet's gateway need not be inside it.
+            way = {"gateway": via, "oif": index, "flags": _ON_LINK if destination.version == 4 else 0}
+        ip.route("replace", **place(destination), proto=_STATIC, **way)

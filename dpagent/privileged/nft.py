@@ -1,0 +1,82 @@
+"""nftables in the calling thread's namespace. For use inside verbs."""
+
+import hashlib
+import json
+import subprocess
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from dpagent.common.errors import Failure
+from dpagent.privileged import daemons
+from dpagent.privileged.checks import ID, checked
+
+Json = dict[str, Any]
+
+_FAMILY = "inet"
+# None of these reaches beyond the namespace, as `log` or `queue` would.
+_STATEMENTS = {"match", "accept", "drop", "reject", "return", "jump", "snat", "dnat"}
+_SECONDS = 60
+
+
+def _run(arguments: Sequence[str], commands: Sequence[Json] | None = None) -> str:
+    feed = json.dumps({"nftables": commands}) if commands else ""
+    result = subprocess.run(
+        [daemons.program("nft", "nftables"), "--json", *arguments, *(["--file", "-"] if commands else [])],
+        input=feed,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        env={},
+        timeout=_SECONDS,
+        check=False,
+    )
+    if result.returncode:
+        errors = (line.partition("Error: ")[2] for line in result.stderr.splitlines())
+        raise Failure(f"nftables refuses the rules: {next(filter(None, errors), result.stderr[:200])}")
+    return result.stdout
+
+
+def listing() -> dict[tuple[str, str], str]:
+    """A digest of each table, by its family and name."""
+    contents: defaultdict[tuple[str, str], list[object]] = defaultdict(list)
+    for entry in json.loads(_run(["list", "ruleset"]))["nftables"]:
+        [(kind, fields)] = entry.items()
+        if kind != "metainfo":
+            fields.pop("handle", None)
+            contents[fields["family"], fields["name" if kind == "table" else "table"]].append(entry)
+    return {
+        table: hashlib.blake2s(json.dumps(content).encode(), digest_size=12).hexdigest()
+        for table, content in contents.items()
+    }
+
+
+def delete(tables: Sequence[tuple[str, str]]) -> None:
+    if tables:
+        _run([], [{"delete": {"table": {"family": family, "name": name}}} for family, name in tables])
+
+
+def replace(tables: Mapping[str, Sequence[Json] | None], *, only_check: bool) -> None:
+    """One transaction. None deletes a table."""
+    _run(
+        ["--check"] if only_check else [],
+        [command for table in tables.items() for command in _commands(*table)],
+    )
+
+
+def _commands(name: str, chains: Sequence[Json] | None) -> Iterator[Json]:
+    table = {"table": {"family": _FAMILY, "name": name}}
+    # Adding it first lets the deletion succeed either way.
+    yield from ({"add": table}, {"delete": table})
+    if chains is None:
+        return
+    yield {"add": table}
+    place = {"family": _FAMILY, "table": name}
+    for chain in chains:
+        hook = dict(zip(("type", "hook", "prio"), chain.get("hook", ()), strict=False))
+        yield {"add": {"chain": {**place, "name": checked(ID, chain["name"]), **hook}}}
+    for chain in chains:
+        for rule in chain["rules"]:
+            if not all(statement.keys() <= _STATEMENTS for statement in rule):
+                raise Failure("the privileged helper refuses that kind of rule")
+            yield {"add": {"rule": {**place, "chain": chain["name"], "expr": rule}}}

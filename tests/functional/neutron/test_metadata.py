@@ -1,0 +1,120 @@
+"""The metadata proxy, in front of a stub of Nova that checks the signature."""
+
+import contextlib
+import hmac
+import http.server
+import json
+import socket
+import threading
+
+from dpagent.lab.cloud import METADATA_ADDRESS, PROJECT
+from tests.functional.neutron.test_routers import RouterScenario
+
+SECRET = "not so secret"
+
+
+class Nova(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        [instance], [signature] = (self.headers.get_all(f"X-Instance-ID{end}") for end in ("", "-Signature"))
+        is_signed = signature == hmac.new(SECRET.encode(), instance.encode(), "sha256").hexdigest()
+        body = self.rfile.read(int(self.headers["Content-Length"])).decode()
+        answer = json.dumps({"path": self.path, "headers": dict(self.headers), "body": body}).encode()
+        self.send_response(200 if is_signed else 403)
+        self.end_headers()
+        self.wfile.write(answer)
+
+    do_POST = do_GET
+
+    def log_message(self, *arguments):
+        pass
+
+
+@contextlib.contextmanager
+def nova_on(host):
+    with host.entered():
+        server = http.server.ThreadingHTTPServer(("127.0.0.1", 8775), Nova)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    with server:
+        yield
+        server.shutdown()
+
+
+def ask(guest, request="GET /latest HTTP/1.1\r\nHost: x\r\n\r\n", seconds=8):
+    """The status and the body, or None if nobody answers."""
+    with guest.open_socket(socket.AF_INET, socket.SOCK_STREAM) as client, contextlib.suppress(OSError):
+        client.settimeout(seconds)
+        client.connect((METADATA_ADDRESS, 80))
+        client.sendall(request.encode())
+        head, _, body = client.makefile("rb").read().partition(b"\r\n\r\n")
+        return int(head.split()[1]), body
+    return None
+
+
+def identity(guest, *request):
+    status, body = ask(guest, *request)
+    assert status == 200
+    return json.loads(body)["headers"]["X-Instance-ID"]
+
+
+class TestMetadata(RouterScenario):
+    def add_instance(self, name, network, address):
+        guest = self.add_server(
+            name, network, self.host, lease=True, device_id=f"vm-{name}", fixed_ips=[{"ip_address": address}]
+        )
+        routes = guest.lease()["staticroutes"].split()
+        guest.ip(f"route replace {METADATA_ADDRESS} via {routes[routes.index(f'{METADATA_ADDRESS}/32') + 1]}")
+        return guest
+
+    def test_each_guest_gets_only_its_own_through_routers_and_dhcp(self):
+        self.host = self.add_router_host(metadata_proxy_shared_secret=SECRET, enable_isolated_metadata=True)
+        self.add_external_network()
+        routed, isolated = (self.add_network(dhcp_on=self.host) for _ in range(2))
+        router = self.add_router(self.host, routed)
+        a, b = (
+            self.add_instance(name, routed, f"198.51.100.{last}") for name, last in (("a", 11), ("b", 12))
+        )
+        twin = self.add_instance("twin", isolated, a.address)
+        assert "via 198.51.100.1 " in a.run("ip", "route", "get", METADATA_ADDRESS)
+        assert ask(a)[0] == 502
+        assert "Nova at 127.0.0.1:8775 fails" in self.host.agent.status()["warnings"][0]
+
+        with nova_on(self.host):
+            assert [identity(guest) for guest in (a, b, twin)] == ["vm-a", "vm-b", "vm-twin"]
+            forged = "X-Instance-ID: vm-b\r\nX_Instance_ID: vm-b\r\nX-Metadata-Provider: x\r\n"
+            forged += f"X-Forwarded-For: {b.address}"
+            _, body = ask(
+                a, f"POST /password?x=1 HTTP/1.1\r\nHost: x\r\n{forged}\r\nContent-Length: 2\r\n\r\nhi"
+            )
+            seen = json.loads(body)
+            assert (seen["path"], seen["body"]) == ("/password?x=1", "hi")
+            assert {
+                name: value
+                for name, value in seen["headers"].items()
+                if name[0] in "xX" and "Sig" not in name
+            } == {
+                "X-Forwarded-For": a.address,
+                "X-Instance-ID": "vm-a",
+                "X-Tenant-ID": PROJECT,
+            }
+
+            world = self.create_outsider(self.host, "br-p1", "world", "203.0.113.1")
+            world.ip(f"route add {METADATA_ADDRESS} via {self.gateway}")
+            assert world.reaches(self.gateway)
+            assert ask(world, seconds=1) is None
+
+            assert ask(a, f"GET /{'x' * 9000} HTTP/1.1\r\nHost: x\r\n\r\n")[0] == 431
+            assert (
+                ask(a, f"POST / HTTP/1.1\r\nHost: x\r\nContent-Length: 70000\r\n\r\n{'x' * 70000}")[0] == 413
+            )
+            assert ask(a, "nonsense\r\n\r\n")[0] == 400
+            assert any(ask(a)[0] == 429 for _ in range(5000))
+            assert identity(b) == "vm-b"
+
+            self.neutron.update_port(self.ports["b"], device_id="vm-b\r\nX-Tenant-ID: other")
+            self.eventually("the refusal", lambda: ask(b)[0] == 404)
+
+            self.host.agent.options["DEFAULT"]["force_metadata"] = True
+            self.host.agent.kill_and_restart()
+            assert [identity(guest) for guest in (a, twin)] == ["vm-a", "vm-twin"]
+            assert f"{METADATA_ADDRESS}/32 198.51.100.2" in a.lease()["staticroutes"]
+        assert f"qrouter-{router.id}" in self.host.namespaces()
