@@ -3,12 +3,23 @@
 import argparse
 
 from benchmarks.figure import Figure
+from benchmarks.routers import routers, routers_under_neutron
 from benchmarks.standalone import core, extensions, firewall, large_group, recovery, scale
 from benchmarks.under_neutron import neutron
 
 ALL = {
     measure.__name__: measure
-    for measure in (core, firewall, extensions, large_group, recovery, scale, neutron)
+    for measure in (
+        core,
+        firewall,
+        extensions,
+        large_group,
+        recovery,
+        scale,
+        routers,
+        neutron,
+        routers_under_neutron,
+    )
 }
 
 

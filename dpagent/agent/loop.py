@@ -296,6 +296,13 @@ class Agent:
             if not self._takeover.plan():
                 self.dataplane.end_takeover()
         self.database.write_if_needed()
+        # A VLAN that was given up and taken again before it was erased needs no write, so no update comes.
+        if (
+            self.view.awaits_vlans
+            and self.database.is_idle
+            and self.view.confirm_vlans(self.inventory.stored_vlans)
+        ):
+            self.wake()
         if self._underlay_is_stale and committed and not self.view.awaits_vlans:
             self.check_underlay()
 

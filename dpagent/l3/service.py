@@ -150,7 +150,7 @@ class RouterService:
         """For each router that has settled, whether each of its floating IPs works."""
         for router_id, obstacle in self._obstacles.items():
             router = self.routers.get(router_id)
-            if router and not router.is_idle:
+            if router_id in self._dirty or (router and not router.is_idle):
                 continue
             gateway = router.applied.gateway if router and router.applied else None
             is_sound = bool(router and router.result and not router.worker.error and not router.result.hold)

@@ -107,9 +107,9 @@ class HostView:
         else:
             del self._plugs[port_id]
 
-    def confirm_vlans(self, stored: Mapping[str, int]) -> None:
-        self.vlans.confirm(stored)
+    def confirm_vlans(self, stored: Mapping[str, int]) -> bool:
         self._dirty_ports.update(self._awaiting_vlan)
+        return self.vlans.confirm(stored)
 
     def release_vlans(self) -> bool:
         """Call when every bridge holds the flows of the last refresh. Says whether any VLAN came free."""

@@ -24,8 +24,11 @@ class LocalVlans:
     def restore(self, stored: Mapping[str, int]) -> None:
         self._pool.restore(stored)
 
-    def confirm(self, stored: Mapping[str, int]) -> None:
+    def confirm(self, stored: Mapping[str, int]) -> bool:
+        """Says whether any has become usable."""
+        before = len(self._stored)
         self._stored.update(name for name, vlan in self.allocations.items() if stored.get(name) == vlan)
+        return len(self._stored) > before
 
     def take(self, segment_id: str) -> int | None:
         """The segment's VLAN, or None while it is being stored."""

@@ -104,6 +104,8 @@ class TestRouters(Routing, Scenario):
 
     def test_it_returns_from_disk_and_mends_what_was_changed(self):
         self.plan_site()
+        self.client.create_subnet("n1", "2001:db8:1::/64", gateway_ip="2001:db8:1::1")
+        self.router["interfaces"].append("n1-1")
         self.router["floating_ips"] = {FLOATING_A: "a"}
         a, _, _, world = self.boot_site()
         self.host.agent.stop()
@@ -112,13 +114,15 @@ class TestRouters(Routing, Scenario):
         self.converge()
         assert seen_as(world, a, FLOATING_A) == WORLD
 
-        self.host.agent.stop()
         self.lab.write_model("networks: {wan")
-        self.host.run("ip", "netns", "delete", "qrouter-r")
-        self.host.switch.restart("ovs-vswitchd")
-        self.host.agent.start()
-        assert world.reaches(FLOATING_A, seconds=60)
-        assert seen_as(world, a, FLOATING_A) == WORLD
+        # Each time, the external segment gives up its VLAN and takes it again in the same instant.
+        for _ in range(3):
+            self.host.agent.stop()
+            self.host.run("ip", "netns", "delete", "qrouter-r")
+            self.host.switch.restart("ovs-vswitchd")
+            self.host.agent.start()
+            assert world.reaches(FLOATING_A, seconds=60)
+            assert seen_as(world, a, FLOATING_A) == WORLD
 
     def test_a_deleted_device_is_made_again(self):
         self.plan_site()

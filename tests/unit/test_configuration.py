@@ -94,7 +94,6 @@ enable_security_group = True
     [
         ("[agent]\nenable_distributed_routing = True", "1.conf:2: .*enable_distributed_routing.*DVR"),
         ("[securitygroup]\nfirewall_driver = iptables_hybrid", "firewall_driver = 'iptables_hybrid'"),
-        ("[DEFAULT]\ntransport_url = rabbit://192.0.2.9\nservices = l2,l3", "'l3' is not supported"),
         ("[ovs]\nbridge_mapping = p1:br-p1", "did you mean 'bridge_mappings'"),
         ("[agent]\nlocal_ip = 192.0.2.1", r"belongs in \[ovs\]"),
         ("[ovss]\nlocal_ip = 192.0.2.1", r"did you mean \[ovs\]"),

@@ -65,7 +65,7 @@ class CloudScenario(Scenario):
         for agent in self.neutron.agents():
             self.neutron.delete_agent(agent)
         for group in self.neutron.firewall_groups():
-            if group.ports:
+            if group.ports and group.name != "default":
                 self.neutron.update_firewall_group(group, ports=[])
         for floating in self.neutron.ips():
             self.neutron.delete_ip(floating)

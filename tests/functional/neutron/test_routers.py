@@ -86,7 +86,7 @@ class TestRouters(RouterScenario):
             if ":" in ip["ip_address"]
         )
         self.eventually("SLAAC", lambda: derived in a.run("ip", "-6", "address"))
-        assert a.reaches("2001:db8:1::1")
+        assert a.reaches(subnet.gateway_ip)
 
         self.host.agent.converge()
         with Session(a, world) as shared, c.pinging(world) as stream:
@@ -207,6 +207,10 @@ class TestRouters(RouterScenario):
         a, world = (
             self.add_guest("a", network, self.host),
             self.create_outsider(self.host, "br-p1", "world", WORLD),
+        )
+        self.eventually(
+            "its router",
+            lambda: "qg-" in self.host.attempt("ip", "-all", "netns", "exec", "ip", "address").stdout,
         )
         for device in [name for name in self.router_state(router=router.id)[1] if name.startswith("q")]:
             self.in_router("ethtool", "--offload", device, "tx", "off", router=router.id)
