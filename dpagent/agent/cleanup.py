@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import queue
 import shutil
 from collections.abc import Iterator
 
@@ -18,9 +17,9 @@ from dpagent.ovs import conntrack, messages
 from dpagent.ovs.bridge import Bridge
 from dpagent.ovs.flow import Role
 from dpagent.ovs.inventory import Inventory
-from dpagent.ovs.ovsdb import Ovsdb
+from dpagent.ovs.ovsdb import read_once
 from dpagent.ovs.pipeline.compiler import BASE, base_flows
-from dpagent.ovs.rows import DeleteBridge, DeletePort, Update
+from dpagent.ovs.rows import DeleteBridge, DeletePort
 from dpagent.ovs.wiring import SwitchSettings, Wiring, allows_openflow
 from dpagent.privileged import context, router
 from dpagent.privileged.dhcp import FOLDER, namespace_name
@@ -56,10 +55,9 @@ def cleanup(config: Configuration) -> list[str]:
 
 
 def _clean_switch(switch: SwitchSettings) -> Iterator[str]:
-    updates: queue.SimpleQueue[Update | None] = queue.SimpleQueue()
-    ovsdb = Ovsdb(switch.ovsdb_connection, updates.put)
+    ovsdb, rows = read_once(switch.ovsdb_connection)
     inventory = Inventory(switch.integration_bridge)
-    inventory.apply(next(filter(None, iter(updates.get, False))))
+    inventory.apply(rows)
     zones = set(inventory.zone_owners())
 
     in_other_use = set()

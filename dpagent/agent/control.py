@@ -5,7 +5,7 @@ import socket
 from pathlib import Path
 from typing import Any
 
-from dpagent.common.errors import Failure
+from dpagent.common.errors import BadInput, Failure
 from dpagent.common.files import socket_address
 
 
@@ -38,5 +38,5 @@ def ask(state_path: Path, request: dict[str, Any], seconds: float) -> dict[str, 
             "start 'dpagent run' with the same configuration"
         ) from None
     if "refused" in reply:
-        raise Failure(f"the agent refused the request: {reply['refused']}")
+        raise (BadInput if reply.get("exit_status") == BadInput.exit_status else Failure)(reply["refused"])
     return reply

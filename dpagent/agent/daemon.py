@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import io
 import logging
 import os
 import resource
@@ -11,7 +10,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
 
-from dpagent.agent import state
+from dpagent.agent import log, state
 from dpagent.agent.config.files import Configuration
 from dpagent.agent.config.settings import Settings, read_settings
 from dpagent.common.errors import Failure, explain
@@ -22,33 +21,31 @@ LOG = logging.getLogger(__name__)
 _WORKER_THREADS = 32
 
 
-def run(config: Configuration, *, takeover: bool) -> NoReturn:
+def run(config: Configuration, *, takeover: bool, is_patched: bool) -> NoReturn:
     settings = read_settings(config, takeover=takeover)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
-    logging.getLogger("dpagent").setLevel(logging.DEBUG if config.raw("DEFAULT", "debug") else logging.INFO)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # What an extension prints would otherwise be lost at the end.
-        sys.stdout.reconfigure(line_buffering=True)
+    log.set_up(debug=config.raw("DEFAULT", "debug"))
+    notify_socket = os.environ.pop("NOTIFY_SOCKET", None)
     state.lock(settings.state_path)
     # These often go to the whole process group. The helper must end only when we do.
     for number in (signal.SIGHUP, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
-    context.start_helper(config.raw("agent", "root_helper"), config.arguments)
+    context.start_helper(config.raw("agent", "root_helper"), config.arguments, may_fork=not is_patched)
     # Each DHCP server costs a descriptor.
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     # A thread that parses a large model must not keep the loop waiting, nor must the collector.
     sys.setswitchinterval(0.001)
     gc.set_threshold(50_000, 20, 100)
-    status = asyncio.new_event_loop().run_until_complete(_serve(config, settings))
+    status = asyncio.new_event_loop().run_until_complete(_serve(config, settings, notify_socket))
     logging.shutdown()
     # Threads may be waiting for a switch that is gone, and none holds anything that a start can't redo.
     os._exit(status)
 
 
-async def _serve(config: Configuration, settings: Settings) -> int:
+async def _serve(config: Configuration, settings: Settings, notify_socket: str | None) -> int:
     # Imported after the fork, so that the helper holds none of this.
     from dpagent.agent import control_server
     from dpagent.agent.loop import Agent
+    from dpagent.agent.systemd import Notifier
 
     extensions = []
     if settings.extensions:
@@ -64,12 +61,25 @@ async def _serve(config: Configuration, settings: Settings) -> int:
         control = await control_server.serve(agent, settings.state_path)
     except OSError as error:
         raise Failure(f"can't start: {explain(error)}") from None
-    loop.add_signal_handler(signal.SIGHUP, agent.source.reload)
+    if settings.metrics:
+        from dpagent.agent.metrics import Metrics
+
+        await Metrics(agent).serve(*settings.metrics)
+    notifier = Notifier(notify_socket, agent) if notify_socket else None
+
+    def reload() -> None:
+        agent.source.reload()
+        if notifier:
+            notifier.reloading()
+
+    loop.add_signal_handler(signal.SIGHUP, reload)
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stopping.set)
     LOG.info("host %s: started", settings.host)
 
-    work = asyncio.gather(agent.source.run(), agent.database.connect(), agent.run())
+    work = asyncio.gather(
+        agent.source.run(), agent.database.connect(), agent.run(), *([notifier.run()] if notifier else [])
+    )
     jobs: list[asyncio.Future[Any]] = [
         work,
         *(loop.create_task(each.wait()) for each in (stopping, helper_died)),

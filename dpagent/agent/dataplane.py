@@ -14,6 +14,7 @@ from dpagent.ovs.bridge import Bridge
 from dpagent.ovs.channel import Channel
 from dpagent.ovs.flow import Role
 from dpagent.ovs.flow_table import FlowTable, Rejected
+from dpagent.ovs.pipeline import drops
 from dpagent.ovs.pipeline.compiler import BASE, base_flows, compile_changes
 
 # A new bridge's socket appears a moment after its row.
@@ -50,6 +51,11 @@ class Dataplane:
         bridge = self.bridges.get(self._settings.switch.integration_bridge)
         return f"bridge {bridge.name}: {bridge.problem}" if bridge and bridge.problem else None
 
+    @property
+    def is_locked_out(self) -> bool:
+        """Whether a socket of the switch may be closed to us."""
+        return any(bridge.problem and not bridge.is_connected for bridge in self.bridges.values())
+
     def warnings(self) -> Iterator[str]:
         for bridge in self.bridges.values():
             if bridge.problem and self._failed_commits > _FAILURES_UNREMARKED:
@@ -69,7 +75,8 @@ class Dataplane:
         for name in roles.keys() - self.bridges.keys():
             bridge = self.bridges[name] = Bridge(name, roles[name], self._settings.switch.rundir, self._wake)
             bridge.evicts_foreign = self._is_taking_over
-            bridge.flows.set(BASE, base_flows(bridge.role, self._settings.permitted_ethertypes))
+            flows = base_flows(bridge.role, self._settings.permitted_ethertypes)
+            bridge.flows.set(BASE, drops.counting(flows) if self._settings.metrics else flows)
 
     def end_takeover(self) -> None:
         self._is_taking_over = False
@@ -81,7 +88,12 @@ class Dataplane:
             bridge.role: bridge.flows for bridge in self.bridges.values() if bridge.role in _CORE_ROLES
         }
         local_ip = self._settings.switch.local_ip
-        compile_changes(self._pace(changes), tables, local_ip.version if local_ip else 4)
+        compile_changes(
+            self._pace(changes),
+            tables,
+            local_ip.version if local_ip else 4,
+            counts_drops=bool(self._settings.metrics),
+        )
 
     def _pace(self, changes: Changes) -> Changes:
         """Spread a mass removal of remote ports over steps. They allow nothing, so plugs may go first."""

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator, Mapping, Sequence, Set
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from dpagent.agent.access import Access
 from dpagent.agent.config.settings import Settings
 from dpagent.agent.database import Database
 from dpagent.agent.dataplane import Dataplane
@@ -55,8 +57,12 @@ class Agent:
         self.l3 = RouterService(
             self.view.store, settings.state_path, settings.routing, listeners, settings.takeover, self.wake
         )
-        self._wiring = Wiring(settings.switch, self.inventory)
+        self.wiring = Wiring(settings.switch, self.inventory)
         self._takeover = Takeover(settings.switch, self.inventory, self.wake) if settings.takeover else None
+        # Called with the seconds that a port has waited for its flows.
+        self.on_wired: Callable[[float], None] | None = None
+        self._waiting_since: dict[str, float] = {}
+        self._access = Access(lambda: not self.database.is_connected or self.dataplane.is_locked_out)
         self._loaded = extensions
         self._extensions: Manager | None = None
         self._gate = Gate(self.view)
@@ -69,6 +75,7 @@ class Agent:
         self._knows_switch = False
         self._has_compiled = False
         self._has_committed = False
+        self._is_wired = False
         self._underlay_is_stale = True
         self._underlay_warnings: list[str] = []
         self._lost_devices: set[str] = set()
@@ -135,6 +142,16 @@ class Agent:
             and (not self._takeover or self._takeover.is_idle)
         )
 
+    def why_not_wired(self) -> str | None:
+        if obstacle := self.database.problem or self.dataplane.outage:
+            return obstacle
+        if not self.source.has_model:
+            return "there is no model yet"
+        return None if self._is_wired else "the flows are being installed"
+
+    def next_step(self) -> asyncio.Event:
+        return self._stepped
+
     def wake(self, after_seconds: float = 0) -> None:
         if not after_seconds:
             self._woken.set()
@@ -155,6 +172,12 @@ class Agent:
                 await self._step()
                 self.source.host_changed()
             self._is_stepping = False
+            self._is_wired |= (
+                self._has_committed
+                and not (self._uncommitted or self.view.awaits_vlans)
+                and self.database.is_idle
+            )
+            self._access.check()
             self._log_new_warnings()
             self._stepped.set()
             self._stepped = asyncio.Event()
@@ -177,8 +200,7 @@ class Agent:
     def warnings(self) -> Iterator[str]:
         yield from self.settings.warnings
         yield from self.source.warnings
-        if self.database.problem:
-            yield self.database.problem
+        yield from filter(None, (self.database.problem, self._access.problem))
         yield from self.dataplane.warnings()
         yield from self._underlay_warnings
         yield from self._gate.warnings()
@@ -203,6 +225,7 @@ class Agent:
     def _model_changed(self, delta: Delta) -> None:
         self.view.apply(delta)
         self.l3.note(delta)
+        self._start_clocks(change.id for change in delta.ports)
         if self._extensions:
             self._extensions.note(delta)
         self._underlay_is_stale |= bool(delta.hosts or delta.networks)
@@ -212,6 +235,7 @@ class Agent:
     def _switch_changed(self, update: Update) -> None:
         names, port_ids = self.inventory.apply(update)
         self.marks.recheck(names)
+        self._start_clocks(port_ids - self._waiting_since.keys())
         for port_id in port_ids:
             self.view.set_plug(port_id, self.inventory.plug(port_id))
         if not self._knows_switch:
@@ -219,6 +243,16 @@ class Agent:
             self.view.vlans.restore(self.inventory.stored_vlans)
         if update.bridges:
             self.view.confirm_vlans(self.inventory.stored_vlans)
+
+    def _start_clocks(self, port_ids: Iterable[str]) -> None:
+        if self.on_wired:
+            plugged = self.inventory.plugged_ids()
+            waiting = self._waiting_since | dict.fromkeys(port_ids, time.monotonic())
+            self._waiting_since = {
+                name: since
+                for name, since in waiting.items()
+                if name in plugged and name not in self.marks.committed
+            }
 
     def _device_deleted(self) -> None:
         own = filter(None, (self.dhcp.devices() | self.l3.devices()).values())
@@ -241,7 +275,7 @@ class Agent:
         if self._loaded and not self._extensions:
             return []
         own = self.dhcp.devices() | self._router_devices() if self._has_compiled else None
-        writes = self._wiring.plan(self.view.vlans.allocations, own)
+        writes = self.wiring.plan(self.view.vlans.allocations, own)
         if self._has_committed:
             writes += self.marks.plan() + (self._takeover.plan() if self._takeover else [])
         return writes
@@ -257,7 +291,7 @@ class Agent:
         return dict.fromkeys(row.external_ids.get(PORT_ID, "") for row in rows)
 
     async def _step(self) -> None:
-        settings, wiring = self.settings, self._wiring
+        settings, wiring = self.settings, self.wiring
         if self._takeover:
             await self._takeover.refuse_if_unsafe()
         self.dataplane.set_bridges(wiring.bridges_to_program())
@@ -323,7 +357,7 @@ class Agent:
             settings.extension_deadline,
             self.view,
             self.inventory,
-            self._wiring,
+            self.wiring,
             dataplane.bridges,
             dataplane.zones,
             self.l3,
@@ -366,6 +400,8 @@ class Agent:
                 continue
             was_active = port_id in self.marks.committed
             self.marks.record(port_id, self._uncommitted.pop(port_id))
+            if local and self.on_wired and port_id in self._waiting_since:
+                self.on_wired(time.monotonic() - self._waiting_since.pop(port_id))
             if was_active != bool(local):
                 verdict = self._gate.held.get(port_id) or self.view.verdicts.get(port_id)
                 LOG.info("port %s: %s", port_id, ": ".join(filter(None, verdict)) if verdict else "gone")

@@ -16,7 +16,7 @@ _SIOCGIFMTU = 0x8921
 _MTU_REQUEST = struct.Struct("16si20x")
 
 
-def _device_with(address: Address) -> tuple[str, int] | None:
+def device_with(address: Address) -> tuple[str, int] | None:
     for name, entries in psutil.net_if_addrs().items():
         texts = (entry.address for entry in entries if entry.family in (socket.AF_INET, socket.AF_INET6))
         if any(ip_address(text.partition("%")[0]) == address for text in texts):
@@ -43,7 +43,7 @@ def underlay_warnings(view: HostView) -> Iterator[str]:
             yield f"local_ip {local_ip} is not this host's tunnel_ip {host.tunnel_ip}; peers will refuse it"
         elif host.tunnel_ip and host.id != locality.host and not locality.is_peer(host.tunnel_ip):
             yield f"host {host.id} has the tunnel_ip {host.tunnel_ip}, which local_ip {local_ip} can't reach"
-    device = _device_with(local_ip)
+    device = device_with(local_ip)
     if device is None:
         yield f"local_ip {local_ip} is on no device of this host"
         return

@@ -7,12 +7,11 @@ import sys
 
 from dpagent.extensions.registry import model_parser
 from dpagent.model.format.canonical import canonical
+from dpagent.model.resources import Model
 from dpagent.sources.model_files import load_model
 
 
 def _is_under_neutron(arguments: argparse.Namespace) -> bool:
-    if not arguments.config:
-        return False
     from oslo_config import cfg
 
     from dpagent.agent.config.files import Configuration
@@ -20,12 +19,18 @@ def _is_under_neutron(arguments: argparse.Namespace) -> bool:
     return Configuration(cfg.ConfigOpts(), arguments.config).messaging_ini() is not None
 
 
-def main(arguments: argparse.Namespace) -> int:
+def checked_model(arguments: argparse.Namespace, *, uses_default_config: bool) -> Model:
     # A model has no cycles, and looking for them takes a third of the time.
     gc.disable()
-    model, warnings = load_model(arguments.model, model_parser(under_neutron=_is_under_neutron(arguments)))
+    under_neutron = bool(arguments.config or uses_default_config) and _is_under_neutron(arguments)
+    model, warnings = load_model(arguments.model, model_parser(under_neutron=under_neutron))
     for warning in warnings:
         print(warning, file=sys.stderr)
+    return model
+
+
+def main(arguments: argparse.Namespace) -> int:
+    model = checked_model(arguments, uses_default_config=False)
     if arguments.json:
         print(json.dumps(canonical(model), indent=2))
     else:

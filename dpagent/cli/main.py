@@ -21,7 +21,18 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _port(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 6 and 0 < int(text) <= 0xFFFF):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 1 to 65535")
+    return int(text)
+
+
+def _takes_a_path(argument: argparse.Action) -> None:
+    """For the shell's completion."""
+    argument.complete = {"bash": "_shtab_compgen_files", "zsh": "_files"}  # type: ignore[attr-defined]
+
+
+def make_parser() -> argparse.ArgumentParser:
     configured = argparse.ArgumentParser(add_help=False)
     for flag, metavar, meaning in (
         (
@@ -31,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
         ),
         ("--config-dir", "FOLDER", "a folder whose *.conf files are read in alphabetical order"),
     ):
-        configured.add_argument(
+        option = configured.add_argument(
             flag,
             metavar=metavar,
             dest="config",
@@ -40,10 +51,13 @@ def _parser() -> argparse.ArgumentParser:
             type=lambda text, flag=flag: (flag, Path(text)),  # type: ignore[misc]
             help=meaning,
         )
+        _takes_a_path(option)
     reporting = argparse.ArgumentParser(add_help=False)
     reporting.add_argument("--json", action="store_true", help="print JSON")
 
-    parser = argparse.ArgumentParser(prog="dpagent", description="The Open vSwitch and DHCP agent of a host.")
+    parser = argparse.ArgumentParser(
+        prog="dpagent", description="The Open vSwitch, DHCP and router agent of a host."
+    )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, *parents: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -53,8 +67,15 @@ def _parser() -> argparse.ArgumentParser:
 
     run = command("run", "run the daemon in the foreground", configured)
     run.add_argument("--takeover", action="store_true", help="adopt this host from Neutron's stopped agents")
+    run.add_argument("--eventlet", action="store_true", help="run on eventlet, for extensions written for it")
     check = command("check", "validate a model, without root or Open vSwitch", configured, reporting)
-    check.add_argument("model", metavar="MODEL", type=Path, help="a YAML or JSON file, or a folder of them")
+    plan = command("plan", "show what the running agent would change for a model", configured, reporting)
+    for each in (check, plan):
+        _takes_a_path(
+            each.add_argument(
+                "model", metavar="MODEL", type=Path, help="a YAML or JSON file, or a folder of them"
+            )
+        )
     status = command(
         "status", "show what this host serves and, for all it does not, why", configured, reporting
     )
@@ -64,6 +85,38 @@ def _parser() -> argparse.ArgumentParser:
         type=_seconds,
         help="first wait until the model and the plugged ports are applied",
     )
+    status.add_argument("port", metavar="PORT", nargs="?", help="explain this port alone")
+    verify = command(
+        "verify", "compare the switch and the namespaces with what is wanted", configured, reporting
+    )
+    verify.add_argument("--repair", action="store_true", help="mend what differs")
+    flows = command("flows", "list the installed flows, with their names and counters", configured, reporting)
+    flows.add_argument(
+        "resource", metavar="ID", nargs="?", help="only those of this port, segment, group or extension"
+    )
+    trace = command(
+        "trace", "follow a packet through the switch, and explain the verdict", configured, reporting
+    )
+    trace.add_argument("--from", dest="sender", metavar="PORT", required=True, help="the port that sends it")
+    trace.add_argument("--to", metavar="ADDRESS", required=True, help="an IP address, or a port's id")
+    kind = trace.add_mutually_exclusive_group()
+    for name in ("tcp", "udp"):
+        kind.add_argument(f"--{name}", metavar="N", type=_port, help=f"{name.upper()} to this port")
+    kind.add_argument("--icmp", action="store_true", help="a ping (the default)")
+    topology = command(
+        "topology", "draw this host's bridges, segments, ports and namespaces", configured, reporting
+    )
+    topology.add_argument("--format", choices=("text", "dot", "svg"), default="text", help="default: text")
+    command(
+        "doctor", "check this host's switch, versions, mappings, MTUs and privileges", configured, reporting
+    )
+    install = command(
+        "install", "install the systemd unit, its users, sudoers, rootwrap and a sample configuration"
+    )
+    install.add_argument(
+        "--root", metavar="FOLDER", type=Path, default=Path("/"), help="install into an image mounted here"
+    )
+    command("completion", "print a shell's completion script").add_argument("shell", choices=("bash", "zsh"))
     demo = command("demo", "show two hosts and their guests in a throw-away lab", reporting)
     demo.add_argument("--keep", action="store_true", help="leave the lab up to explore")
     demo.add_argument("--neutron", action="store_true", help="run the hosts under a real neutron-server")
@@ -72,7 +125,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = make_parser().parse_args(argv)
     if arguments.command == "run":
         # Until the daemon listens for these, there is nothing to reread and nothing to finish.
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
@@ -91,4 +144,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    return status
+    return int(status)

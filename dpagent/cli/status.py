@@ -1,15 +1,12 @@
 """`dpagent status`."""
 
 import argparse
-import json
 import time
 from pathlib import Path
 from typing import Any
 
-from oslo_config import cfg
-
 from dpagent.agent import control
-from dpagent.agent.config.files import Configuration
+from dpagent.cli.asking import print_json, state_path
 from dpagent.common.errors import Failure
 
 _SECONDS_TO_ANSWER = 10
@@ -18,18 +15,21 @@ _SECONDS_BETWEEN_TRIES = 0.02
 
 
 def main(arguments: argparse.Namespace) -> int:
-    config = Configuration(cfg.ConfigOpts(), arguments.config)
-    config.raise_if_wrong()
-    if arguments.wait is None:
-        status = control.ask(config.state_path, {"command": "status"}, _SECONDS_TO_ANSWER)
-    else:
-        status = _wait(config.state_path, arguments.wait)
+    path, request = state_path(arguments), {"command": "status", "port": arguments.port}
+    status = (
+        control.ask(path, request, _SECONDS_TO_ANSWER)
+        if arguments.wait is None
+        else _wait(path, request, arguments.wait)
+    )
     if arguments.json:
-        print(json.dumps(status, indent=2))
+        print_json(status)
     else:
-        from dpagent.cli.tables import print_status
+        from dpagent.cli import tables
 
-        print_status(status)
+        if arguments.port is None:
+            tables.print_status(status)
+        else:
+            tables.print_port(status["ports"][0])
     if arguments.wait is not None and status["source"]["error"]:
         raise Failure(f"the model is refused:\n{status['source']['error']}")
     if arguments.wait is not None and not status["converged"]:
@@ -39,12 +39,12 @@ def main(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _wait(state_path: Path, seconds: float) -> dict[str, Any]:
+def _wait(path: Path, request: dict[str, Any], seconds: float) -> dict[str, Any]:
     deadline = time.monotonic() + seconds
     while True:
         left = max(deadline - time.monotonic(), 0)
         try:
-            return control.ask(state_path, {"command": "status", "wait": left}, left + _SECONDS_OF_GRACE)
+            return control.ask(path, request | {"wait": left}, left + _SECONDS_OF_GRACE)
         except control.NotRunning:
             if not left:
                 raise

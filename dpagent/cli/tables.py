@@ -24,15 +24,15 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text | None]]) 
     for heading in headings:
         result.add_column(heading, overflow="fold")
     for row in rows:
-        result.add_row(*(cell if isinstance(cell, Text) else Text(_harmless(cell or "")) for cell in row))
+        result.add_row(*(cell if isinstance(cell, Text) else Text(harmless(cell or "")) for cell in row))
     return result
 
 
-def _harmless(text: str) -> str:
+def harmless(text: str) -> str:
     return text if text.isprintable() else repr(text)
 
 
-def _state(state: str) -> Text:
+def state(state: str) -> Text:
     return Text(state, _STATE_STYLES.get(state, ""))
 
 
@@ -55,7 +55,7 @@ def print_status(status: dict[str, Any]) -> None:
     ports = [
         (
             port["id"],
-            _state(port["state"]),
+            state(port["state"]),
             port["interface"],
             port["reason"],
         )
@@ -78,18 +78,29 @@ def print_status(status: dict[str, Any]) -> None:
     ]
     if segments:
         out.print(table(("Segment", "Network", "Type", "Served", "DHCP", "Reason"), segments))
-    if routers := [(each["id"], _state(each["state"]), each["reason"]) for each in status["routers"]]:
+    if routers := [(each["id"], state(each["state"]), each["reason"]) for each in status["routers"]]:
         out.print(table(("Router", "State", "Reason"), routers))
     extensions = [
         (
             each["name"],
-            _state(each["state"]),
+            state(each["state"]),
             each["reason"],
-            Text("\n".join(map(_harmless, each["details"]))),
+            Text("\n".join(map(harmless, each["details"]))),
         )
         for each in status["extensions"]
     ]
     if extensions:
         out.print(table(("Extension", "State", "Reason", "Details"), extensions))
     for warning in status["warnings"]:
-        out.print(f"Warning: {_harmless(warning)}", style="yellow")
+        out.print(f"Warning: {harmless(warning)}", style="yellow")
+
+
+def print_port(port: dict[str, Any]) -> None:
+    out = console()
+    out.print(Text.assemble((f"Port {harmless(port['id'])}: ", "bold"), state(port["state"])))
+    rows = []
+    for name, value in port.items():
+        if name not in ("id", "state") and value is not None and (value != [] or name == "security_groups"):
+            text = ", ".join(value) or "none" if isinstance(value, list) else str(value)
+            rows.append((name, text.lower() if isinstance(value, bool) else text))
+    out.print(table(("Fact", "Value"), rows))

@@ -23,65 +23,177 @@ def _upstream(text: str) -> None:
     ip_address(address)
 
 
+def _text(name: str, default: str | None, meaning: str) -> cfg.Opt:
+    return cfg.StrOpt(name, default=default, help=meaning)
+
+
+def _switch(name: str, default: bool | None, meaning: str) -> cfg.Opt:
+    return cfg.BoolOpt(name, default=default, help=meaning)
+
+
+def _list(name: str, meaning: str) -> cfg.Opt:
+    return cfg.ListOpt(name, default=[], help=meaning)
+
+
+def _number(name: str, default: int | None, lowest: int, highest: int, meaning: str) -> cfg.Opt:
+    return cfg.IntOpt(name, default=default, min=lowest, max=highest, help=meaning)
+
+
+# oslo.messaging reads this one.
+TRANSPORT_URL = _text(
+    "transport_url", None, "The broker, to run under Neutron. oslo.messaging's other options apply too."
+)
+
+OVSDB_CONNECTION = _text(
+    "ovsdb_connection",
+    None,
+    "`unix:PATH` or `tcp:ADDRESS:PORT`. The default is `db.sock` "
+    "in `$OVS_RUNDIR`, else in `/run/openvswitch`. "
+    "The bridges' sockets are looked for in that default folder, or beside a `unix:` socket unless "
+    "`$OVS_RUNDIR` holds a `db.sock`.",
+)
+
 HELPER_OPTIONS: list[cfg.Opt] = [
-    cfg.StrOpt("state_path", default="/var/lib/dpagent"),
-    cfg.StrOpt("daemon_user", default="nobody"),
-    cfg.IntOpt("dhcp_lease_duration", default=86400, min=-1, max=2**31 - 1),
-    cfg.BoolOpt("dhcp_broadcast_reply", default=False),
-    cfg.StrOpt("dnsmasq_config_file", default=""),
-    cfg.ListOpt("dnsmasq_dns_servers", item_type=_checked_text(_upstream), default=[]),
-    cfg.BoolOpt("dnsmasq_local_resolv", default=False),
-    cfg.Opt("metadata_address", type=_checked_text(IPv4Address), default="169.254.169.254"),
+    _text(
+        "state_path",
+        "/var/lib/dpagent",
+        "The saved model, the daemons' files, the lock and the control socket.",
+    ),
+    _text(
+        "agent_user", "dpagent", "The user that is given Open vSwitch's sockets, if the agent is not root."
+    ),
+    _text("daemon_user", "nobody", "The user that dnsmasq and radvd run as; never root."),
+    _number(
+        "dhcp_lease_duration", 86400, -1, 2**31 - 1, "Seconds, or -1 for no end. dnsmasq gives at least 120."
+    ),
+    _switch("dhcp_broadcast_reply", False, "Broadcast replies to clients with no address."),
+    _text("dnsmasq_config_file", "", "More dnsmasq settings. The system's own file is never read."),
+    cfg.ListOpt(
+        "dnsmasq_dns_servers",
+        item_type=_checked_text(_upstream),
+        default=[],
+        help="Upstream resolvers, as `address` or `address#port`, reached through the segment's gateway.",
+    ),
+    _switch("dnsmasq_local_resolv", False, "Also use the resolvers of the host's `/etc/resolv.conf`."),
+    cfg.Opt(
+        "metadata_address",
+        type=_checked_text(IPv4Address),
+        default="169.254.169.254",
+        help="Where guests ask for metadata, on port 80.",
+    ),
+]
+
+_METADATA_OPTIONS: list[cfg.Opt] = [
+    _switch("enable_metadata_proxy", True, "Under Neutron, serve metadata in routers."),
+    _switch(
+        "enable_isolated_metadata", False, "Serve metadata from DHCP namespaces to subnets with no router."
+    ),
+    _switch("force_metadata", False, "Serve metadata from DHCP namespaces to all subnets."),
+    cfg.HostAddressOpt("nova_metadata_host", default="127.0.0.1", help="Nova's metadata service."),
+    _number("nova_metadata_port", 8775, 1, 65535, "The port of Nova's metadata service."),
+    cfg.StrOpt(
+        "nova_metadata_protocol", default="http", choices=("http", "https"), help="`http` or `https`."
+    ),
+    _switch("nova_metadata_insecure", False, "Don't check the certificate of Nova's metadata service."),
+    _text("auth_ca_cert", None, "The authority behind the certificate of Nova's metadata service."),
+    _text("nova_client_cert", None, "The agent's certificate for Nova's metadata service."),
+    _text("nova_client_priv_key", None, "The key of `nova_client_cert`."),
+    cfg.StrOpt(
+        "metadata_proxy_shared_secret",
+        default="",
+        secret=True,
+        help="Signs metadata requests; it must equal Nova's.",
+    ),
 ]
 
 OPTIONS: dict[str, list[cfg.Opt]] = {
     "DEFAULT": [
         *HELPER_OPTIONS,
-        cfg.StrOpt("host"),
-        cfg.StrOpt("model_file"),
-        cfg.ListOpt("services", default=[]),
-        cfg.StrOpt("dns_domain", default="openstacklocal"),
-        cfg.BoolOpt("debug", default=False),
-        cfg.BoolOpt("handle_internal_only_routers", default=True),
-        cfg.BoolOpt("enable_metadata_proxy", default=True),
-        cfg.BoolOpt("enable_isolated_metadata", default=False),
-        cfg.BoolOpt("force_metadata", default=False),
-        cfg.HostAddressOpt("nova_metadata_host", default="127.0.0.1"),
-        cfg.PortOpt("nova_metadata_port", default=8775),
-        cfg.StrOpt("nova_metadata_protocol", default="http", choices=("http", "https")),
-        cfg.BoolOpt("nova_metadata_insecure", default=False),
-        cfg.StrOpt("auth_ca_cert"),
-        cfg.StrOpt("nova_client_cert"),
-        cfg.StrOpt("nova_client_priv_key"),
-        cfg.StrOpt("metadata_proxy_shared_secret", default="", secret=True),
+        *_METADATA_OPTIONS,
+        _text("host", None, "This host's id in the model. The default is the host's name."),
+        _text(
+            "model_file",
+            None,
+            "The model: a file or a folder. Beside `transport_url` it is optional, "
+            "and holds only `extensions`.",
+        ),
+        _list(
+            "services", "`l2`, and any of `dhcp` and `l3`. The default is all three, or under Neutron `l2`."
+        ),
+        _text("dns_domain", "openstacklocal", "For networks with none of their own."),
+        _switch("debug", False, "Also log each commit, and the tracebacks of extensions."),
+        _switch(
+            "handle_internal_only_routers", True, "Whether Neutron may schedule routers with no gateway here."
+        ),
     ],
     "ovs": [
-        cfg.StrOpt("ovsdb_connection"),
-        cfg.StrOpt("integration_bridge", default="br-int"),
-        cfg.StrOpt("tunnel_bridge", default="br-tun"),
-        cfg.StrOpt("datapath_type", default="system"),
-        cfg.StrOpt("local_ip"),
-        cfg.ListOpt("bridge_mappings", default=[]),
-        cfg.StrOpt("int_peer_patch_port", default="patch-tun"),
-        cfg.StrOpt("tun_peer_patch_port", default="patch-int"),
+        OVSDB_CONNECTION,
+        _text("integration_bridge", "br-int", "Where guests are plugged."),
+        _text("tunnel_bridge", "br-tun", "It is made only if `tunnel_types` is set."),
+        _text(
+            "datapath_type", "system", "`system`, `netdev` or `dummy`. Physnet bridges must have the same."
+        ),
+        _text("local_ip", None, "This host's tunnel address, IPv4 or IPv6."),
+        _list(
+            "bridge_mappings",
+            "`physnet:bridge` pairs, separated by commas. Make these bridges and add their NICs yourself.",
+        ),
+        _text(
+            "int_peer_patch_port",
+            "patch-tun",
+            "The patch port on the integration bridge that leads to the tunnel bridge.",
+        ),
+        _text(
+            "tun_peer_patch_port",
+            "patch-int",
+            "The patch port on the tunnel bridge that leads to the integration bridge.",
+        ),
     ],
     "agent": [
-        cfg.ListOpt("tunnel_types", default=[]),
-        cfg.IntOpt("vxlan_udp_port", default=4789, min=1, max=65535),
-        cfg.BoolOpt("dont_fragment", default=True),
-        cfg.BoolOpt("tunnel_csum"),
-        cfg.IntOpt("dscp", min=0, max=63),
-        cfg.BoolOpt("dscp_inherit", default=False),
-        cfg.ListOpt("extensions", default=[]),
-        cfg.ListOpt("firewall_bypass_extensions", default=[]),
-        cfg.FloatOpt("extension_deadline", default=1, min=0.01, max=60),
-        cfg.BoolOpt("use_random_fully", default=True),
-        cfg.FloatOpt("report_interval", default=30, min=0.1),
-        cfg.StrOpt("availability_zone", default="nova"),
-        cfg.StrOpt("root_helper", default="sudo dpagent-rootwrap /etc/dpagent/rootwrap.conf"),
+        _list("tunnel_types", "Any of `vxlan`, `geneve` and `gre`."),
+        _number("vxlan_udp_port", 4789, 1, 65535, "VXLAN's UDP port."),
+        _switch("dont_fragment", True, "Set DF on tunnel packets."),
+        _switch("tunnel_csum", None, "Checksum tunnel packets. The default is to do so over IPv6."),
+        _number("dscp", None, 0, 63, "The tunnel packets' DSCP."),
+        _switch("dscp_inherit", False, "Give tunnel packets the inner packet's DSCP."),
+        _list(
+            "extensions",
+            "The extensions to switch on: the union over all files, in the order of their tables.",
+        ),
+        _list("firewall_bypass_extensions", "The extensions that may send a packet past a port's firewall."),
+        cfg.FloatOpt(
+            "extension_deadline",
+            default=1,
+            min=0.01,
+            max=60,
+            help=(
+                "Seconds that the core waits for extensions. "
+                "After ten times as long in one call, one counts as hung."
+            ),
+        ),
+        _switch("use_random_fully", True, "Whether SNAT picks source ports at random."),
+        cfg.FloatOpt("report_interval", default=30, min=0.1, help="Seconds between heartbeats to Neutron."),
+        _text("availability_zone", "nova", "The DHCP and L3 agents', under Neutron."),
+        _text(
+            "root_helper",
+            "sudo dpagent-rootwrap /etc/dpagent/rootwrap.conf",
+            "Starts the privileged helper when the agent is not root.",
+        ),
     ],
     "securitygroup": [
-        cfg.ListOpt("permitted_ethertypes", default=[]),
-        cfg.IntOpt("max_connections_per_port", default=65536, min=0, max=2**31 - 1),
+        _list("permitted_ethertypes", "Other ethertypes that pass ports in a group, such as `0x8847`."),
+        _number(
+            "max_connections_per_port", 65536, 0, 2**31 - 1, "Each port's conntrack entries; 0 for no limit."
+        ),
+    ],
+    "metrics": [
+        _number(
+            "listen_port",
+            None,
+            1,
+            65535,
+            "Serve `/metrics`, `/live` and `/ready` on this TCP port. With none, nothing listens.",
+        ),
+        _text("listen_address", "127.0.0.1", "The address for `listen_port`. The pages ask for no password."),
     ],
 }

@@ -4,12 +4,15 @@ import json
 import logging
 import shutil
 import time
+from ipaddress import ip_network
 from pathlib import Path
 
 from dpagent.common.files import replace_file
 from dpagent.dhcp import leases
 from dpagent.dhcp.render import Rendering
+from dpagent.host.inspection import namespace_differences
 from dpagent.privileged import dhcp as verbs
+from dpagent.privileged.links import INNER_DEVICE
 
 LOG = logging.getLogger(__name__)
 
@@ -78,6 +81,29 @@ class Dnsmasq:
         replace_file(self._folder / _RECORD, json.dumps(record), mode=0o600)
         self._applied = wanted
         return pid
+
+    def differences(self) -> list[str]:
+        if not (wanted := self._applied):
+            return []
+        link = wanted.link
+        routes = {
+            str(ip_network((via, 0), strict=False)): [(via, INNER_DEVICE)] for via in reversed(link.gateways)
+        }
+        found = list(
+            namespace_differences(
+                verbs.namespace_name(self._segment_id),
+                {INNER_DEVICE: (link.mac, link.mtu)},
+                {INNER_DEVICE: link.addresses},
+                routes,
+                forwards=False,
+            )
+        )
+        for name, text in wanted.files.items():
+            if not (path := self._folder / name).is_file() or path.read_bytes() != text.encode():
+                found.append(f"the file {path} was changed")
+        return found + (
+            [] if verbs.find_server(self._segment_id, *wanted.command) else ["dnsmasq is not running"]
+        )
 
     def _read_record(self) -> tuple[str | None, dict[str, str], bool]:
         try:

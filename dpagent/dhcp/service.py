@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from dpagent.common import tally
 from dpagent.common.errors import Failure
 from dpagent.dhcp.dnsmasq import Dnsmasq, segments_on_host
 from dpagent.dhcp.render import render
@@ -61,7 +62,12 @@ class Server:
             self._is_suspect = True
             self.worker.request_after_pause()
 
+    def recheck(self) -> None:
+        self._is_suspect = True
+        self.worker.request()
+
     def _died(self) -> None:
+        tally.daemon_restarts["dnsmasq"] += 1
         LOG.warning("segment %s: dnsmasq has ended, and will be replaced", self._segment_id)
         self.is_serving = False
         self.worker.request_after_pause()

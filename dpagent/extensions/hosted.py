@@ -6,6 +6,7 @@ import time
 from collections.abc import Hashable, Iterable, Iterator, Set
 from typing import Any
 
+from dpagent.common import tally
 from dpagent.extensions.agent_api import READY, STATUS
 from dpagent.extensions.driver import RESOURCE, RESYNC, SECTION, VIEW, Driver
 from dpagent.extensions.runner import START, Call, Wishes, describe
@@ -84,6 +85,7 @@ class Hosted:
         key = call.key[:2] if isinstance(call.key, tuple) else call.key
         if isinstance(key, tuple) and key[0] == RESOURCE:
             self._in_service.discard(key[1])
+        tally.extension_errors[self.name] += failure is not None
         if failure is None:
             self._failures.pop(key, None)
         elif self._failures.get(key) != failure:

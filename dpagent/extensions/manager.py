@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dpagent.common import tally
 from dpagent.extensions.agent_api import Context
 from dpagent.extensions.base import Extension, L2Extension, L3Extension
 from dpagent.extensions.driver import L2Driver, L3Driver
@@ -190,6 +191,7 @@ class Manager:
     def _refuse(self, hosted: Hosted, key: tuple[Any, ...], why: str) -> None:
         reason = f"what it stated under {key[-1]!r} is refused: {why}"
         LOG.error("extension %s: %s", hosted.name, reason)
+        tally.extension_errors[hosted.name] += 1
         hosted.refusals[key] = key[-1], reason
 
     def refused_by_switch(self, key: Key, why: str) -> None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from dpagent.common.errors import Failure
 from dpagent.common.files import replace_file
+from dpagent.host.inspection import namespace_differences
 from dpagent.l3 import nftables
 from dpagent.l3.nftables import Json
 from dpagent.l3.render import Parts, Rendering, RouterSettings, render, table_name
@@ -136,6 +137,26 @@ class Namespace:
             )
         self._last = Result(wanted, plugs, new_addresses, advertiser, hold, refusals)
         return self._last
+
+    def differences(self) -> list[str]:
+        if not (self._last and self._record):
+            return []
+        wanted, tables = self._last.rendering, self._record["tables"]
+        links = {link.device: (link.mac, link.mtu) for link in wanted.links}
+        found = list(
+            namespace_differences(
+                verbs.namespace_name(self._id), links, wanted.addresses, wanted.routes, forwards=True
+            )
+        )
+        with contextlib.suppress(Failure):
+            listing = verbs.list_tables(self._id)
+            changed = (
+                name
+                for name in sorted({*tables, *listing})
+                if tables.get(name, [None, None])[1] != listing.get(name)
+            )
+            found += [f"the nftables table {name} was changed" for name in changed]
+        return found
 
     def _choose(
         self, router: RouterInfo, guidance: Guidance, record: Json

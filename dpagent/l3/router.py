@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Container
 from pathlib import Path
 
+from dpagent.common import tally
 from dpagent.common.errors import Failure
 from dpagent.host.exits import ExitWatch
 from dpagent.host.listeners import Listeners, Place
@@ -39,7 +40,7 @@ class HostedRouter:
         self.result: Result | None = None
         self.worker = Worker(f"router {router_id}", self._work, wake)
         self._id = router_id
-        self._namespace = Namespace(router_id, state_path, settings)
+        self.namespace = Namespace(router_id, state_path, settings)
         self._listeners = listeners
         self._serves_metadata = settings.metadata_address is not None
         self._adopts = adopts
@@ -120,6 +121,7 @@ class HostedRouter:
         self.worker.request_after_pause()
 
     def _advertiser_died(self) -> None:
+        tally.daemon_restarts["radvd"] += 1
         LOG.warning("router %s: radvd has ended, and will be replaced", self._id)
         self.worker.request_after_pause()
 
@@ -139,18 +141,18 @@ class HostedRouter:
             self.applied = self.result = None
             self._plugged, self._passing, self._unannounced = set(), set(), {}
             await self._listeners.serve(verbs.namespace_name(self._id), {})
-            await off_loop(self._namespace.remove)
+            await off_loop(self.namespace.remove)
             LOG.info("router %s: removed", self._id)
             return
         is_suspect, self._is_suspect = self._is_suspect or self.worker.error is not None, False
         if is_suspect or not self.has_namespace:
-            self._namespace.distrust()
-            await off_loop(self._namespace.create, adopt=self._adopts)
+            self.namespace.distrust()
+            await off_loop(self.namespace.create, adopt=self._adopts)
             self.has_namespace = self.wanted is not None
         if self._wish is None:
             return
         (router, guidance), endings, waiters = self._wish, list(self._endings), list(self._waiters)
-        result = await off_loop(self._namespace.apply, router, guidance, endings, advertiser)
+        result = await off_loop(self.namespace.apply, router, guidance, endings, advertiser)
         del self._endings[: len(endings)], self._waiters[: len(waiters)]
         if not self.applied:
             LOG.info("router %s: in step", self._id)

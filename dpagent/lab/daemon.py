@@ -10,6 +10,7 @@ from typing import Any
 
 from dpagent.common.errors import Failure
 from dpagent.lab.sandbox import Node
+from dpagent.lab.waiting import SLOWNESS
 
 _INSTALLED = Path(sys.executable).with_name("dpagent")
 COMMAND = [str(_INSTALLED)] if _INSTALLED.exists() else [sys.executable, "-m", "dpagent"]
@@ -27,6 +28,8 @@ class Daemon:
         self.config_file = folder / "dpagent.conf"
         self.log_file = folder / "dpagent.log"
         self.process: subprocess.Popen[str] | None = None
+        # For every start, such as --eventlet.
+        self.arguments: list[str] = []
         self._node = node
 
     @property
@@ -40,7 +43,7 @@ class Daemon:
         self.write_config()
         with self.log_file.open("a") as log:
             self.process = self._node.spawn(
-                *COMMAND, "run", *arguments, "--config-file", self.config_file, output=log
+                *COMMAND, "run", *self.arguments, *arguments, "--config-file", self.config_file, output=log
             )
         return self.process
 
@@ -69,7 +72,7 @@ class Daemon:
         return status
 
     def converge(self, seconds: float = 60) -> dict[str, Any]:
-        return self.status("--wait", seconds)
+        return self.status("--wait", seconds * SLOWNESS)
 
     def log(self) -> str:
         return self.log_file.read_text() if self.log_file.exists() else ""

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from dpagent.common.errors import Failure
 from dpagent.lab.sandbox import Node, Sandbox
+from dpagent.lab.waiting import SLOWNESS
 
 if TYPE_CHECKING:
     from dpagent.lab.host import Host
@@ -66,7 +67,7 @@ class Guest(Node):
 
     def reaches(self, target: "Guest | str", *options: object, seconds: int = 8) -> bool:
         address = target if isinstance(target, str) else target.address
-        deadline = time.monotonic() + seconds
+        deadline = time.monotonic() + seconds * SLOWNESS
         # ping gives up at the first ICMP error, such as one for a neighbour that failed earlier.
         while self.attempt("ping", "-n", "-c", 1, "-i", 0.1, "-w", 1, *options, address).returncode:
             if time.monotonic() > deadline:

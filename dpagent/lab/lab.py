@@ -72,9 +72,7 @@ class Lab:
         datapath_type: str = "netdev",
     ) -> Host:
         """Each physnet gets the bridge br-<physnet>, on a wire that all hosts with that physnet share."""
-        host = self.hosts[name] = Host(
-            self._sandbox, name, self.folder / name, self.model_file, datapath_type
-        )
+        host = self.hosts[name] = self._make_host(name, datapath_type)
         if tunnel_address:
             self.connect(host, UNDERLAY_BRIDGE, "underlay")
             host.enable_tunnels(tunnel_address)
@@ -92,6 +90,9 @@ class Lab:
                 "metadata_address": cloud.METADATA_ADDRESS,
             }
         return host
+
+    def _make_host(self, name: str, datapath_type: str) -> Host:
+        return Host(self._sandbox, name, self.folder / name, self.model_file, datapath_type)
 
     def remove_host(self, name: str) -> None:
         """Stop a host's daemons and pull its cables, so that its addresses can be used again."""

@@ -12,12 +12,13 @@ from typing import IO, Any
 
 from dpagent.common import linux
 from dpagent.common.errors import Failure
+from dpagent.lab.waiting import SLOWNESS
 
 CLONE_NEWPID = 0x2000_0000
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 _PRIVATE_MOUNTS = "mount -t proc proc /proc && mount -t sysfs sysfs /sys && mount -t tmpfs tmpfs /run"
-_COMMAND_SECONDS = 120
+_COMMAND_SECONDS = 120 * SLOWNESS
 
 
 class Sandbox:

@@ -30,10 +30,8 @@ class Switch:
         if daemon == DATABASE:
             arguments = [str(self.folder / "conf.db"), f"--remote=punix:{self.folder}/db.sock"]
         else:
-            arguments = [
-                "--disable-system",
-                *(["--enable-dummy=override"] if self.datapath_type == "dummy" else []),
-            ]
+            arguments = [] if self.datapath_type == "system" else ["--disable-system"]
+            arguments += ["--enable-dummy=override"] if self.datapath_type == "dummy" else []
         self.processes[daemon] = self._node.spawn(
             daemon,
             *arguments,

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dpagent.model.resources import Address, NetworkType, Port, Segment
+from dpagent.model.resources import Address, Network, NetworkType, Port, Segment
 
 
 class TunnelPath(NamedTuple):
@@ -73,6 +73,9 @@ class Locality:
 
     def first_served(self, segments: tuple[Segment, ...]) -> Segment | None:
         return next((segment for segment in segments if not self.uplink(segment).problem), None)
+
+    def serves(self, network: Network, port: Port) -> bool:
+        return self.first_served(network.segments_for(port)) is not None
 
     def is_peer(self, tunnel_ip: Address) -> bool:
         local = self.local_ip

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Generic, NamedTuple, TypeVar
 
 from dpagent.model.resources import (
@@ -87,6 +87,9 @@ class Store:
             if new:
                 for index, key in self._index_entries(new):
                     index[key][port_id] = new
+
+    def snapshot(self) -> Model:
+        return Model(**{each.name: dict(getattr(self, each.name)) for each in fields(Model)})
 
     def _index_entries(self, port: Port | None) -> Iterator[tuple[dict[str, dict[str, Port]], str]]:
         if port:

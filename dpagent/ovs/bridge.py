@@ -5,12 +5,13 @@ import time
 from collections.abc import Callable, Iterable, Set
 from pathlib import Path
 
+from dpagent.common import tally
 from dpagent.common.errors import explain
 from dpagent.ovs import messages
 from dpagent.ovs.channel import Channel
 from dpagent.ovs.flow import Role, cookie, is_learnt, is_ours
 from dpagent.ovs.flow_table import FlowTable, Rejected
-from dpagent.ovs.numbered import GROUPS, METERS, Numbered
+from dpagent.ovs.numbered import GROUPS, METERS, Numbered, differing
 
 LOG = logging.getLogger(__name__)
 
@@ -18,6 +19,7 @@ LOG = logging.getLogger(__name__)
 _SECONDS_BETWEEN_AUDITS = 0.25
 # Equal to no list of actions, so that a flow that was tampered with is written again.
 _TAMPERED = b"?"
+_DUMP = messages.DUMP_FLOWS + GROUPS.dump + METERS.dump
 
 
 class Bridge:
@@ -62,7 +64,7 @@ class Bridge:
     async def connect(self) -> Channel:
         if not self.channel or self.channel.closed_because:
             try:
-                self.channel = await Channel.open(self._socket, self._changed_outside)
+                self.channel = await Channel.open(self._socket, self.suspect)
             except OSError as error:
                 raise ConnectionError(
                     f"can't connect to {self._socket}: {error.strerror or explain(error)}"
@@ -77,7 +79,7 @@ class Bridge:
                 raise ConnectionError(f"no flow monitor ({refused[0]}); Open vSwitch 3.0 or newer is needed")
         return self.channel
 
-    def _changed_outside(self) -> None:
+    def suspect(self) -> None:
         if not self._needs_audit or not self.is_connected:
             self._wake(0)
         self._needs_audit = True
@@ -110,28 +112,47 @@ class Bridge:
         if requests:
             self.flow_mods_sent += len(requests)
             if messages.errors(await channel.exchange(b"".join(requests))):
-                self._changed_outside()
+                self.suspect()
 
     async def _audit(self, channel: Channel) -> None:
         """Replace what we believe is installed with what is."""
         self._needs_audit = False
-        replies = await channel.exchange(messages.DUMP_FLOWS + GROUPS.dump + METERS.dump)
+        replies = await channel.exchange(_DUMP)
         self._next_audit = time.monotonic() + _SECONDS_BETWEEN_AUDITS
-        self._installed, self.foreign = {}, {}
-        for reply in replies:
-            for name, flow_cookie, actions in messages.dumped_flows(reply):
-                if not is_ours(flow_cookie) and not self.evicts_foreign:
-                    self.foreign[name] = actions
-                elif actions is not None and flow_cookie == cookie(self.flows.owner(name), name + actions):
-                    self._installed[name] = actions
-                    if self.heirs and self.flows.owner(name) in self.heirs:
-                        self.flows.inherit(name, actions)
-                elif not is_learnt(flow_cookie):
-                    self._installed[name] = _TAMPERED
+        believed, (self._installed, self.foreign) = self._installed, self._read(replies)
+        if believed and believed != self._installed:
+            tally.repairs[self.name] += 1
+            LOG.warning("bridge %s: its flows were changed or lost, and are put back", self.name)
+        for name, actions in self._installed.items() if self.heirs else ():
+            if self.flows.owner(name) in self.heirs and actions is not _TAMPERED:
+                self.flows.inherit(name, actions)
         for each in (self.groups, self.meters):
             each.audit(replies, self.heirs)
         self.heirs = frozenset()
         self.flows.dirty.update(self._installed, self.flows.wanted)
+
+    def _read(self, replies: list[messages.Message]) -> tuple[dict[bytes, bytes], dict[bytes, bytes | None]]:
+        """Our flows in a dump, and the foreign ones."""
+        ours, foreign = {}, {}
+        for reply in replies:
+            for name, flow_cookie, actions, _ in messages.dumped_flows(reply):
+                if not is_ours(flow_cookie) and not self.evicts_foreign:
+                    foreign[name] = actions
+                elif actions is not None and flow_cookie == cookie(self.flows.owner(name), name + actions):
+                    ours[name] = actions
+                elif not is_learnt(flow_cookie):
+                    ours[name] = _TAMPERED
+        return ours, foreign
+
+    async def differences(self) -> tuple[dict[bytes, str], list[str]]:
+        """What is wrong with flows, by identity, and with groups and meters. It changes nothing."""
+        if not self.channel:
+            raise ConnectionError(self.problem or "it is not connected yet")
+        replies = await self.channel.exchange(_DUMP)
+        (found, foreign), wanted = self._read(replies), self.flows.wanted
+        excused = self.flows.dirty | (foreign.keys() if self.role is Role.PHYSICAL else set())
+        flows = {name: what for name, what in differing(found, wanted) if name not in excused}
+        return flows, [*self.groups.differences(replies, "group"), *self.meters.differences(replies, "meter")]
 
     async def _commit(self, channel: Channel, preamble: bytes, changes: list[bytes]) -> None:
         wanted = self.flows.wanted

@@ -1,14 +1,10 @@
 """Each filtered port's conntrack zone: emptied before a new port uses it, and limited in size."""
 
-import os
+import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from ovs.unixctl.client import UnixctlClient
-
-from dpagent.common.errors import Failure
-from dpagent.common.files import socket_address
-from dpagent.ovs import messages
+from dpagent.ovs import appctl, messages
 
 _ZONES_PER_COMMAND = 500
 
@@ -65,20 +61,13 @@ class Zones:
 def set_limits(rundir: Path, pid: int, datapath_type: str, limit: int, add: set[int], drop: set[int]) -> None:
     """Blocks. Before OVS 3.3, only the control socket can set these."""
     datapath = f"{datapath_type}@ovs-{datapath_type}"
-    path = _control_socket(rundir, pid)
-    with socket_address(path) as address:
-        error, client = UnixctlClient.create(address)
-    if error:
-        raise Failure(f"can't connect to {path}: {os.strerror(error)}")
-    commands = [("set", [f"zone={zone},limit={limit}" for zone in zones]) for zones in _batches(add)]
-    commands += [("del", ["zone=" + ",".join(map(str, zones))]) for zones in _batches(drop)]
-    try:
-        for verb, arguments in commands:
-            error, refusal, _ = client.transact(f"dpctl/ct-{verb}-limits", [datapath, *arguments])
-            if error or (refusal and verb == "set"):
-                raise Failure(os.strerror(error) if error else " ".join(refusal.split()))
-    finally:
-        client.close()
+    with appctl.connected(rundir, pid) as run:
+        for zones in _batches(add):
+            run("dpctl/ct-set-limits", datapath, *(f"zone={zone},limit={limit}" for zone in zones))
+        for zones in _batches(drop):
+            # There may be none to remove.
+            with contextlib.suppress(appctl.Refused):
+                run("dpctl/ct-del-limits", datapath, "zone=" + ",".join(map(str, zones)))
 
 
 def _batches(zones: Iterable[int]) -> Iterator[list[int]]:
@@ -86,15 +75,3 @@ def _batches(zones: Iterable[int]) -> Iterator[list[int]]:
     return (
         ordered[start : start + _ZONES_PER_COMMAND] for start in range(0, len(ordered), _ZONES_PER_COMMAND)
     )
-
-
-def _control_socket(rundir: Path, pid: int) -> Path:
-    usual = rundir / f"ovs-vswitchd.{pid}.ctl"
-    if usual.exists():
-        return usual
-    try:
-        arguments = Path(f"/proc/{pid}/cmdline").read_text(errors="replace").replace("=", "\0").split("\0")
-        return rundir / arguments[arguments.index("--unixctl") + 1]
-    except (OSError, ValueError):
-        # From another PID namespace, its number means nothing.
-        return max(rundir.glob("ovs-vswitchd.*.ctl"), key=os.path.getmtime, default=usual)

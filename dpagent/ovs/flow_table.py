@@ -79,7 +79,10 @@ class FlowTable:
                 except ValueError:
                     raise Rejected({keys[-1]: f"they clash with those of {keys[0]}"}) from None
 
+    def keys_of(self, flow_identity: bytes) -> tuple[Key, ...]:
+        return self._keys.get(flow_identity, ())
+
     def blame(self, flow_identity: bytes) -> Key | None:
         """The key with the largest part in a flow."""
-        keys = self._keys.get(flow_identity, ())
+        keys = self.keys_of(flow_identity)
         return max(keys, key=lambda key: (len(self._by_key[key][flow_identity]), key), default=None)

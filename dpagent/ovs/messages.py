@@ -17,7 +17,7 @@ _MULTIPART_BODY = HEADER.size + 8
 _BUNDLE_ADD = struct.Struct("!I2xH")
 _FLOW_MOD = struct.Struct("!QQBBHHHIIIHH")
 _TYPE_AND_LENGTH = struct.Struct("!HH")
-_FLOW_STATS = struct.Struct("!HB9xH10xQ16xHH")
+_FLOW_STATS = struct.Struct("!HB9xH10xQQ8xHH")
 _UPDATE_COOKIE = struct.Struct("!16xQ")
 _PACKET_IN = struct.Struct("!8x7xBQHH")
 _PACKET_OUT = struct.Struct("!IIH6x")
@@ -45,6 +45,7 @@ class DumpedFlow(NamedTuple):
     cookie: int
     # None for instructions of a kind that we never write.
     actions: bytes | None
+    packets: int
 
 
 class PacketIn(NamedTuple):
@@ -97,6 +98,10 @@ RECEIVE_PACKETS = _serialize(
     )
 )
 HIDE_FIRST_FRAGMENTS = _serialize(parser.OFPSetConfig(_PROTOCOL, ofp.OFPC_FRAG_NORMAL, 0))
+
+
+def dump_table(number: int) -> bytes:
+    return _serialize(parser.OFPFlowStatsRequest(_PROTOCOL, table_id=number))
 
 
 def echo_reply(request: Message) -> bytes:
@@ -176,7 +181,7 @@ def dumped_flows(message: Message) -> Iterator[DumpedFlow]:
     if not is_multipart(message, ofp.OFPMP_FLOW):
         return
     for entry in entries(message):
-        _, table, priority, flow_cookie, _, match_length = _FLOW_STATS.unpack_from(entry)
+        _, table, priority, flow_cookie, packets, _, match_length = _FLOW_STATS.unpack_from(entry)
         match_end = _FLOW_STATS.size - 4 + match_length
         meter, instructions = split_meter(entry[match_end + -match_length % 8 :])
         only_applies = not instructions or _TYPE_AND_LENGTH.unpack_from(instructions) == (
@@ -184,7 +189,9 @@ def dumped_flows(message: Message) -> Iterator[DumpedFlow]:
             len(instructions),
         )
         flow_identity = identity(table, priority, canonical(entry[_FLOW_STATS.size : match_end]))
-        yield DumpedFlow(flow_identity, flow_cookie, meter + instructions[8:] if only_applies else None)
+        yield DumpedFlow(
+            flow_identity, flow_cookie, meter + instructions[8:] if only_applies else None, packets
+        )
 
 
 def reports_outside_change(update: Message) -> bool:

@@ -1,8 +1,8 @@
 """Groups and meters: the things in a bridge that flows name by number."""
 
 import struct
-from collections.abc import Iterable, Set
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Set
+from typing import NamedTuple, TypeVar
 
 from os_ken.ofproto import ofproto_v1_4 as ofp
 
@@ -15,6 +15,18 @@ _MULTIPART = struct.Struct("!H6x")
 _BUCKET = struct.Struct("!HHII4x")
 _BAND = struct.Struct("!HHII4x")
 _ADD, _MODIFY, _DELETE = range(3)
+
+
+_Name = TypeVar("_Name")
+
+
+def differing(found: Mapping[_Name, bytes], wanted: Mapping[_Name, bytes]) -> Iterator[tuple[_Name, str]]:
+    for name in found.keys() | wanted.keys():
+        if found.get(name) != wanted.get(name):
+            yield (
+                name,
+                "is missing" if name not in found else "was changed" if name in wanted else "is not wanted",
+            )
 
 
 class Family(NamedTuple):
@@ -67,16 +79,26 @@ class Numbered:
             del self._inherited[number]
             self._dirty.add(number)
 
-    def audit(self, replies: Iterable[messages.Message], heirs: Set[int]) -> None:
-        self._installed = {}
+    def _read(self, replies: Iterable[messages.Message]) -> dict[int, bytes]:
+        found = {}
         for reply in replies:
-            if messages.is_multipart(reply, self._family.listing):
-                for entry in messages.entries(reply):
-                    _, kind, number = _HEAD.unpack_from(entry)
-                    if (owner := owner_of_id(number)) is not None:
-                        self._installed[number] = kind + entry[_HEAD.size :]
-                        if owner in heirs:
-                            self._inherited[number] = self._installed[number]
+            for entry in (
+                messages.entries(reply) if messages.is_multipart(reply, self._family.listing) else ()
+            ):
+                _, kind, number = _HEAD.unpack_from(entry)
+                if owner_of_id(number) is not None:
+                    found[number] = kind + entry[_HEAD.size :]
+        return found
+
+    def differences(self, replies: Iterable[messages.Message], noun: str) -> list[str]:
+        wanted = self._inherited | self._wanted
+        return [f"{noun} {number} {what}" for number, what in differing(self._read(replies), wanted)]
+
+    def audit(self, replies: Iterable[messages.Message], heirs: Set[int]) -> None:
+        self._installed = self._read(replies)
+        self._inherited |= {
+            number: each for number, each in self._installed.items() if owner_of_id(number) in heirs
+        }
         self._dirty.update(self._installed, self._wanted, self._inherited)
 
     def _content(self, number: int) -> bytes | None:

@@ -1,6 +1,7 @@
 """The connection to ovsdb-server. Live rows stay on its thread: frozen ones come out, and writes go in."""
 
 import logging
+import queue
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -52,6 +53,13 @@ class Ovsdb:
             batch.commit()
         except Exception as error:
             raise Failure(f"a write to OVSDB failed: {explain(error)}") from None
+
+
+def read_once(remote: str) -> tuple[Ovsdb, Update]:
+    """For a command that looks once. Blocks, and raises Failure."""
+    updates: queue.SimpleQueue[Update | None] = queue.SimpleQueue()
+    ovsdb = Ovsdb(remote, updates.put)
+    return ovsdb, next(filter(None, iter(updates.get, False)))
 
 
 class _Apply(command.BaseCommand):  # type: ignore[misc]

@@ -8,6 +8,7 @@ from oslo_config import cfg
 from dpagent.common.errors import Failure
 
 ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
+NAMESPACE = re.compile(f"q(router|dhcp)-{ID.pattern}")
 MAC = re.compile(r"[0-9a-f]{2}(:[0-9a-f]{2}){5}")
 ADDRESS = re.compile(r"[0-9a-f.:]+(/[0-9]+)?")
 

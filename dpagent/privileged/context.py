@@ -22,24 +22,51 @@ default = priv_context.PrivContext(
     pypath=f"{__name__}.default",
     capabilities=[
         capabilities.CAPS_BYNAME[f"CAP_{name}"]
-        for name in ("CHOWN", "DAC_OVERRIDE", "KILL", "NET_ADMIN", "NET_BIND_SERVICE", "NET_RAW", "SYS_ADMIN")
+        for name in (
+            "CHOWN",
+            "DAC_OVERRIDE",
+            "FOWNER",
+            "KILL",
+            "NET_ADMIN",
+            "NET_BIND_SERVICE",
+            "NET_RAW",
+            "SYS_ADMIN",
+        )
     ],
 )
 
 
-def start_helper(root_helper: str, config_arguments: Sequence[str]) -> None:
-    """Call before any thread exists."""
+def _own_configuration() -> list[str]:
+    """The arguments that give a helper our settings exactly, which root may do without a file of its own."""
+    values = {option.dest: cfg.CONF[option.dest] for option in HELPER_OPTIONS}
+    texts = {
+        name: ",".join(value) if isinstance(value, list) else str(value) for name, value in values.items()
+    }
+    ini = os.memfd_create("helper")
+    os.write(
+        ini,
+        "".join(["[DEFAULT]\n", *(f'{name} = "{text}"\n' for name, text in texts.items())])
+        .replace("$", "$$")
+        .encode(),
+    )
+    return ["--config-file", f"/proc/{os.readlink('/proc/self')}/fd/{ini}"]
+
+
+def start_helper(root_helper: str, config_arguments: Sequence[str], *, may_fork: bool = True) -> None:
+    """Call before any thread exists. pyroute2 fails in a fork of a process that eventlet has patched."""
     try:
-        if os.geteuid() == 0:
+        if os.geteuid() == 0 and may_fork:
             # A fork shares the memory of all that is imported, as long as the collector leaves it alone.
             gc.freeze()
             default.start(priv_context.Method.FORK)
-        else:
-            helper = Path(sys.executable).with_name("privsep-helper")
-            program = "privsep-helper" if "rootwrap" in root_helper or not helper.exists() else str(helper)
-            command = shlex.join([*shlex.split(root_helper), program, *config_arguments])
-            cfg.CONF.set_override("helper_command", command.replace("$", "$$"), group=default.cfg_section)
-            default.start(priv_context.Method.ROOTWRAP)
+            return
+        if os.geteuid() == 0:
+            root_helper, config_arguments = "", _own_configuration()
+        helper = Path(sys.executable).with_name("privsep-helper")
+        program = "privsep-helper" if "rootwrap" in root_helper or not helper.exists() else str(helper)
+        command = shlex.join([*shlex.split(root_helper), program, *config_arguments])
+        cfg.CONF.set_override("helper_command", command.replace("$", "$$"), group=default.cfg_section)
+        default.start(priv_context.Method.ROOTWRAP)
     except Exception as error:
         raise Failure(
             f"can't start the privileged helper: {explain(error)}; "

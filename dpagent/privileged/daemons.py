@@ -18,9 +18,9 @@ from oslo_config import cfg
 from dpagent.common import linux
 from dpagent.common.errors import Failure
 from dpagent.common.files import opened
+from dpagent.common.programs import SEARCH_PATH
 from dpagent.privileged import netns
 
-_SEARCH_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _CAPABILITIES = "-all,+net_admin,+net_raw,+net_bind_service"
 _SECONDS_TO_START = 20
 _SECONDS_TO_STOP = 2
@@ -44,7 +44,7 @@ def user() -> pwd.struct_passwd:
 
 
 def program(name: str, package: str) -> str:
-    if path := shutil.which(name, path=_SEARCH_PATH):
+    if path := shutil.which(name, path=SEARCH_PATH):
         return path
     raise Failure(f"{name} is not installed; install the package {package}")
 
@@ -133,7 +133,7 @@ def start(namespace: str, folder: Path, command: Sequence[str]) -> None:
                 capture_output=True,
                 text=True,
                 errors="replace",
-                env={"PATH": _SEARCH_PATH},
+                env={"PATH": SEARCH_PATH},
                 start_new_session=True,
                 umask=0o022,
                 timeout=_SECONDS_TO_START,

@@ -12,14 +12,13 @@ from oslo_config import cfg
 from dpagent.common.errors import Failure
 from dpagent.common.files import opened
 from dpagent.privileged import netns
-from dpagent.privileged.checks import ID, checked, state_path
+from dpagent.privileged.checks import NAMESPACE, checked, state_path
 from dpagent.privileged.context import default
 
 # The agent's socket in the state folder. privsep itself can't pass a descriptor.
 HANDOVER = "handover.sock"
 SOCKETS_AT_ONCE = 200
 _HTTP = 80
-_NAMESPACE = re.compile(f"q(router|dhcp)-{ID.pattern}")
 _DEVICE = re.compile(r"eth0|qr-[a-z0-9-]{11}")
 
 
@@ -27,7 +26,7 @@ _DEVICE = re.compile(r"eth0|qr-[a-z0-9-]{11}")
 def open_listeners(namespace: str, devices: Sequence[str]) -> None:
     """Each socket is bound to its device, so the network that a request came from is beyond doubt."""
     with contextlib.ExitStack() as stack:
-        with netns.own(checked(_NAMESPACE, namespace)):
+        with netns.own(checked(NAMESPACE, namespace)):
             listeners = [stack.enter_context(socket.socket()) for _ in devices]
         for listener, device in zip(listeners, devices, strict=True):
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, checked(_DEVICE, device).encode())

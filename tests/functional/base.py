@@ -18,14 +18,25 @@ CIDR = "198.51.100.0/24"
 _tokens = (f"<probe {number}>".encode() for number in itertools.count())
 
 
+def borrowing(scenario, *names):
+    """A base class with a scenario's helpers and only these of its tests, to run them in another setting."""
+    assert all(hasattr(scenario, name) for name in names)
+    others = (name for name in dir(scenario) if name.startswith("test_") and name not in names)
+    return type(f"Borrowed{scenario.__name__}", (scenario,), dict.fromkeys(others))
+
+
 def address(number):
     return f"198.51.100.{number}"
 
 
 class Scenario:
+    # For `dpagent run`.
+    run_arguments = ()
+    lab_class = Lab
+
     @pytest.fixture(autouse=True)
     def _lab(self):
-        with Lab() as self.lab:
+        with self.lab_class() as self.lab:
             self.client = ModelClient()
             self.guests = {}
             yield
@@ -41,7 +52,9 @@ class Scenario:
         tunnel_address = underlay.format(len(self.lab.hosts) + 1) if tunnels else None
         if tunnel_address:
             self.client.create_host(name, tunnel_address.partition("/")[0])
-        return self.lab.add_host(name, tunnel_address=tunnel_address, physnets=physnets, **options)
+        host = self.lab.add_host(name, tunnel_address=tunnel_address, physnets=physnets, **options)
+        host.agent.arguments += self.run_arguments
+        return host
 
     def create_network(self, name, network_type="local", segmentation_id=None, physnet=None, **subnet):
         network = self.client.create_network(name, network_type, segmentation_id, physnet)
@@ -96,6 +109,7 @@ class Scenario:
     def resolve_underlay(self):
         """The userspace datapath drops a tunnel's first packet while it looks for the peer's MAC."""
         hosts = [host for host in self.lab.hosts.values() if "local_ip" in host.agent.options["ovs"]]
+        hosts = [host for host in hosts if host.switch.datapath_type != "system"]
         for host, peer in itertools.permutations(hosts, 2):
             mac = json.loads(peer.run("ip", "-json", "link", "show", "br-underlay"))[0]["address"]
             host.switch.appctl("tnl/neigh/set", "br-underlay", peer.agent.options["ovs"]["local_ip"], mac)

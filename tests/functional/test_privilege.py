@@ -2,6 +2,7 @@ import os
 import pwd
 import re
 import signal
+import socket
 import sys
 from pathlib import Path
 
@@ -62,22 +63,57 @@ class TestPrivilege(Scenario):
             "find_server('n1\\n', [], 'example.test')",
             "send_to_server('theirs', [])",
             "remove_namespace('/')",
+            "ensure_router('../x', False)",
+            "set_links('theirs', [])",
+            "set_links('r', [('eth0', '06:00:00:00:00:01', 1500, False)])",
+            "set_addresses_and_routes('theirs', {}, {})",
+            "commit_tables('theirs', {'dpagent': None}, False)",
+            "commit_tables('r', {'filter': None}, False)",
+            "commit_tables('r', {'dpagent': [{'name': 'c', 'rules': [[{'log': None}]]}]}, False)",
+            "end_connections('theirs', [{}])",
+            "end_connections('link', [{}])",
+            "announce('r', '../lo', [])",
+            "run_advertiser('theirs', False)",
+            "open_listeners('qrouter-theirs', [])",
+            "open_listeners('../1/ns/net', [])",
+            "describe_namespace('/proc/1/ns/net')",
         ],
     )
     def test_verbs_refuse_names_and_namespaces_that_are_not_the_agents(self, call):
         host = self.create_host()
-        host.ip("netns add qdhcp-theirs")
+        host.ip("netns add qdhcp-theirs", "netns add qrouter-theirs")
+        host.path("/run/netns/qrouter-link").symlink_to("qrouter-r")
         script = (
-            "from dpagent.privileged import context, dhcp\n"
-            "context.cfg.CONF([])\n"
-            f"context.cfg.CONF.set_override('state_path', {str(host.state_path)!r})\n"
-            f"context.start_helper('', [])\ndhcp.remove_namespace('theirs')\ndhcp.{call}"
+            "from dpagent.privileged import context\n"
+            + "".join(
+                f"from dpagent.privileged.{name} import *\n"
+                for name in ("dhcp", "inspection", "metadata", "router")
+            )
+            + f"context.cfg.CONF([])\ncontext.cfg.CONF.set_override('state_path', {str(host.state_path)!r})\n"
+            "context.start_helper('', [])\n"
+            f"remove_namespace('theirs')\nremove_router('theirs')\nensure_router('r', False)\n{call}"
         )
         assert re.search(
-            r"Failure: .*(refuses the name|not the agent's)",
-            host.attempt(sys.executable, "-c", script).stderr,
+            r"Failure: .*(refuses th|not the agent's)", host.attempt(sys.executable, "-c", script).stderr
         )
-        assert host.namespaces() == ["qdhcp-theirs"]
+        assert host.namespaces() == ["qdhcp-theirs", "qrouter-link", "qrouter-r", "qrouter-theirs"]
+
+    def test_only_real_sockets_in_the_switchs_folder_are_granted(self):
+        host = self.create_host()
+        host.switch.add_bridge("br-x")
+        with socket.socket(socket.AF_UNIX) as other:
+            other.bind(str(victim := host.folder / "other.sock"))
+        (host.switch.folder / "link.mgmt").symlink_to(victim)
+        (plain := host.switch.folder / "file.mgmt").touch()
+        script = (
+            "from dpagent.privileged import context, switch\ncontext.cfg.CONF([])\n"
+            "context.cfg.CONF.set_override('agent_user', 'daemon')\n"
+            f"context.cfg.CONF.set_override('ovsdb_connection', 'unix:{host.switch.folder}/db.sock', 'ovs')\n"
+            "context.start_helper('', [])\nswitch.grant_sockets()"
+        )
+        host.run(sys.executable, "-c", script)
+        paths = [host.switch.folder / "db.sock", host.switch.folder / "br-x.mgmt", victim, plain]
+        assert [bool(os.listxattr(path)) for path in paths] == [True, True, False, False]
 
     def test_ordinary_user_runs_it_through_sudo_and_the_shipped_filter(self):
         self.build()

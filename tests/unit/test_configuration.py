@@ -1,8 +1,10 @@
+import re
 from pathlib import Path
 
 import pytest
 from oslo_config import cfg
 
+from dpagent.agent.config import reference
 from dpagent.agent.config.files import Configuration
 from dpagent.agent.config.settings import read_settings
 from dpagent.common.errors import BadInput
@@ -140,9 +142,9 @@ def test_management_sockets_are_beside_the_databases(load, monkeypatch):
     assert load(CLEAN, "[ovs]\novsdb_connection = tcp:127.0.0.1:6640").switch.rundir == Path("/y")
 
 
-def test_sample_loads_and_every_option_is_documented(load):
-    assert load((ROOT / "etc/dpagent.conf").read_text()).switch.bridge_mappings == {"rack1": "br-rack1"}
-    page = (ROOT / "docs/configuration.md").read_text()
-    assert [
-        option.dest for options in OPTIONS.values() for option in options if f"`{option.dest}`" not in page
-    ] == []
+def test_sample_loads_and_what_is_generated_is_current(load):
+    assert load(reference.sample()).model_file == Path("/etc/dpagent/model.yaml")
+    assert load(re.sub(r"(?m)^#(?=\w)", "", reference.sample())) == load(reference.sample())
+    for name, text in (("etc/dpagent.conf", reference.sample()), ("docs/options.md", reference.page())):
+        assert (ROOT / name).read_text() == text, "run tools/generate"
+    assert all(option.help for options in OPTIONS.values() for option in options)

@@ -13,6 +13,7 @@ from dpagent.common.errors import BadInput
 from dpagent.common.options import OPTIONS
 
 DEFAULT_FILE = Path("/etc/dpagent/dpagent.conf")
+DEFAULT_FOLDER = Path("/etc/dpagent/conf.d")
 
 _T = TypeVar("_T")
 _KNOWN = {(section, option.dest): option for section, options in OPTIONS.items() for option in options}
@@ -31,7 +32,8 @@ class Configuration:
         self._known = dict(_KNOWN)
         self._foreign: dict[tuple[str, str], Setting] = {}
         if not paths and DEFAULT_FILE.exists():
-            paths = [("--config-file", DEFAULT_FILE)]
+            paths = [("--config-dir", DEFAULT_FOLDER)] if DEFAULT_FOLDER.is_dir() else []
+            paths.append(("--config-file", DEFAULT_FILE))
         self.arguments = [text for flag, path in paths for text in (flag, str(path.absolute()))]
         for flag, path in paths:
             for file in _files_in(path) if flag == "--config-dir" else [path]:

@@ -44,6 +44,8 @@ class Settings:
     permitted_ethertypes: tuple[int, ...]
     max_connections_per_port: int
     switch: SwitchSettings
+    # The address and port.
+    metrics: tuple[str, int] | None
     warnings: tuple[str, ...]
     takeover: bool
 
@@ -105,6 +107,9 @@ def read_settings(config: Configuration, *, takeover: bool = False) -> Settings:
         tuple(config.each("securitygroup", "permitted_ethertypes", _ethertype)),
         config.raw("securitygroup", "max_connections_per_port"),
         switch,
+        (str(config.get("metrics", "listen_address", values.address)), port)
+        if (port := config.raw("metrics", "listen_port"))
+        else None,
         tuple(config.warnings() + unused),
         takeover,
     )

@@ -108,10 +108,10 @@ def _router(router: Router, gateway: Port | None) -> _Data:
 
 
 def _security_group(group: SecurityGroup) -> _Data:
-    return {"stateful": group.stateful, "rules": sorted(map(_rule, group.rules), key=str)}
+    return {"stateful": group.stateful, "rules": sorted(map(rule_fields, group.rules), key=str)}
 
 
-def _rule(rule: Rule) -> _Data:
+def rule_fields(rule: Rule) -> _Data:
     fields = _fields(direction=rule.direction, ethertype=f"IPv{rule.ip_version}")
     if rule.service:
         fields |= _fields(**rule.service._asdict())

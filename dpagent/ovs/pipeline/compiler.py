@@ -16,7 +16,7 @@ from dpagent.model.share import (
 )
 from dpagent.ovs.flow import Flow, Role
 from dpagent.ovs.flow_table import FlowTable
-from dpagent.ovs.pipeline import classify, firewall, forwarding, rules, spoofing, tunnels
+from dpagent.ovs.pipeline import classify, drops, firewall, forwarding, rules, spoofing, tunnels
 
 BASE = Key(Kind.BASE, "pipeline")
 
@@ -52,9 +52,15 @@ def _flows_of(value: Value | None, underlay_version: int) -> Iterable[Flow]:
 
 
 def compile_changes(
-    changes: Mapping[Key, Value | None], tables: Mapping[Role, FlowTable], underlay_version: int
+    changes: Mapping[Key, Value | None],
+    tables: Mapping[Role, FlowTable],
+    underlay_version: int,
+    *,
+    counts_drops: bool = False,
 ) -> None:
     for key, value in changes.items():
         flows = list(_flows_of(value, underlay_version))
+        if counts_drops and isinstance(value, LocalPort):
+            flows += drops.counters(value)
         for role, table in tables.items():
             table.set(key, [flow for flow in flows if flow.table.bridge is role])

@@ -76,6 +76,7 @@ PORT_POLICY = _int(80, "port-policy")
 RULES = {Direction.EGRESS: _int(81, "egress-rules"), Direction.INGRESS: _int(82, "ingress-rules")}
 LEARNT_MACS = _int(83, "learnt-macs")
 KNOWN_MACS = _int(84, "known-macs")
+DROPS = _int(90, "drops")
 
 # The tunnel bridge.
 TUN_CLASSIFY = _tun(0, "classify")
@@ -112,6 +113,7 @@ _LOOKUP = Register("reg2", 3, 2)
 _BY_CONNECTION = Register("reg2", 5, 1)
 _ANY_REMOTE_ONLY = Register("reg2", 6, 1)
 _ALLOWED = Register("reg2", 7, 1)
+DROP_CAUSE = Register("reg2", 8, 2)
 PROFILE = Register("reg3", 0, 32)
 ARP_ADDRESS = Register("reg4", 0, 32)
 # The extension's table that the frame last entered, and a bit for each hook that it has been through.

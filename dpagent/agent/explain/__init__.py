@@ -1,0 +1,1 @@
+"""The answers behind the commands that explain: each reads the running agent, and changes nothing."""

@@ -1,0 +1,70 @@
+"""All that the agent knows of one port."""
+
+from typing import Any
+
+from dpagent.agent.loop import Agent
+from dpagent.common.errors import Failure
+from dpagent.common.text import quote, suggestion
+from dpagent.model.share import PortState, Verdict
+
+_REMEDIES = {
+    PortState.WAITING: (
+        "plug it: ovs-vsctl add-port {bridge} DEVICE -- set Interface DEVICE external_ids:iface-id={id}"
+    ),
+    PortState.DOWN: "set admin_state_up to true",
+    PortState.UNSERVED: (
+        "mend [ovs] bridge_mappings or [agent] tunnel_types, or move the port to a host that reaches it"
+    ),
+    PortState.UNKNOWN: "add it to the model, or mend the interface's iface-id",
+    PortState.ELSEWHERE: "ask on its own host, or bind it to {host}",
+}
+
+
+def answer(agent: Agent, port_id: str) -> dict[str, Any]:
+    view, settings = agent.view, agent.settings
+    port, plug, local = (
+        view.store.ports.get(port_id),
+        agent.inventory.plug(port_id),
+        agent.marks.committed.get(port_id),
+    )
+    if port is None and port_id not in view.verdicts:
+        hint = suggestion(port_id, view.verdicts, "'dpagent status' lists those here")
+        raise Failure(f"port {quote(port_id)} is neither in the model nor plugged; {hint}")
+    verdict = agent.verdict(port_id)
+    if port and port_id not in view.verdicts:
+        verdict = Verdict(PortState.ELSEWHERE, f"it is bound to host {port.host or 'none'}")
+    remedy = None if plug and verdict.state is PortState.WAITING else _REMEDIES.get(verdict.state)
+    facts = {
+        "id": port_id,
+        "state": verdict.state,
+        "reason": verdict.reason,
+        "remedy": remedy
+        and remedy.format(bridge=settings.switch.integration_bridge, id=port_id, host=settings.host),
+        "interface": plug and plug.name,
+        "ofport": plug and plug.ofport,
+    }
+    if port is None:
+        return facts
+    subnets = filter(None, map(view.store.networks[port.network].subnet_of, port.fixed_ips))
+    return facts | {
+        "host": port.host,
+        "network": port.network,
+        "segment": local.segment_id if local else port.segment,
+        "local_vlan": local and local.local_vlan,
+        "mac_address": port.mac_address,
+        "fixed_ips": list(map(str, port.fixed_ips)),
+        "floating_ips": [
+            str(each.address)
+            for router in view.store.routers.values()
+            for each in router.floating_ips
+            if each.port_id == port_id
+        ],
+        "port_security_enabled": port.port_security_enabled,
+        "security_groups": port.security_groups,
+        "allowed_address_pairs": [
+            f"{pair.ip_address} {pair.mac_address}" for pair in port.allowed_address_pairs
+        ],
+        "dhcp_servers": [
+            f"{address} on {host}" for subnet in subnets for host, address in subnet.dhcp_servers
+        ],
+    }

@@ -1,0 +1,56 @@
+"""Reading the switch and the namespaces back, and comparing them with what is wanted."""
+
+import asyncio
+from typing import Any
+
+from dpagent.agent.explain.catalog import Catalog
+from dpagent.agent.loop import Agent
+from dpagent.common.errors import Failure, explain
+from dpagent.host.worker import off_loop
+from dpagent.ovs.flow import split_identity
+
+_SECONDS_TO_SETTLE = 30
+
+
+async def answer(agent: Agent, repair: bool) -> dict[str, Any]:
+    found = await _differences(agent)
+    left = found
+    if found and repair:
+        for bridge in agent.dataplane.bridges.values():
+            bridge.suspect()
+        troubled = {each["resource"] for each in found}
+        for name, server in agent.dhcp.servers.items():
+            if f"DHCP server of segment {name}" in troubled:
+                server.recheck()
+        for name, router in agent.l3.routers.items():
+            if f"router {name}" in troubled:
+                router.recheck()
+        left = await _differences(agent)
+    return {"differences": left, "repaired": [each for each in found if each not in left]}
+
+
+async def _differences(agent: Agent) -> list[dict[str, str]]:
+    if not agent.source.has_model:
+        raise Failure("the agent has no model yet, so there is nothing to compare with")
+    found = []
+    if agent.dataplane.outage or not await agent.catch_up(_SECONDS_TO_SETTLE):
+        found.append(("agent", agent.dataplane.outage or "it has work pending"))
+    if agent.database.problem:
+        found.append(("OVSDB", agent.database.problem))
+    catalog = Catalog(agent)
+    for name, bridge in list(agent.dataplane.bridges.items()):
+        try:
+            flows, others = await asyncio.shield(bridge.differences())
+        except ConnectionError as error:
+            flows, others = {}, [explain(error)]
+        for identity, what in flows.items():
+            whose = "".join(f" of {key}" for key in bridge.flows.keys_of(identity)[:1])
+            others.append(f"a flow{whose} in table {catalog.table(name, split_identity(identity)[0])} {what}")
+        found += [(f"bridge {name}", text) for text in others]
+    for name, server in list(agent.dhcp.servers.items()):
+        texts = [server.worker.error] if server.worker.error else await off_loop(server.dnsmasq.differences)
+        found += [(f"DHCP server of segment {name}", text) for text in texts]
+    for name, router in list(agent.l3.routers.items()):
+        texts = [router.worker.error] if router.worker.error else await off_loop(router.namespace.differences)
+        found += [(f"router {name}", text) for text in texts]
+    return [{"resource": resource, "difference": text} for resource, text in found]

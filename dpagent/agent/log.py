@@ -1,0 +1,36 @@
+"""The log: one line for each event, on standard error."""
+
+import io
+import logging
+import os
+import sys
+
+_SYSLOG_LEVELS = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}
+
+
+class _OneLine(logging.Formatter):
+    def __init__(self, for_journal: bool) -> None:
+        super().__init__("%(message)s" if for_journal else "%(asctime)s %(levelname)s %(message)s")
+        self._for_journal = for_journal
+
+    def format(self, record: logging.LogRecord) -> str:
+        # A line break in a user's text must not start an entry of its own.
+        line = "".join(
+            letter if letter.isprintable() else repr(letter)[1:-1] for letter in super().format(record)
+        )
+        return f"<{_SYSLOG_LEVELS.get(record.levelno, 2)}>{line}" if self._for_journal else line
+
+
+def _goes_to_journal() -> bool:
+    status = os.fstat(sys.stderr.fileno())
+    return os.environ.get("JOURNAL_STREAM") == f"{status.st_dev}:{status.st_ino}"
+
+
+def set_up(*, debug: bool) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_OneLine(_goes_to_journal()))
+    logging.basicConfig(handlers=[handler], level=logging.WARNING)
+    logging.getLogger("dpagent").setLevel(logging.DEBUG if debug else logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # What an extension prints would otherwise be lost at the end.
+        sys.stdout.reconfigure(line_buffering=True)

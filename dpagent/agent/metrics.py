@@ -1,0 +1,166 @@
+"""Prometheus metrics, and the live and ready checks, over HTTP."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from http import HTTPStatus
+
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from dpagent.agent.loop import Agent
+from dpagent.agent.status import report
+from dpagent.common import tally
+from dpagent.common.errors import Failure
+from dpagent.model.share import PortState
+from dpagent.ovs import messages
+from dpagent.ovs.pipeline import drops
+from dpagent.ovs.pipeline.layout import DROPS
+
+_SECONDS_TO_ASK = 10
+_SECONDS_FOR_THE_SWITCH = 3
+_WIRING_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+
+
+def _family(
+    kind: type[GaugeMetricFamily | CounterMetricFamily],
+    name: str,
+    meaning: str,
+    label: str,
+    samples: Mapping[str, float],
+) -> Metric:
+    family = kind(f"dpagent_{name}", meaning, labels=[label])
+    for value, number in samples.items():
+        family.add_metric([value], number)
+    return family
+
+
+def _by_state(states: Iterable[str], known: Iterable[str]) -> dict[str, float]:
+    return {**dict.fromkeys(known, 0), **Counter(states)}
+
+
+class _Readings(Collector):
+    def __init__(self, agent: Agent) -> None:
+        self.drop_counts: Mapping[bytes, int] = {}
+        self._agent = agent
+
+    def collect(self) -> Iterator[Metric]:
+        agent, status = self._agent, report(self._agent)
+        for kind in ("ports", "routers"):
+            counts = _by_state((each["state"] for each in status[kind]), PortState)
+            yield _family(GaugeMetricFamily, kind, f"This host's {kind}.", "state", counts)
+        segments = (
+            "in_use" if each["local_vlan"] else "idle" if each["served"] else "unserved"
+            for each in status["segments"]
+        )
+        yield _family(
+            GaugeMetricFamily,
+            "segments",
+            "The model's segments.",
+            "state",
+            _by_state(segments, ("in_use", "idle", "unserved")),
+        )
+        source = status["source"]
+        for name, meaning, value in (
+            ("converged", "1 if no work is pending.", status["converged"]),
+            ("source_connected", "1 if the model's source answers.", source["connected"]),
+            ("source_refused", "1 while the newest model is refused.", bool(source["error"])),
+            ("source_age_seconds", "Since the model was last known to be the newest.", source["age_seconds"]),
+        ):
+            yield GaugeMetricFamily(f"dpagent_{name}", meaning, float("nan" if value is None else value))
+        yield CounterMetricFamily(
+            "dpagent_flow_mods", "Flows, groups and meters written.", status["flow_mods_sent"]
+        )
+        repairs = {name: tally.repairs[name] for name in agent.dataplane.bridges}
+        yield _family(
+            CounterMetricFamily, "repairs", "Times that a bridge was found changed.", "bridge", repairs
+        )
+        restarts = {name: tally.daemon_restarts[name] for name in ("dnsmasq", "radvd")}
+        yield _family(
+            CounterMetricFamily, "daemon_restarts", "Daemons that ended by themselves.", "daemon", restarts
+        )
+        errors = {name: tally.extension_errors[name] for name in agent.settings.extensions}
+        yield _family(
+            CounterMetricFamily, "extension_errors", "Calls that raised, and refusals.", "extension", errors
+        )
+        failing = {each["name"]: each["state"] == "error" for each in status["extensions"]}
+        yield _family(
+            GaugeMetricFamily, "extension_failing", "1 while its state is error.", "extension", failing
+        )
+        dropped = CounterMetricFamily("dpagent_port_drops", "Packets dropped.", labels=["port", "cause"])
+        for port_id, local in agent.marks.committed.items():
+            for cause, identity in drops.identities(local).items():
+                if identity in self.drop_counts:
+                    dropped.add_metric([port_id, cause], self.drop_counts[identity])
+        yield dropped
+
+
+class Metrics:
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self._registry = CollectorRegistry()
+        self._readings = _Readings(agent)
+        self._registry.register(self._readings)
+        ProcessCollector(registry=self._registry)
+        meaning = "From a port's being plugged and in the model until its flows are in."
+        agent.on_wired = Histogram(
+            "dpagent_port_wiring_seconds", meaning, buckets=_WIRING_BUCKETS, registry=self._registry
+        ).observe
+
+    async def serve(self, address: str, port: int) -> asyncio.Server:
+        try:
+            return await asyncio.start_server(self._converse, address, port)
+        except OSError as error:
+            raise Failure(
+                f"can't serve metrics on {address} port {port}: {error.strerror}; change [metrics]"
+            ) from None
+
+    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with (
+            contextlib.closing(writer),
+            contextlib.suppress(OSError, EOFError, ValueError, asyncio.LimitOverrunError),
+        ):
+            async with asyncio.timeout(_SECONDS_TO_ASK):
+                _, target, *_ = (await reader.readuntil(b"\r\n\r\n")).split(maxsplit=2)
+                status, body = await self._page(target.partition(b"?")[0])
+                head = (
+                    f"HTTP/1.0 {status.value} {status.phrase}\r\nContent-Type: "
+                    f"{CONTENT_TYPE_LATEST}\r\nContent-Length: {len(body)}"
+                )
+                writer.write(f"{head}\r\n\r\n".encode() + body)
+                await writer.drain()
+
+    async def _page(self, path: bytes) -> tuple[HTTPStatus, bytes]:
+        if path == b"/live":
+            return HTTPStatus.OK, b"live\n"
+        if path == b"/ready":
+            obstacle = self._agent.why_not_wired()
+            return (
+                HTTPStatus.SERVICE_UNAVAILABLE if obstacle else HTTPStatus.OK,
+                f"{obstacle or 'ready'}\n".encode(),
+            )
+        if path != b"/metrics":
+            return HTTPStatus.NOT_FOUND, b"the pages are /metrics, /live and /ready\n"
+        self._readings.drop_counts = await self._drop_counts()
+        return HTTPStatus.OK, generate_latest(self._registry)
+
+    async def _drop_counts(self) -> dict[bytes, int]:
+        bridge = self._agent.dataplane.bridges.get(self._agent.settings.switch.integration_bridge)
+        if not (bridge and bridge.channel):
+            return {}
+        # Not cancelled, since an exchange that is given up would leave its reply for the next.
+        asking = asyncio.create_task(bridge.channel.exchange(messages.dump_table(DROPS.number)))
+        await asyncio.wait([asking], timeout=_SECONDS_FOR_THE_SWITCH)
+        if not asking.done() or asking.exception():
+            return {}
+        return {
+            flow.identity: flow.packets for reply in asking.result() for flow in messages.dumped_flows(reply)
+        }

@@ -1,0 +1,51 @@
+"""Counting dropped frames by port and cause. Only an agent that serves metrics has these flows."""
+
+from collections.abc import Iterable, Iterator
+
+from dpagent.model.share import LocalPort
+from dpagent.ovs.actions import goto, load, move, whole
+from dpagent.ovs.flow import Flow, Table, identity
+from dpagent.ovs.match import match
+from dpagent.ovs.pipeline.layout import (
+    ADVERTS,
+    CLASSIFY,
+    DROP_CAUSE,
+    DROPS,
+    FROM_PORT,
+    PORT,
+    SENDER_MAC,
+    SOURCE_ADDRESS,
+    TO_PORT,
+    Priority,
+)
+
+CAUSES: dict[str, tuple[Table, ...]] = {
+    "port_security": (CLASSIFY, SOURCE_ADDRESS, ADVERTS, SENDER_MAC),
+    "egress_rules": (FROM_PORT.gate, FROM_PORT.verdict),
+    "ingress_rules": (TO_PORT.gate, TO_PORT.verdict),
+    "invalid_state": (FROM_PORT.state, TO_PORT.state),
+}
+_NUMBERS = {table: number for number, tables in enumerate(CAUSES.values()) for table in tables}
+
+
+def counting(flows: Iterable[Flow]) -> Iterator[Flow]:
+    """The same flows, with those that drop leading to the counters."""
+    for flow in flows:
+        if flow.actions or flow.table not in _NUMBERS:
+            yield flow
+        else:
+            sender = [move(whole("in_port_nxm"), PORT)] if flow.table is CLASSIFY else []
+            yield flow._replace(actions=[*sender, load(DROP_CAUSE.holds(_NUMBERS[flow.table])), goto(DROPS)])
+
+
+def counters(local: LocalPort) -> Iterator[Flow]:
+    for number in range(len(CAUSES)):
+        yield Flow(DROPS, Priority.RESOURCE, match(PORT.holds(local.ofport), DROP_CAUSE.holds(number)), [])
+
+
+def identities(local: LocalPort) -> dict[str, bytes]:
+    """Of its counters, by cause."""
+    return {
+        cause: identity(DROPS.number, flow.priority, flow.match)
+        for cause, flow in zip(CAUSES, counters(local), strict=True)
+    }

@@ -1,0 +1,92 @@
+"""The dataplane's scenarios, on the kernel's datapath and with the first host under systemd."""
+
+from tests.functional import test_dhcp as dhcp
+from tests.functional import test_explaining as explaining
+from tests.functional import test_forwarding as forwarding
+from tests.functional import test_port_security as port_security
+from tests.functional import test_restart as restart
+from tests.functional import test_routers as routers
+from tests.functional import test_security_groups as groups
+from tests.functional.base import borrowing
+from tests.functional.extensions import test_qos_and_mirror as qos_and_mirror
+from tests.vm.machine import OnTheMachine
+
+
+class TestSegments(OnTheMachine, forwarding.TestEverySegmentType):
+    pass
+
+
+class TestClosedPorts(OnTheMachine, forwarding.TestClosedPorts):
+    pass
+
+
+class TestLearning(OnTheMachine, forwarding.TestLearning):
+    pass
+
+
+class TestAntiSpoofing(OnTheMachine, port_security.TestAntiSpoofing):
+    pass
+
+
+class TestState(
+    OnTheMachine,
+    borrowing(
+        groups.TestState,
+        "test_replies_pass_a_stateful_group_but_not_a_stateless_one",
+        "test_revoking_a_rule_stops_both_directions_and_restoring_it_lets_them_resume",
+        "test_new_port_inherits_no_connection",
+        "test_one_ports_connection_opens_nothing_for_another",
+        "test_only_errors_about_a_live_connection_pass",
+        "test_fragments_are_judged_as_their_datagram",
+        "test_one_guest_cannot_fill_the_connection_table",
+    ),
+):
+    pass
+
+
+class TestRemoteGroups(
+    OnTheMachine, borrowing(groups.TestRemoteGroups, "test_exactly_the_current_members_pass")
+):
+    pass
+
+
+class TestDhcp(
+    OnTheMachine, borrowing(dhcp.TestReplies, "test_checksums_are_filled_in_and_strangers_get_no_answer")
+):
+    pass
+
+
+class TestRepair(
+    OnTheMachine, borrowing(restart.TestRepair, "test_flows_that_someone_deletes_or_edits_are_put_back")
+):
+    pass
+
+
+class TestRouters(
+    OnTheMachine,
+    borrowing(
+        routers.TestRouters,
+        "test_every_path_shows_the_right_source",
+        "test_removing_a_translation_ends_its_sessions_and_no_others",
+        "test_a_guest_takes_its_address_by_slaac_and_is_routed",
+    ),
+):
+    pass
+
+
+class TestQos(
+    OnTheMachine, borrowing(qos_and_mirror.TestQos, "test_iperf3_stays_near_the_limit_in_each_direction")
+):
+    pass
+
+
+class TestMirror(
+    OnTheMachine, borrowing(qos_and_mirror.TestMirror, "test_the_targets_own_rules_filter_the_copies")
+):
+    pass
+
+
+class TestTrace(
+    OnTheMachine, borrowing(explaining.TestTrace, "test_it_follows_routers_tunnels_physnets_and_extensions")
+):
+    pass
