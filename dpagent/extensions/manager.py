@@ -123,7 +123,7 @@ class Manager:
         named = (
             port for name in self._hosted.keys() & sections.keys() for port in sections[name].named_ports
         )
-        routers = self._core.routers.with_namespace() if self._l3 else {}
+        routers = self._core.routers.with_namespace()
         self._has_every_router = not self._core.routers.awaits_namespaces
         news = self._viewer.update(changes, self._core.wiring.physnet_bridges(), named, routers)
         for name, each in self._hosted.items():

@@ -66,7 +66,8 @@ class TestExtensions(
 
             class It(L2Extension):
                 def consume_api(self, api):
-                    eventlet.spawn(api.set_status, "key", str(eventlet.patcher.is_monkey_patched("socket"))).wait()
+                    is_patched = eventlet.patcher.is_monkey_patched("socket")
+                    eventlet.spawn(api.set_status, "key", str(is_patched)).wait()
             """,
         )
         self.switch_on(host := self.create_host(), "green")

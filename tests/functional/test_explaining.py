@@ -251,7 +251,7 @@ class TestPlanAndVerify(Routing, Asking):
         failed = [
             each["check"] for each in self.ask("doctor", status=1)["checks"] if each["result"] == "failed"
         ]
-        assert failed == ["daemon_user", "ovs-vswitchd", "physnet p2", "underlay", "MTU"]
+        assert failed == ["daemon_user", "ovs-vswitchd", "physnet p2", "underlay", "MTU", "MTU"]
 
 
 class TestMetrics(Asking):

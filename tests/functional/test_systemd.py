@@ -23,8 +23,15 @@ class TestNotifying(Scenario):
             systemd.settimeout(60)
             host.environment |= {"NOTIFY_SOCKET": str(path), "WATCHDOG_USEC": "300000"}
 
+            heard = set()
+
             def hears(words):
-                return any(words in systemd.recv(4096).decode() for _ in range(1000))
+                for _ in range(300):
+                    if words in heard:
+                        heard.remove(words)
+                        return True
+                    heard.update(systemd.recv(4096).decode().splitlines())
+                return False
 
             host.agent.start()
             assert hears("READY=1")
@@ -41,7 +48,7 @@ class TestNotifying(Scenario):
             self.lab.write_model("networks: {\n")
             host.agent.start()
             assert hears("READY=1")
-            assert hears("there is no model yet")
+            assert hears("STATUS=there is no model yet; the newest model is refused")
 
 
 def test_install_keeps_an_edited_configuration(tmp_path):

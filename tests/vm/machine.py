@@ -1,4 +1,4 @@
-"""A lab whose first host is the machine itself: Debian's Open vSwitch, and the agent as its systemd service."""
+"""A lab whose first host is the machine itself: Debian's Open vSwitch, and the agent's service."""
 
 import configparser
 import itertools

@@ -1,4 +1,4 @@
-"""The service that `dpagent install` made, under the real systemd. It runs last, and leaves a site for the reboot."""
+"""The installed service under the real systemd. It runs last, and leaves a site for the reboot."""
 
 import json
 import os

@@ -13,6 +13,7 @@ from dpagent.agent.loop import Agent
 from dpagent.common.errors import Failure
 from dpagent.dhcp.render import render
 from dpagent.extensions.registry import model_parser
+from dpagent.l3 import render as l3
 from dpagent.model.locality import Locality, Plug
 from dpagent.model.resources import Model
 from dpagent.model.routers import resolve
@@ -152,6 +153,9 @@ def _outcome(host: _Host, model: Model) -> _Outcome:
         {name: verdict for name, verdict in view.verdicts.items() if ":" not in name},
         {key.id: True for key in view.values if key.kind is Kind.SEGMENT},
         {name: render(server, settings.dns_domain, settings.metadata) for name, server in servers.items()},
-        routers,
+        {
+            name: l3.render(each, settings.routing or l3.RouterSettings(), {}, is_held=False)
+            for name, each in routers.items()
+        },
         tables,
     )
