@@ -39,15 +39,20 @@ find_python() {
 
 # The lab's control plane, in a venv of its own. uWSGI takes a minute to compile.
 set_up_cloud() {
-    local cloud=${DPAGENT_CLOUD_VENV:-$venv-cloud} neutron
-    read -ra neutron <<<"${NEUTRON_REQUIREMENTS:-neutron==29.*}"
+    local cloud=${DPAGENT_CLOUD_VENV:-$venv-cloud} requirements wanted
+    read -ra requirements <<<"${NEUTRON_REQUIREMENTS:-neutron==29.*}"
+    # Neutron imports eventlet without declaring it.
+    requirements+=(eventlet keystone openstack-placement pymysql python-openstackclient tempest uwsgi)
     install_packages cloud
-    [[ -e $cloud/installed ]] && return
+    wanted=$(echo "$root ${requirements[*]}" | cat - "$root/setup.cfg" "$root/tempest_plugin/pyproject.toml")
+    [[ -e $cloud/installed && $(<"$cloud/installed") == "$wanted" ]] && return
     echo "Installing Neutron into $cloud" >&2
     "$(find_python)" -m venv "$cloud"
-    # Neutron imports eventlet without declaring it.
-    "$cloud/bin/pip" install --quiet --disable-pip-version-check "${neutron[@]}" eventlet pymysql uwsgi >&2
-    touch "$cloud/installed"
+    local install=("$cloud/bin/pip" install --quiet --disable-pip-version-check)
+    "${install[@]}" "${requirements[@]}" >&2
+    # The server plugin uses only what Neutron brings, whose versions the agent's needs must not change.
+    "${install[@]}" --no-deps --editable "$root" --editable "$root/tempest_plugin" >&2
+    echo "$wanted" >"$cloud/installed"
 }
 
 # Takes a profile of bindep.txt: lab or test.

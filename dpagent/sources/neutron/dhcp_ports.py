@@ -1,7 +1,8 @@
-"""The Neutron ports of this host's DHCP servers."""
+"""The Neutron ports of this host's DHCP servers. A server runs wherever this host holds such a port."""
 
 import uuid
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from dpagent.model.locality import Locality
 from dpagent.model.resources import DHCP_OWNER
@@ -13,8 +14,19 @@ from dpagent.sources.neutron.rpc import Refused, Rpc
 _RESERVED = "reserved_dhcp_port"
 
 
+class _Step(NamedTuple):
+    """Release `old`, create a port with `fields`, or with both turn the one into the other."""
+
+    old: Record | None
+    fields: Record | None
+
+
 def _device_id(host: str, network_id: str) -> str:
     return f"dhcp{uuid.uuid5(uuid.NAMESPACE_DNS, host.partition('.')[0])}-{network_id}"
+
+
+def _is_routed(network: Record) -> bool:
+    return any(subnet["segment_id"] for subnet in network["subnets"])
 
 
 def _wanted(network: Record, locality: Locality) -> list[tuple[Record | None, set[str]]]:
@@ -25,7 +37,7 @@ def _wanted(network: Record, locality: Locality) -> list[tuple[Record | None, se
         if (segment := translate.segment(record)) and not locality.uplink(segment).problem
     ]
     subnets = [subnet for subnet in network["subnets"] if subnet["enable_dhcp"]]
-    if any(subnet["segment_id"] for subnet in network["subnets"]):
+    if _is_routed(network):
         servers = [(each, {s["id"] for s in subnets if s["segment_id"] == each["id"]}) for each in served]
         return [(segment, ids) for segment, ids in servers if ids]
     return [(None, {subnet["id"] for subnet in subnets})] if served and subnets else []
@@ -34,6 +46,9 @@ def _wanted(network: Record, locality: Locality) -> list[tuple[Record | None, se
 def reconcile(rpc: Rpc, mirror: Mirror, locality: Locality) -> Iterator[str]:
     """Create, extend and release ports as needed. Yields what the server refused."""
     dhcp_ports = [port for port in mirror.ports.values() if port["device_owner"] == DHCP_OWNER]
+    mirror.dhcp_segments = {
+        name: ids for name, ids in mirror.dhcp_segments.items() if name in mirror.dhcp_networks
+    }
     for network_id in sorted(mirror.dhcp_networks & mirror.networks.keys()):
         ports = [port for port in dhcp_ports if port["network_id"] == network_id]
         try:
@@ -45,52 +60,69 @@ def reconcile(rpc: Rpc, mirror: Mirror, locality: Locality) -> Iterator[str]:
 def _reconcile_network(
     rpc: Rpc, mirror: Mirror, network: Record, ports: list[Record], locality: Locality
 ) -> None:
-    host, plain_id = mirror.host, _device_id(mirror.host, network["id"])
-    wanted = _wanted(network, locality)
+    name, host = network["id"], mirror.host
+    steps = list(_steps(host, network, ports, locality, mirror.dhcp_segments.get(name)))
+    # The news of a port taken from us may come before the news of why, so ask before acting.
+    if _is_routed(network) and (steps or name not in mirror.dhcp_segments):
+        info = rpc.plugin("get_network_info", "1.9", network_id=name, host=host, enable_dhcp=None)
+        mirror.dhcp_segments[name] = info.get("dhcp_segment_ids") if info else []
+        steps = list(_steps(host, network, ports, locality, mirror.dhcp_segments[name]))
+    for old, fields in steps:
+        # The server updates only ports with these two ids.
+        if old and fields and old["device_id"] in (_device_id(host, name), _RESERVED):
+            reply = rpc.plugin("update_dhcp_port", "1.1", port_id=old["id"], port={"port": fields}, host=host)
+        else:
+            if old:
+                rpc.plugin("release_dhcp_port", "1.0", network_id=name, device_id=old["device_id"], host=host)
+                mirror.needs_resync = True
+            if not fields:
+                continue
+            new = fields | {"name": "", "admin_state_up": True, "project_id": network["project_id"]}
+            reply = rpc.plugin("create_dhcp_port", "1.1", port={"port": new}, host=host)
+        if not reply:
+            raise Refused("neutron-server made none")
+        mirror.suspect_ports([reply["id"]])
+
+
+def _steps(
+    host: str, network: Record, ports: list[Record], locality: Locality, bound: list[str] | None
+) -> Iterator[_Step]:
+    plain_id = _device_id(host, network["id"])
     own = [port for port in ports if port["device_id"].startswith(plain_id)]
     spare = [port for port in ports if port["device_id"] == _RESERVED]
-
-    def release(port: Record) -> None:
-        rpc.plugin(
-            "release_dhcp_port", "1.0", network_id=network["id"], device_id=port["device_id"], host=host
-        )
-        mirror.needs_resync = True
+    taken_ids = {port["device_id"] for port in own}
+    bound = bound if _is_routed(network) else None
 
     # A segment that is merely out of reach for now keeps its port and address.
-    if not any(subnet["enable_dhcp"] for subnet in network["subnets"]):
-        for unused in own:
-            release(unused)
-    for segment, subnet_ids in wanted:
+    unbound = {
+        each["id"] for each in network["subnets"] if bound is not None and each["segment_id"] not in bound
+    }
+    for port in own:
+        is_unbound = records.active_host(port) == host and any(ip[1] in unbound for ip in port["fixed_ips"])
+        if is_unbound or not any(subnet["enable_dhcp"] for subnet in network["subnets"]):
+            yield _Step(port, None)
+
+    for segment, subnet_ids in _wanted(network, locality):
+        if segment and bound is not None and segment["id"] not in bound:
+            continue
         here = {
             subnet["id"]
             for subnet in network["subnets"]
             if not segment or subnet["segment_id"] == segment["id"]
         }
-        fitting = [each for each in own + spare if all(subnet in here for _, subnet in each["fixed_ips"])]
-        port = fitting[0] if fitting else None
-        kept = [{"ip_address": ip, "subnet_id": subnet} for ip, subnet in (port["fixed_ips"] if port else ())]
+        old = next((each for each in own + spare if all(ip[1] in here for ip in each["fixed_ips"])), None)
+        own, spare = ([each for each in pool if each is not old] for pool in (own, spare))
+        kept = [{"ip_address": ip, "subnet_id": subnet} for ip, subnet in (old["fixed_ips"] if old else ())]
         kept = [address for address in kept if address["subnet_id"] in subnet_ids]
         missing = subnet_ids - {address["subnet_id"] for address in kept}
-        if port and port in own and not missing and records.active_host(port) == host:
-            continue
-        # The server updates only ports with the plain id, so a suffix is used only where one is needed.
-        needs_suffix = segment and segment["segmentation_id"] and any(each is not port for each in own)
-        fields = {
-            "network_id": network["id"],
-            "device_id": f"{plain_id}-{segment['segmentation_id']}" if segment and needs_suffix else plain_id,
-            "fixed_ips": kept + [{"subnet_id": subnet} for subnet in sorted(missing)],
-        }
-        if port and port["device_id"] in (plain_id, _RESERVED):
-            reply = rpc.plugin(
-                "update_dhcp_port", "1.1", port_id=port["id"], port={"port": fields}, host=host
-            )
-        else:
-            if port:
-                release(port)
-            fields |= {"name": "", "admin_state_up": True, "project_id": network["project_id"]}
-            reply = rpc.plugin("create_dhcp_port", "1.1", port={"port": fields}, host=host)
-        if not reply:
-            raise Refused("neutron-server made none")
-        mirror.suspect_ports([reply["id"]])
-        spare = [each for each in spare if each is not port]
-        own.append({"device_id": fields["device_id"], "fixed_ips": [[None, subnet] for subnet in subnet_ids]})
+        if old and old["device_id"] != _RESERVED:
+            if not missing and records.active_host(old) == host:
+                continue
+            taken_ids.discard(old["device_id"])
+        # A release goes by this id, so no two of our ports may share one. Neutron's agent knows the first two.
+        suffixes = [segment["segmentation_id"], segment["id"]] if segment else []
+        ids = [plain_id, *(f"{plain_id}-{suffix}" for suffix in suffixes if suffix)]
+        device_id = next((each for each in ids if each not in taken_ids), ids[-1])
+        taken_ids.add(device_id)
+        fixed_ips = kept + [{"subnet_id": subnet} for subnet in sorted(missing)]
+        yield _Step(old, {"network_id": network["id"], "device_id": device_id, "fixed_ips": fixed_ips})

@@ -1,0 +1,179 @@
+"""The lab's cloud with the server plugin, Neutron's periodic workers and Placement, and on request Keystone."""
+
+import contextlib
+import http.client
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dpagent.lab.cloud import API_PORT, Cloud
+from dpagent.lab.daemon import write_ini
+from dpagent.lab.lab import Lab
+from dpagent.lab.sandbox import Sandbox
+
+Options = Mapping[str, Mapping[str, object]]
+
+KEYSTONE_PORT, NOVA_PORT, PLACEMENT_PORT, SECOND_API_PORT = 5000, 8774, 8778, 9697
+PASSWORD = "lab-only"
+AGENT_DOWN_SECONDS = 8
+# rack1, rack2 and p1 have no range of VLANs to hand out.
+VLAN_RANGES = "p1,rack1,rack2,rack3,edge1:100:199,edge2:200:299"
+PLUGIN: Options = {
+    "DEFAULT": {
+        "service_plugins": "router,segments,dpagent",
+        "network_scheduler_driver": "dpagent.server.scheduler.SegmentScheduler",
+    }
+}
+
+
+class Reply(NamedTuple):
+    status: int
+    body: Any
+
+
+def _url(port: int) -> str:
+    return f"http://127.0.0.1:{port}"
+
+
+class PluginCloud(Cloud):
+    """Nothing listens on Nova's port, unless a test puts something there."""
+
+    def __init__(self, sandbox: Sandbox, folder: Path, options: Options) -> None:
+        self._options = options
+        super().__init__(sandbox, folder)
+        self.environment |= {
+            # Neutron elects its first API worker by a file there, named after a process id.
+            "TMPDIR": str(folder),
+            "OS_PLACEMENT_CONFIG_DIR": str(folder),
+            "OS_KEYSTONE_CONFIG_DIR": str(folder),
+        }
+
+    def _neutron_options(self) -> Options:
+        ours: Options = {
+            "DEFAULT": {"agent_down_time": AGENT_DOWN_SECONDS, "send_events_interval": 1},
+            "nova": {"endpoint": f"{_url(NOVA_PORT)}/v2.1"},
+            "placement": {"endpoint": _url(PLACEMENT_PORT), "token": "admin"},
+            "ml2_type_vlan": {"network_vlan_ranges": VLAN_RANGES},
+            "oslo_messaging_notifications": {"driver": "log"},
+        }
+        merged: dict[str, dict[str, object]] = {}
+        for layer in (super()._neutron_options(), ours, self._options):
+            for section, settings in layer.items():
+                merged.setdefault(section, {}).update(settings)
+        return merged
+
+    def boot(self) -> None:
+        super().boot()
+        self.start_periodic_workers()
+        config = self.folder / "placement.conf"
+        write_ini(
+            config,
+            {"api": {"auth_strategy": "noauth2"}, "placement_database": self._new_database("placement")},
+        )
+        self.run("placement-manage", "--config-file", config, "db", "sync")
+        self.start_placement()
+
+    def start_periodic_workers(self) -> None:
+        self._launch("periodic", "neutron-periodic-workers", "--config-file", self.folder / "neutron.conf")
+
+    def start_placement(self) -> None:
+        self._serve("placement", "placement", PLACEMENT_PORT)
+
+    def add_keystone(self) -> None:
+        """Keystone, and a second Neutron API that asks for its tokens."""
+        config = self.folder / "keystone.conf"
+        keys = {"key_repository": self.folder / "fernet-keys"}
+        write_ini(
+            config,
+            {
+                "database": self._new_database("keystone"),
+                "fernet_tokens": keys,
+                "fernet_receipts": keys,
+                "identity": {"password_hash_rounds": 4},
+            },
+        )
+        manage = ("keystone-manage", "--config-file", config)
+        self.run(*manage, "db_sync")
+        self.run(*manage, "fernet_setup", "--keystone-user=root", "--keystone-group=root")
+        identity = f"{_url(KEYSTONE_PORT)}/v3"
+        self.run(
+            *manage,
+            "bootstrap",
+            f"--bootstrap-password={PASSWORD}",
+            f"--bootstrap-public-url={identity}",
+            "--bootstrap-region-id=lab",
+        )
+        account = {"username": "admin", "password": PASSWORD, "project_name": "admin"}
+        domains = {"user_domain_id": "default", "project_domain_id": "default"}
+        write_ini(
+            self.folder / "with-keystone.conf",
+            {
+                "DEFAULT": {"auth_strategy": "keystone"},
+                "keystone_authtoken": {"auth_type": "password", "auth_url": identity, "interface": "public"}
+                | account
+                | domains,
+            },
+        )
+        self._serve("keystone", "keystone", KEYSTONE_PORT)
+        files = "OS_NEUTRON_CONFIG_FILES=neutron.conf;with-keystone.conf"
+        self._serve("second-api", "neutron", SECOND_API_PORT, "--env", files)
+
+        user = {"name": "admin", "password": PASSWORD, "domain": {"id": "default"}}
+        scope = {"project": {"name": "admin", "domain": {"id": "default"}}}
+        login = {"auth": {"identity": {"methods": ["password"], "password": {"user": user}}, "scope": scope}}
+        with self._exchange(KEYSTONE_PORT, "POST", "/v3/auth/tokens", login, {}) as response:
+            self.admin_token = response.headers["X-Subject-Token"]
+        token = {"X-Auth-Token": self.admin_token}
+        service = self.request(KEYSTONE_PORT, "POST", "/v3/services", {"service": {"type": "network"}}, token)
+        endpoint = {"interface": "public", "region_id": "lab", "url": _url(SECOND_API_PORT)}
+        body = {"endpoint": endpoint | {"service_id": service.body["service"]["id"]}}
+        self.request(KEYSTONE_PORT, "POST", "/v3/endpoints", body, token)
+
+    def _new_database(self, name: str) -> dict[str, str]:
+        self.sql(f"create database {name}")
+        return {"connection": f"mysql+pymysql://root@localhost/{name}?unix_socket={self.folder}/db.sock"}
+
+    def sql(self, statement: str) -> str:
+        socket = f"--socket={self.folder}/db.sock"
+        return self.run("mariadb", "--no-defaults", socket, "--skip-column-names", "neutron", feed=statement)
+
+    def _serve(self, service: str, project: str, port: int, *options: str) -> None:
+        application = ("--module", f"{project}.wsgi.api:application", "--http-socket", f"127.0.0.1:{port}")
+        common = ("--threads", 4, "--need-app", "--buffer-size", 16384, "--add-header", "Connection: close")
+        self._launch(service, "uwsgi", *application, *common, *options)
+        self._await(service, lambda: self._accepts(port) and self.request(port, "GET", "/"))
+
+    @contextlib.contextmanager
+    def _exchange(
+        self, port: int, method: str, path: str, body: object, headers: Mapping[str, str]
+    ) -> Iterator[http.client.HTTPResponse]:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=120)) as connection:
+            with self.entered():
+                connection.connect()
+            kinds = {"Content-Type": "application/json", "Accept": "application/json"}
+            connection.request(method, path, None if body is None else json.dumps(body), {**kinds, **headers})
+            yield connection.getresponse()
+
+    def request(
+        self, port: int, method: str, path: str, body: object = None, headers: Mapping[str, str] = {}
+    ) -> Reply:
+        with self._exchange(port, method, path, body, headers) as response:
+            return Reply(response.status, json.loads(response.read() or "null"))
+
+    def neutron(self, method: str, path: str, body: object = None, headers: Mapping[str, str] = {}) -> Reply:
+        """As `api`, but an error is a reply like any other."""
+        return self.request(API_PORT, method, f"/v2.0{path}", body, headers)
+
+    def placement(self, method: str, path: str, body: object = None) -> Reply:
+        headers = {"X-Auth-Token": "admin", "OpenStack-API-Version": "placement 1.36"}
+        return self.request(PLACEMENT_PORT, method, path, body, headers)
+
+
+class PluginLab(Lab):
+    def add_plugin_cloud(self, options: Options = PLUGIN) -> PluginCloud:
+        """`options` go into neutron.conf, over the lab's own."""
+        cloud = self.cloud = PluginCloud(self._sandbox, self.folder / "cloud", options)
+        self._join_management(cloud, 0)
+        cloud.boot()
+        return cloud

@@ -1,0 +1,1 @@
+"""The Neutron service plugin and its `openstack` commands. Nothing here runs in the agent."""

@@ -1,0 +1,1 @@
+"""Edge sites, and their mirror in Placement."""

@@ -1,0 +1,1 @@
+"""The Alembic environment that neutron-db-manage runs."""

@@ -1,0 +1,1 @@
+"""Tempest tests of the dhcp-segment-scheduler and edge-sites extensions."""
