@@ -1,4 +1,4 @@
-"""The lab's cloud with the server plugin, Neutron's periodic workers and Placement, and on request Keystone."""
+"""The lab's cloud with the server plugin, the periodic workers, Placement and, on request, Keystone."""
 
 import contextlib
 import http.client
@@ -17,7 +17,6 @@ Options = Mapping[str, Mapping[str, object]]
 KEYSTONE_PORT, NOVA_PORT, PLACEMENT_PORT, SECOND_API_PORT = 5000, 8774, 8778, 9697
 PASSWORD = "lab-only"
 AGENT_DOWN_SECONDS = 8
-# rack1, rack2 and p1 have no range of VLANs to hand out.
 VLAN_RANGES = "p1,rack1,rack2,rack3,edge1:100:199,edge2:200:299"
 PLUGIN: Options = {
     "DEFAULT": {

@@ -53,7 +53,7 @@ class _Command(command.Command):
         raise_from_response(response)
         return response.json() if response.content else None
 
-    def collection(self, name: str, **filters: str) -> list[_Record]:
+    def collection(self, name: str, /, **filters: str) -> list[_Record]:
         records: list[_Record] = []
         key = name.replace("-", "_")
         while True:
@@ -145,7 +145,7 @@ class ListAgents(_Command, command.Lister):
 
 
 def _shown(site: _Record) -> _Table:
-    keys = sorted(site.keys() - {"tenant_id"})
+    keys = sorted(site)
     return keys, [_cell(site[key]) for key in keys]
 
 

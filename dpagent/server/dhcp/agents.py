@@ -20,11 +20,15 @@ _PRIORITY = 0
 
 def announce(context: Context, old: plan.Network, new: plan.Network, agents: Mapping[str, DhcpAgent]) -> None:
     had, has = plan.adopt(old).hosted(), new.hosted()
-    for agent_id in sorted({pair.agent for pair in had ^ has} | (old.agents ^ new.agents)):
-        agent, stays = agents[agent_id], agent_id in new.agents
-        lost = {pair.segment for pair in had - has if pair.agent == agent_id}
+    changes = [
+        (agents[name], name in new.agents, {pair.segment for pair in had - has if pair.agent == name})
+        for name in sorted({pair.agent for pair in had ^ has} | (old.agents ^ new.agents))
+    ]
+    # Ports first, so that a successor finds its predecessor's.
+    for agent, stays, lost in changes:
         if lost or not stays:
             _reserve_ports(context, new.id, agent.host, lost if stays else None)
+    for agent, stays, lost in changes:
         # A dead agent asks for everything when it is back, and a queued message would be stale by then.
         if not agent.is_alive:
             continue

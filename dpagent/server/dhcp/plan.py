@@ -108,6 +108,7 @@ class _Domain(NamedTuple):
 
 
 def _domains(network: Network) -> list[_Domain]:
+    groups: list[tuple[Segment, ...]]
     if network.is_routed:
         groups = [(segment,) for segment in network.segments]
     else:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from neutron.db.agentschedulers_db import services_available
 from neutron_lib import constants, exceptions
+from neutron_lib.api import attributes
 from neutron_lib.context import Context
 from neutron_lib.db import api as db_api
 from neutron_lib.exceptions import dhcpagentscheduler as stock_errors
@@ -13,8 +14,6 @@ from dpagent.server import errors
 from dpagent.server.dhcp import plan, scheduling, store
 from dpagent.server.hosts import Record
 
-_INTERNAL_SEGMENT_FIELDS = ("hosts", "segment_index")
-
 
 def list_segments(context: Context, agent_id: str) -> list[Record]:
     directory.get_plugin().get_agent(context, agent_id)
@@ -22,7 +21,8 @@ def list_segments(context: Context, agent_id: str) -> list[Record]:
         networks = store.read(context, store.networks_of(context, agent_id)).networks.values()
     ids = [pair.segment for each in networks for pair in plan.adopt(each).hosted() if pair.agent == agent_id]
     segments = directory.get_plugin("segments").get_segments(context, filters={"id": ids}) if ids else []
-    return [{key: each[key] for key in each if key not in _INTERNAL_SEGMENT_FIELDS} for each in segments]
+    visible = {key for key, spec in attributes.RESOURCES["segments"].items() if spec.get("is_visible")}
+    return [{key: each[key] for key in each if key in visible} for each in segments]
 
 
 def list_agents(context: Context, segment_id: str) -> list[Record]:

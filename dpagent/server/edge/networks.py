@@ -81,8 +81,7 @@ class EdgeNetworks:
             request[_HINTS] = []
         request[_PHYSNET] = physnet
         if not is_attr_set(request.get(_TYPE)):
-            has_tag = is_attr_set(request.get("provider:segmentation_id"))
-            request[_TYPE] = constants.TYPE_VLAN if has_tag else _usual_type(physnet)
+            request[_TYPE] = _usual_type(physnet)
 
     @registry.receives(resources.NETWORK, [events.PRECOMMIT_CREATE])
     def _record_site(self, resource: str, event: str, trigger: object, payload: Any) -> None:

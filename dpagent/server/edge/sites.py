@@ -10,7 +10,6 @@ from neutron_lib.api.validators.availability_zone import convert_az_list_to_stri
 from neutron_lib.context import Context
 from neutron_lib.db import api as db_api
 from neutron_lib.db import model_query
-from neutron_lib.db.utils import resource_fields
 from oslo_db.exception import DBReferenceError
 from oslo_utils.uuidutils import generate_uuid
 
@@ -41,7 +40,7 @@ def stored_hints(zone: str | None) -> str | None:
 
 def _as_dict(site: EdgeSite, by_physnet: Mapping[str, Set[str]], fields: list[str] | None = None) -> Record:
     whole = {key: site[key] for key in ("id", *_GIVEN)} | {"hosts": sorted(by_physnet[site.physical_network])}
-    return dict(resource_fields(whole, fields))
+    return {key: value for key, value in whole.items() if not fields or key in fields}
 
 
 class EdgeSites:

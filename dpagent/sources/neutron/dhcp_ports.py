@@ -62,11 +62,17 @@ def _reconcile_network(
 ) -> None:
     name, host = network["id"], mirror.host
     steps = list(_steps(host, network, ports, locality, mirror.dhcp_segments.get(name)))
-    # The news of a port taken from us may come before the news of why, so ask before acting.
+    # The news of a segment that moved and the news of its port come in either order, so ask before acting.
     if _is_routed(network) and (steps or name not in mirror.dhcp_segments):
         info = rpc.plugin("get_network_info", "1.9", network_id=name, host=host, enable_dhcp=None)
         mirror.dhcp_segments[name] = info.get("dhcp_segment_ids") if info else []
-        steps = list(_steps(host, network, ports, locality, mirror.dhcp_segments[name]))
+        spare = {
+            each["id"]: _spare(each)
+            for each in (info or {}).get("ports", ())
+            if each["device_id"] == _RESERVED
+        }
+        held = [port for port in ports if port["id"] not in spare and port["device_id"] != _RESERVED]
+        steps = list(_steps(host, network, [*held, *spare.values()], locality, mirror.dhcp_segments[name]))
     for old, fields in steps:
         # The server updates only ports with these two ids.
         if old and fields and old["device_id"] in (_device_id(host, name), _RESERVED):
@@ -82,6 +88,12 @@ def _reconcile_network(
         if not reply:
             raise Refused("neutron-server made none")
         mirror.suspect_ports([reply["id"]])
+
+
+def _spare(port: Record) -> Record:
+    """From the API's form of a port to as much of the mirror's as is needed here."""
+    addresses = [[each["ip_address"], each["subnet_id"]] for each in port["fixed_ips"]]
+    return {"id": port["id"], "device_id": _RESERVED, "fixed_ips": addresses}
 
 
 def _steps(
@@ -119,7 +131,7 @@ def _steps(
             if not missing and records.active_host(old) == host:
                 continue
             taken_ids.discard(old["device_id"])
-        # A release goes by this id, so no two of our ports may share one. Neutron's agent knows the first two.
+        # A release goes by this id, so no two of our ports may share one.
         suffixes = [segment["segmentation_id"], segment["id"]] if segment else []
         ids = [plain_id, *(f"{plain_id}-{suffix}" for suffix in suffixes if suffix)]
         device_id = next((each for each in ids if each not in taken_ids), ids[-1])

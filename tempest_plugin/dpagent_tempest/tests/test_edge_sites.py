@@ -27,7 +27,7 @@ class EdgeSitesTest(ApiTest):
             "availability_zone": None,
             "hosts": hosts,
         }
-        self.assertEqual(expected, {key: self.site[key] for key in self.site.keys() - {"tenant_id"}})
+        self.assertEqual(expected, self.site)
         changes = {"name": "Tromsø 'north'; --", "description": "%(id)s", "availability_zone": "north"}
         self.assertEqual(self.site | changes, self.admin.put(self.path, {"edge_site": changes})["edge_site"])
         self.assertEqual(self.site | changes, self.admin.get(self.path)["edge_site"])

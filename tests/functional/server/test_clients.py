@@ -1,4 +1,4 @@
-"""What is installed beside the server: the tempest plugin, the openstack commands, the migration, devstack."""
+"""What comes with the server plugin: the tempest plugin, the commands, the migration and devstack."""
 
 import json
 import re

@@ -158,13 +158,22 @@ class TestEdgeSites(PluginScenario):
                 "all to go", lambda: not nova.hosts() and self.cloud.placement("GET", provider).status == 404
             )
 
-    def test_physnet_without_a_range_gives_a_flat_network_or_the_vlan_asked_for(self):
-        site = self.add_site("rack1")
+    def test_physnet_without_vlans_gives_one_flat_network(self):
+        site = self.add_site("untagged")
         flat = self.add_site_network(site)
-        tagged = self.cloud.create("network", edge_site_id=site, **{"provider:segmentation_id": 7})
-        assert (flat.provider_network_type, tagged["provider:network_type"]) == ("flat", "vlan")
+        assert (flat.provider_network_type, flat.provider_physical_network) == ("flat", "untagged")
         assert self.cloud.neutron("POST", "/networks", {"network": {"edge_site_id": site}}).status == 409
         subnet = self.add_subnet(flat, IPV6)
         moved = self.cloud.neutron("PUT", f"/subnets/{subnet['id']}", {"subnet": {"segment_id": None}})
         assert moved.status in (400, 409)
         assert self.neutron.get_subnet(subnet["id"]).segment_id == self.segment_of(flat)
+
+    def test_vlan_may_be_chosen_and_networks_made_in_bulk(self):
+        site = self.add_site("edge1")
+        wanted = [{"edge_site_id": site, "provider:segmentation_id": vlan} for vlan in (7, 8)]
+        networks = self.cloud.api("POST", "/networks", {"networks": wanted})["networks"]
+        assert [{key: network[key] for key in wanted[0]} for network in networks] == wanted
+        segments = {each.id for each in self.neutron.segments()}
+        self.eventually(
+            "their providers", lambda: set(self.providers(f"?member_of={site}").values()) == segments
+        )

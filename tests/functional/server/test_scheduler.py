@@ -65,7 +65,8 @@ class TestScheduler(PluginScenario):
         )
         self.cloud.sql(
             "begin; delete from dpagent_segment_bindings; delete from networkdhcpagentbindings; "
-            f"insert into networkdhcpagentbindings (network_id, dhcp_agent_id, binding_index) values {rows}; commit"
+            "insert into networkdhcpagentbindings (network_id, dhcp_agent_id, binding_index) "
+            f"values {rows}; commit"
         )
         assert [self.hosts_of(each) for each in segments] == [["old"], ["old"]]
         simulated.resync(self.cloud, "a")
