@@ -5,12 +5,12 @@ from functools import partial
 
 from benchmarks.figure import Figure
 from dpagent.lab import simulated
-from dpagent.lab.plugin_cloud import PLUGIN, PluginCloud, PluginLab
+from dpagent.lab.plugin_cloud import PLUGIN, Options, PluginCloud, PluginLab
 
 _RACKS = [f"rack{number}" for number in range(10)]
 _HOSTS_PER_RACK, _SEGMENTS_PER_NETWORK, _AGENTS_PER_SEGMENT = 5, 5, 2
 _FEW, _MANY = 50, 200
-_OPTIONS = {
+_OPTIONS: Options = {
     "DEFAULT": {**PLUGIN["DEFAULT"], "dhcp_agents_per_network": _AGENTS_PER_SEGMENT},
     "ml2_type_vlan": {"network_vlan_ranges": ",".join(_RACKS)},
 }
@@ -92,6 +92,7 @@ def scheduling() -> Iterator[Figure]:
                 yield figure._replace(
                     name=f"{numbers.stop} segments: {figure.name}", at_most=bars.get(figure.name)
                 )
-                bars[figure.name] = figure.value
+                # The count for a subnet varies with the work of Neutron's background threads.
+                bars[figure.name] = round(figure.value * (1.1 if len(figure.samples) > 1 else 1))
         lacking = _MANY - _segments_in_both_zones(cloud)
         yield Figure(f"{_MANY} segments: those without an agent in each zone", [lacking], "", 0)

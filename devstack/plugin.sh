@@ -40,6 +40,7 @@ function configure_dpagent {
     if [[ -z $mappings && -n $PHYSICAL_NETWORK && -n $OVS_PHYSICAL_BRIDGE ]]; then
         mappings=$PHYSICAL_NETWORK:$OVS_PHYSICAL_BRIDGE
     fi
+    _neutron_ovs_base_add_bridge "$OVS_BRIDGE"
     for mapping in ${mappings//,/ }; do
         _neutron_ovs_base_add_bridge "${mapping#*:}"
     done
@@ -75,13 +76,14 @@ function start_dpagent {
         die "$LINENO" "dpagent did not start; see: journalctl --unit devstack@dpagent"
 }
 
-# devstack does this only for q-l3 and OVN. It lets the host reach floating IPs.
+# devstack does this only for q-l3 and OVN. It lets the host reach floating IPs, and guests get out.
 function give_dpagent_host_the_public_gateway {
     local gateway
     gateway=$(openstack --os-cloud devstack-admin --os-region "$REGION_NAME" \
         subnet show "$PUBLIC_SUBNET_NAME" --format value --column gateway_ip)
     sudo ip address replace "$gateway/${FLOATING_RANGE#*/}" dev "$PUBLIC_BRIDGE"
     sudo ip link set "$PUBLIC_BRIDGE" up
+    sudo sysctl -w net.ipv4.ip_forward=1
 }
 
 function stop_dpagent {

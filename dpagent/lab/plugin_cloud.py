@@ -53,6 +53,7 @@ class PluginCloud(Cloud):
             "DEFAULT": {"agent_down_time": AGENT_DOWN_SECONDS, "send_events_interval": 1},
             "nova": {"endpoint": f"{_url(NOVA_PORT)}/v2.1"},
             "placement": {"endpoint": _url(PLACEMENT_PORT), "token": "admin"},
+            "ml2": {"extension_drivers": "port_security"},
             "ml2_type_vlan": {"network_vlan_ranges": VLAN_RANGES},
             "oslo_messaging_notifications": {"driver": "log"},
         }

@@ -41,8 +41,8 @@ class Plugin(EdgeSites, ServicePluginBase):
             raise cfg.Error("the dpagent plugin needs 'segments' in service_plugins; add it")
         if not isinstance(getattr(core, "network_scheduler", None), SegmentScheduler):
             raise cfg.Error(
-                "the dpagent plugin needs network_scheduler_driver = dpagent.server.scheduler.SegmentScheduler, "
-                "with ML2, RPC workers and enable_traditional_dhcp"
+                "the dpagent plugin needs ML2 with RPC workers, enable_traditional_dhcp, and "
+                "network_scheduler_driver = dpagent.server.scheduler.SegmentScheduler"
             )
         append_api_extensions_path(list(api.__path__))
         # Without a limit, one request that hangs would end the mending of Placement for good.

@@ -8,11 +8,12 @@ def test_controller_runs_dpagent_in_place_of_the_four_agents(tmp_path):
     [packages] = (call.split() for call in calls if call.startswith("install_package"))
     assert "dnsmasq-base" in packages
     assert "mariadb-server" not in packages
-    assert calls[-4:] == [
+    assert calls[-5:] == [
         f"run_process dpagent /usr/local/bin/dpagent run --config-file {stack.agent_file} root root",
         f"sudo /usr/local/bin/dpagent status --config-file {stack.agent_file} --wait 60",
         "sudo ip address replace 203.0.113.1/24 dev br-ex",
         "sudo ip link set br-ex up",
+        "sudo sysctl -w net.ipv4.ip_forward=1",
     ]
     agent, nova = stack.options("etc/dpagent.conf"), stack.options("nova.conf")
     assert agent["DEFAULT"]["services"] == "l2,dhcp,l3"
@@ -34,6 +35,7 @@ def test_compute_node_gets_no_server_and_no_public_bridge(tmp_path):
     )
     calls = stack.run(*STACK)
     assert [call for call in calls if call.startswith(("_", "sudo ip"))] == [
+        "_neutron_ovs_base_add_bridge br-int",
         "_neutron_ovs_base_add_bridge br-rack1",
         "_neutron_ovs_base_add_bridge br-rack2",
     ]

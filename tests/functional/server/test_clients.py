@@ -138,6 +138,7 @@ class TestClients(PluginScenario):
             file.write(
                 f"[DEFAULT]\nhost = {host.name}\ndnsmasq_local_resolv = false\n[agent]\nreport_interval = 2\n"
             )
+        host.switch.add_bridge("br-int")
         with host.agent.log_file.open("w") as log:
             host.agent.process = host.spawn(*start, output=log)
         host.run(*wait)
