@@ -15,6 +15,7 @@ from tests.devstack.stack import STACK, Stack
 from tests.functional.server.base import PluginScenario
 
 TEMPEST_TESTS = Path(__file__).parents[3] / "tempest_plugin/dpagent_tempest/tests"
+STOCK_SCHEDULER = "neutron.scheduler.dhcp_agent_scheduler.WeightScheduler"
 
 COMPARE_TABLES = """
 import sys
@@ -118,6 +119,21 @@ class TestClients(PluginScenario):
         self.cloud.run(
             "neutron-db-manage", "--config-file", config, "--subproject", "dpagent", "check_migration"
         )
+
+    @pytest.mark.parametrize(
+        ("option", "value", "remedy"),
+        [
+            ("service_plugins", "segments", "add 'dpagent' to service_plugins"),
+            ("service_plugins", "dpagent", "needs 'segments' in service_plugins"),
+            ("network_scheduler_driver", STOCK_SCHEDULER, "= dpagent.server.scheduler.SegmentScheduler"),
+        ],
+    )
+    def test_server_refuses_half_a_configuration(self, tmp_path, option, value, remedy):
+        write_ini(tmp_path / "half.conf", {"DEFAULT": {option: value}})
+        files = ("--config-file", self.cloud.folder / "neutron.conf", "--config-file", tmp_path / "half.conf")
+        result = self.cloud.attempt("neutron-rpc-server", *files)
+        assert result.returncode
+        assert remedy in result.stderr
 
     def test_agent_runs_as_devstack_configures_and_starts_it(self):
         host = self.add_host(tunnels=True, physnets=["p1"], start=False)
