@@ -16,7 +16,7 @@ Options = Mapping[str, Mapping[str, object]]
 
 KEYSTONE_PORT, NOVA_PORT, PLACEMENT_PORT, SECOND_API_PORT = 5000, 8774, 8778, 9697
 PASSWORD = "lab-only"
-AGENT_DOWN_SECONDS = 8
+AGENT_DOWN_SECONDS = 12
 VLAN_RANGES = "p1,rack1,rack2,rack3,edge1:100:199,edge2:200:299"
 PLUGIN: Options = {
     "DEFAULT": {

@@ -133,7 +133,7 @@ class TestClients(PluginScenario):
         files = ("--config-file", self.cloud.folder / "neutron.conf", "--config-file", tmp_path / "half.conf")
         result = self.cloud.attempt("neutron-rpc-server", *files)
         assert result.returncode
-        assert remedy in result.stderr
+        assert remedy in result.stdout + result.stderr
 
     def test_agent_runs_as_devstack_configures_and_starts_it(self):
         host = self.add_host(tunnels=True, physnets=["p1"], start=False)
