@@ -145,7 +145,6 @@ class TestClients(PluginScenario):
             OVS_DATAPATH_TYPE="netdev",
             OVS_BRIDGE_MAPPINGS="p1:br-p1",
             DPAGENT_STATE_PATH=str(host.state_path),
-            DPAGENT_SERVICES="l2,dhcp",
         )
         calls = [call.split() for call in stack.run(*STACK, "unstack") if str(stack.agent_file) in call]
         start, wait, clean_up = calls[0][2:-2], calls[1][1:], calls[2][1:]
@@ -158,6 +157,7 @@ class TestClients(PluginScenario):
         with host.agent.log_file.open("w") as log:
             host.agent.process = host.spawn(*start, output=log)
         host.run(*wait)
+        self.cloud.await_agents(host.name, 3)
 
         network = self.neutron.create_network()
         self.add_subnets(network, [None])
