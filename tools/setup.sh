@@ -42,7 +42,8 @@ set_up_cloud() {
     local cloud=${DPAGENT_CLOUD_VENV:-$venv-cloud} requirements wanted
     read -ra requirements <<<"${NEUTRON_REQUIREMENTS:-neutron==29.*}"
     # Neutron imports eventlet without declaring it.
-    requirements+=(eventlet keystone openstack-placement pymysql python-openstackclient tempest uwsgi)
+    requirements+=(eventlet neutron-fwaas pymysql uwsgi)
+    requirements+=(keystone openstack-placement python-openstackclient tempest)
     install_packages cloud
     wanted=$(echo "$root ${requirements[*]}" | cat - "$root/setup.cfg" "$root/tempest_plugin/pyproject.toml")
     [[ -e $cloud/installed && $(<"$cloud/installed") == "$wanted" ]] && return

@@ -53,14 +53,16 @@ class PluginCloud(Cloud):
             "DEFAULT": {"agent_down_time": AGENT_DOWN_SECONDS, "send_events_interval": 1},
             "nova": {"endpoint": f"{_url(NOVA_PORT)}/v2.1"},
             "placement": {"endpoint": _url(PLACEMENT_PORT), "token": "admin"},
-            "ml2": {"extension_drivers": "port_security"},
             "ml2_type_vlan": {"network_vlan_ranges": VLAN_RANGES},
             "oslo_messaging_notifications": {"driver": "log"},
         }
+        layers = (super()._neutron_options(), ours, self._options)
         merged: dict[str, dict[str, object]] = {}
-        for layer in (super()._neutron_options(), ours, self._options):
+        for layer in layers:
             for section, settings in layer.items():
                 merged.setdefault(section, {}).update(settings)
+        plugins = ",".join(str(layer["DEFAULT"]["service_plugins"]) for layer in (layers[0], layers[-1]))
+        merged["DEFAULT"]["service_plugins"] = ",".join(dict.fromkeys(plugins.split(",")))
         return merged
 
     def boot(self) -> None:
@@ -174,7 +176,7 @@ class PluginCloud(Cloud):
 
 class PluginLab(Lab):
     def add_plugin_cloud(self, options: Options = PLUGIN) -> PluginCloud:
-        """`options` go into neutron.conf, over the lab's own."""
+        """`options` go into neutron.conf, over the lab's own, but for service_plugins, which are added."""
         cloud = self.cloud = PluginCloud(self._sandbox, self.folder / "cloud", options)
         self._join_management(cloud, 0)
         cloud.boot()

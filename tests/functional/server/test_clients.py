@@ -148,11 +148,12 @@ class TestClients(PluginScenario):
         )
         calls = [call.split() for call in stack.run(*STACK, "unstack") if str(stack.agent_file) in call]
         start, wait, clean_up = calls[0][2:-2], calls[1][1:], calls[2][1:]
-        # What a post-config section of local.conf would add. The lab's dnsmasq must have no upstream.
-        with stack.agent_file.open("a") as file:
-            file.write(
-                f"[DEFAULT]\nhost = {host.name}\ndnsmasq_local_resolv = false\n[agent]\nreport_interval = 2\n"
-            )
+        # As a post-config section of local.conf would.
+        for_the_lab = {"dnsmasq_local_resolv": False, "metadata_address": cloud.METADATA_ADDRESS}
+        options = stack.options("etc/dpagent.conf")
+        options["DEFAULT"] |= for_the_lab | {"host": host.name}
+        options["agent"]["report_interval"] = 2
+        write_ini(stack.agent_file, options)
         host.switch.add_bridge("br-int")
         with host.agent.log_file.open("w") as log:
             host.agent.process = host.spawn(*start, output=log)
