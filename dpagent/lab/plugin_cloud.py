@@ -131,8 +131,8 @@ class PluginCloud(Cloud):
         endpoint = {"interface": "public", "region_id": "lab", "url": _url(SECOND_API_PORT)}
         body = {"endpoint": endpoint | {"service_id": service.body["service"]["id"]}}
         self.request(KEYSTONE_PORT, "POST", "/v3/endpoints", body, token)
-        # Neutron loads its policy in the first request, and refuses those that come meanwhile.
-        self.request(SECOND_API_PORT, "GET", "/v2.0/networks", None, token)
+        # Neutron loads its policy for the first request that needs it, and refuses those that come meanwhile.
+        self.request(SECOND_API_PORT, "GET", "/v2.0/edge-sites", None, token)
 
     def _new_database(self, name: str) -> dict[str, str]:
         self.sql(f"create database {name}")

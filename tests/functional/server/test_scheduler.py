@@ -1,5 +1,6 @@
 """The scheduler in the real server, with simulated agents."""
 
+import contextlib
 import itertools
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ import pytest
 from dpagent.lab import simulated
 from dpagent.lab.cloud import API_PORT, PROJECT
 from dpagent.lab.plugin_cloud import SECOND_API_PORT
+from dpagent.lab.waiting import wait_for
 from tests.functional.server.base import PluginScenario
 
 
@@ -95,6 +97,27 @@ class TestScheduler(PluginScenario):
         for event in ("dhcp_agent.segment.remove", "dhcp_agent.segment.add"):
             assert sum(f'"{event}"' in line and segments[1] in line for line in sent) == 1
 
+    @contextlib.contextmanager
+    def turn_held_until_waiting(self, count):
+        """So many writers then have all decided on the same, old bindings, and must think again."""
+
+        def sessions(statement):
+            found = f"select id from information_schema.processlist where info like '{statement}%'"
+            return self.cloud.sql(found).split()
+
+        hold = "begin; select * from dpagent_scheduler_turns for update; do sleep(150)"
+        self.cloud.spawn(
+            "mariadb", "--no-defaults", f"--socket={self.cloud.folder}/db.sock", "neutron", "-e", hold
+        )
+        [holder] = wait_for("the turn to be held", lambda: sessions("do sleep"))
+        try:
+            yield
+            wait_for(
+                "the writers to wait", lambda: len(sessions("update dpagent_scheduler_turns")) >= count, 45
+            )
+        finally:
+            self.cloud.sql(f"kill {holder}")
+
     @pytest.mark.usefixtures("keystone")
     def test_two_api_processes_at_once_bind_each_segment_once_and_evenly(self, request):
         racks = ("rack1", "rack2", "rack3")
@@ -105,7 +128,7 @@ class TestScheduler(PluginScenario):
 
         def post_together(requests):
             token = {"X-Auth-Token": self.cloud.admin_token}
-            with ThreadPoolExecutor(8) as pool:
+            with ThreadPoolExecutor(8) as pool, self.turn_held_until_waiting(6):
                 sent = [
                     pool.submit(self.cloud.request, next(ports), "POST", *each, token) for each in requests
                 ]
