@@ -4,6 +4,7 @@ import argparse
 
 from benchmarks.figure import Figure
 from benchmarks.routers import routers, routers_under_neutron
+from benchmarks.scheduling import scheduling
 from benchmarks.standalone import core, extensions, firewall, large_group, recovery, scale
 from benchmarks.under_neutron import neutron
 
@@ -19,6 +20,7 @@ ALL = {
         routers,
         neutron,
         routers_under_neutron,
+        scheduling,
     )
 }
 

@@ -61,6 +61,8 @@ def _command(segment_id: str, cidrs: Sequence[str], domain: str) -> list[str]:
         "--local-service",
         "--dhcp-ignore-clid",
         "--dhcp-ignore-names",
+        # Or one that outlived its agent would refuse the new guests of its successor, which has its address.
+        "--dhcp-ignore=tag:!known,tag:!dhcpv6",
         f"--dhcp-lease-max={_MOST_LEASES}",
         f"--dhcp-hostsfile={folder / HOSTS}",
         f"--dhcp-optsfile={folder / OPTIONS}",

@@ -28,6 +28,8 @@ class Mirror:
         self.address_groups: dict[str, Record] = {}
         self.tunnel_ips: dict[str, str | None] = {}
         self.dhcp_networks: set[str] = set()
+        # For routed ones, the segments bound to this host. None if the server binds only whole networks.
+        self.dhcp_segments: dict[str, list[str] | None] = {}
         self.routers: dict[str, Record] = {}
         self.knows_routers = False
         self.plugged: Set[str] = frozenset()
@@ -150,6 +152,7 @@ class Mirror:
             self.dhcp_networks.discard(payload["network_id"])
         elif method in ("network_create_end", "network_update_end"):
             self.dhcp_networks.add(payload["network"]["id"])
+            self.has_changed |= self.dhcp_segments.pop(payload["network"]["id"], None) is not None
         elif method in ("subnet_create_end", "subnet_update_end"):
             self.dhcp_networks.add(payload["subnet"]["network_id"])
         self.has_changed |= len(self.dhcp_networks) != before
@@ -207,6 +210,7 @@ class Mirror:
                 "get_active_networks_info", "1.1", host=self.host, enable_dhcp_filter=False
             )
             self.dhcp_networks = {network["id"] for network in scheduled}
+            self.dhcp_segments = {network["id"]: network.get("dhcp_segment_ids") for network in scheduled}
             if previous.dhcp_networks and not scheduled and not rpc.is_dhcp_agent_disabled():
                 # Unscheduling or deleting a network would also have taken our port on it.
                 held = {port["network_id"] for port in bound if records.is_held_dhcp_port(port)}
