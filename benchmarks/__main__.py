@@ -2,20 +2,23 @@
 
 import argparse
 
+from benchmarks.beside_ovn import ovn
 from benchmarks.figure import Figure
 from benchmarks.routers import routers, routers_under_neutron
 from benchmarks.scheduling import scheduling
-from benchmarks.standalone import core, extensions, firewall, large_group, recovery, scale
+from benchmarks.standalone import commands, core, extensions, firewall, large_group, recovery, scale
 from benchmarks.under_neutron import neutron
 
 ALL = {
     measure.__name__: measure
     for measure in (
+        ovn,
         core,
         firewall,
         extensions,
         large_group,
         recovery,
+        commands,
         scale,
         routers,
         neutron,

@@ -10,7 +10,8 @@ _DECODER = json.JSONDecoder()
 
 
 class Observer:
-    def __init__(self, database: Path) -> None:
+    def __init__(self, database: Path, mark: str = "dpagent-installed") -> None:
+        self._mark = mark
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.settimeout(300)
         self._socket.connect(str(database))
@@ -66,6 +67,6 @@ class Observer:
             for row in (
                 message["params"][1]["Interface"].values() if message.get("method") == "update" else ()
             ):
-                if ["dpagent-installed", "true"] in row["new"]["external_ids"][1]:
+                if [self._mark, "true"] in row["new"]["external_ids"][1]:
                     self._installed.add(row["new"]["name"])
         return time.monotonic() - since

@@ -16,6 +16,11 @@ def megabytes(processes: Iterable[Path]) -> float:
     return sum(int(line.split()[1]) for line in lines if line.startswith("Pss:")) * 1024 / 1e6
 
 
+def cpu_seconds(processes: Iterable[Path]) -> float:
+    threads = (thread for process in processes for thread in process.glob("task/*/schedstat"))
+    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+
+
 class Rig:
     def __init__(self, lab: Lab, workload: Workload) -> None:
         self.lab = lab
@@ -53,8 +58,7 @@ class Rig:
         return [Path(f"/proc/{each}") for each in (pid, *children)]
 
     def cpu_seconds(self) -> float:
-        threads = (thread for process in self._processes() for thread in process.glob("task/*/schedstat"))
-        return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+        return cpu_seconds(self._processes())
 
     def megabytes(self) -> float:
         """Of the agent and its helper."""

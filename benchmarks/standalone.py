@@ -122,6 +122,22 @@ def recovery() -> Iterator[Figure]:
             yield Figure(f"W500: all as before after {name}", seconds, "s", 2)
 
 
+def commands() -> Iterator[Figure]:
+    """Each from the start of its process."""
+    with rig(500, groups=True) as bench:
+        bench.start()
+        for arguments, bar in (
+            (["status"], 0.3),
+            (["trace", "--from", "p0", "--to", "p1", "--tcp", "22"], 1),
+        ):
+            seconds = []
+            for _ in range(9):
+                started = time.monotonic()
+                assert bench.agent.command(*arguments).returncode == 0
+                seconds.append(time.monotonic() - started)
+            yield Figure(f"W500: dpagent {arguments[0]}", seconds, "s", bar)
+
+
 def scale() -> Iterator[Figure]:
     with rig(5000, groups=False, spares=5) as bench:
         bench.start()

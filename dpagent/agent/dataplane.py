@@ -9,7 +9,7 @@ from dpagent.agent.config.settings import Settings
 from dpagent.common.backoff import Backoff
 from dpagent.common.errors import Failure, explain
 from dpagent.model.share import Changes, Key, Kind
-from dpagent.ovs import conntrack
+from dpagent.ovs import conntrack, messages
 from dpagent.ovs.bridge import Bridge
 from dpagent.ovs.channel import Channel
 from dpagent.ovs.flow import Role
@@ -139,6 +139,9 @@ class Dataplane:
             bridge.problem = None
         except ConnectionError as error:
             bridge.problem = explain(error)
+        except messages.MALFORMED as error:
+            bridge.close()
+            bridge.problem = f"the switch's reply can't be read: {explain(error)}"
         except Rejected as rejection:
             culprits = {
                 key: why for key, why in rejection.culprits.items() if key and key.kind is not Kind.BASE

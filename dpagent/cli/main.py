@@ -12,6 +12,14 @@ from pathlib import Path
 from dpagent.common.errors import Failure, explain
 
 
+class _NoEventlet:
+    """python-ovs and oslo would import it wherever it is installed, which is slow and prints a warning."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name == "eventlet":
+            raise ModuleNotFoundError("eventlet is available only with 'dpagent run --eventlet'", name=name)
+
+
 def _seconds(text: str) -> float:
     try:
         if 0 <= float(text) < math.inf:
@@ -126,6 +134,8 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = make_parser().parse_args(argv)
+    if arguments.command in ("cleanup", "doctor") or (arguments.command == "run" and not arguments.eventlet):
+        sys.meta_path.insert(0, _NoEventlet())
     if arguments.command == "run":
         # Until the daemon listens for these, there is nothing to reread and nothing to finish.
         signal.signal(signal.SIGHUP, signal.SIG_IGN)

@@ -1,18 +1,9 @@
 """`dpagent run`."""
 
 import argparse
-import sys
 import warnings
 
 from dpagent.common.errors import BadInput
-
-
-class _NoEventlet:
-    """python-ovs and oslo would import it wherever it is installed, which is slow and prints a warning."""
-
-    def find_spec(self, name: str, path: object, target: object = None) -> None:
-        if name == "eventlet":
-            raise ModuleNotFoundError("eventlet is available only with 'dpagent run --eventlet'", name=name)
 
 
 def _patch_for_eventlet() -> None:
@@ -29,11 +20,9 @@ def _patch_for_eventlet() -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    # Either must come before anything that makes a lock or looks for eventlet.
+    # It must come before anything that makes a lock or looks for eventlet.
     if arguments.eventlet:
         _patch_for_eventlet()
-    else:
-        sys.meta_path.insert(0, _NoEventlet())
     from oslo_config import cfg
 
     from dpagent.agent import daemon

@@ -52,6 +52,8 @@ class Cloud(Node):
         self.environment |= {
             "PATH": f"{self.venv}/bin:{SYSTEM_PATH}",
             "HOME": str(folder),
+            # Neutron elects its first API worker by a file there, named after a process id.
+            "TMPDIR": str(folder),
             "RABBITMQ_NODENAME": "rabbit@localhost",
             "RABBITMQ_MNESIA_BASE": str(folder / "rabbitmq"),
             "RABBITMQ_LOG_BASE": str(folder / "rabbitmq-log"),

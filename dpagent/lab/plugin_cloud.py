@@ -42,8 +42,6 @@ class PluginCloud(Cloud):
         self._options = options
         super().__init__(sandbox, folder)
         self.environment |= {
-            # Neutron elects its first API worker by a file there, named after a process id.
-            "TMPDIR": str(folder),
             "OS_PLACEMENT_CONFIG_DIR": str(folder),
             "OS_KEYSTONE_CONFIG_DIR": str(folder),
         }

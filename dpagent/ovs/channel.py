@@ -75,7 +75,7 @@ class Channel:
                 self._receive(Message(kind, xid, header + await reader.readexactly(length - HEADER.size)))
         except (OSError, EOFError):
             self.close("ovs-vswitchd closed the connection")
-        except (ValueError, struct.error) as error:
+        except messages.MALFORMED as error:
             self.close(str(error))
         self._on_outside_change()
 

@@ -30,6 +30,10 @@ _NX_FLUSH_ZONE = 29
 _PROTOCOL = ofproto_protocol.ProtocolDesc(ofp.OFP_VERSION)
 
 
+# What reading a reply that is cut short or garbled raises.
+MALFORMED = ValueError, IndexError, struct.error
+
+
 class TooLarge(Exception):
     pass
 

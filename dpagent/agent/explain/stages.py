@@ -1,6 +1,7 @@
 """Telling the flows that a packet met in the model's words."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from ipaddress import ip_network
 from typing import NamedTuple
@@ -17,6 +18,18 @@ from dpagent.ovs.trace import Hit
 
 _FIREWALLS = {Direction.EGRESS: layout.FROM_PORT, Direction.INGRESS: layout.TO_PORT}
 _SPOOFING = layout.CLASSIFY, layout.SOURCE_ADDRESS, layout.ADVERTS, layout.SENDER_MAC
+
+# What shows in the switch's text of an extension's actions.
+_SIGNS = {
+    "meter:": "limits its rate",
+    "ct(": "tracks it",
+    f"REG5[{layout.IS_COPY.offset}]": "copies it",
+    f"resubmit(,{layout.TO_PORT.entry.number})": "redirects it",
+    f"resubmit(,{layout.FORWARD.number})": "forwards it",
+    "output:": "sends it out",
+    "group:": "gives it to a group",
+    "controller(": "hands it to the extension",
+}
 
 
 class Step(NamedTuple):
@@ -70,14 +83,22 @@ def steps(
                 )
         elif owner not in ("core", "learnt"):
             if any(key.kind is Kind.EXTENSION for key in keys) or not keys:
-                deeds = ", ".join(each for each in hit.actions if not each.startswith(("->", "resubmit")))
-                what = "drops it" if is_drop else f"acts on it: {deeds}" if deeds else "lets it go on"
+                what = "drops it" if is_drop else _deeds(hit.actions)
                 yield Step(f"extension {owner}", f"its table {table} {what}", is_drop)
         elif hit.bridge == integration_bridge:
             port = next((store.ports.get(key.id) for key in keys if key.kind is Kind.PORT), port)
             groups = [key.id for key in keys if key.kind is Kind.GROUP]
             if port and (step := _core_step(hit, is_drop, port, groups, store, packet)):
                 yield step
+
+
+def _deeds(actions: Sequence[str]) -> str:
+    text = " ".join(actions)
+    deeds = [f"sets {field} to {value}" for value, field in re.findall(r"set_field:(\S+?)->(\w+)", text)]
+    deeds += [words for sign, words in _SIGNS.items() if sign in text]
+    if "copies it" in deeds and "redirects it" in deeds:
+        deeds.remove("redirects it")
+    return " and ".join(dict.fromkeys(deeds)) or "lets it go on"
 
 
 def _core_step(
@@ -96,7 +117,11 @@ def _core_step(
             return Step(
                 f"{direction} firewall", f"port {port.id}: allowed by {which} of group {', '.join(groups)}"
             )
-        if hit.table == stage.gate.number and f"resubmit(,{stage.next.number})" in hit.actions:
+        if (
+            hit.table == stage.gate.number
+            and f"resubmit(,{stage.next.number})" in hit.actions
+            and not port.device_owner
+        ):
             why = (
                 "is not filtered" if port.security_groups is None else "always lets this kind of packet pass"
             )

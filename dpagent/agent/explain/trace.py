@@ -207,7 +207,11 @@ class _Journey:
             return receiver
         if receiver and not is_here and not is_steered:
             places = list(dict.fromkeys(words for port_id, words in ways if port_id is None))
-        if drop:
+        # A copy may be dropped while the packet itself goes on.
+        has_left = not is_here and any(
+            port_id is None and "of extension" not in words for port_id, words in ways
+        )
+        if drop and not has_left:
             self.steps += [*(step for step in told if step is not drop), drop]
         elif receiver and is_here and (obstacle := self.obstacle(receiver.id)):
             self.steps += [*told, Step("delivery", obstacle, True)]
