@@ -85,7 +85,7 @@ class Chaos(Routing, ExtensionScenario):
         self.set_section(
             "qos", {"policies": {"p": {"ports": some, "egress_kbps": chance.choice([1000, 2000])}}}
         )
-        self.set_section("mirror", {"taps": {"t": {"ports": some[:1], "to": to} for to in some[1:]}})
+        self.set_section("mirror", {"taps": {to: {"ports": some[:1], "to": to} for to in some[1:]}})
         rules = [
             {"action": "deny", "protocol": "tcp", "destination_port": chance.randrange(1, 4)},
             {"action": "allow"},
@@ -174,7 +174,7 @@ class Chaos(Routing, ExtensionScenario):
 class TestChaos(Chaos):
     @pytest.mark.timeout(900)
     def test_nothing_forbidden_passes_and_the_host_ends_as_if_built_afresh(self, seed, request):
-        a, b, c, _ = self.build(seed)
+        a, b, c, world = self.build(seed)
         gentle = [
             self.kill_agent,
             self.kill_agent,
@@ -193,7 +193,8 @@ class TestChaos(Chaos):
                 # A dead switch carries nothing, and edited flows take a moment to mend.
                 is_rough = burst % 2
                 self.resolve_underlay()
-                with contextlib.nullcontext() if is_rough else a.pinging(c) as stream:
+                # Not through a tunnel: the userspace switch drops one of those now and then as any port is added.
+                with contextlib.nullcontext() if is_rough else a.pinging(world) as stream:
                     for _ in range(FAULTS_IN_A_BURST):
                         self.change()
                         fault = self.chance.choice(

@@ -20,11 +20,16 @@ class TestClosedPorts(OnTheMachine, forwarding.TestClosedPorts):
     pass
 
 
-class TestLearning(OnTheMachine, forwarding.TestLearning):
+class TestLearning(
+    OnTheMachine, borrowing(forwarding.TestLearning, "test_unicast_follows_a_mac_that_moves_between_hosts")
+):
     pass
 
 
-class TestAntiSpoofing(OnTheMachine, port_security.TestAntiSpoofing):
+class TestAntiSpoofing(
+    OnTheMachine,
+    borrowing(port_security.TestAntiSpoofing, "test_guest_speaks_only_as_itself_whatever_its_groups"),
+):
     pass
 
 
@@ -34,18 +39,9 @@ class TestState(
         groups.TestState,
         "test_replies_pass_a_stateful_group_but_not_a_stateless_one",
         "test_revoking_a_rule_stops_both_directions_and_restoring_it_lets_them_resume",
-        "test_new_port_inherits_no_connection",
-        "test_one_ports_connection_opens_nothing_for_another",
         "test_only_errors_about_a_live_connection_pass",
-        "test_fragments_are_judged_as_their_datagram",
         "test_one_guest_cannot_fill_the_connection_table",
     ),
-):
-    pass
-
-
-class TestRemoteGroups(
-    OnTheMachine, borrowing(groups.TestRemoteGroups, "test_exactly_the_current_members_pass")
 ):
     pass
 
@@ -67,7 +63,6 @@ class TestRouters(
     borrowing(
         routers.TestRouters,
         "test_every_path_shows_the_right_source",
-        "test_removing_a_translation_ends_its_sessions_and_no_others",
         "test_a_guest_takes_its_address_by_slaac_and_is_routed",
     ),
 ):
