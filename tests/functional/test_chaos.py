@@ -193,7 +193,7 @@ class TestChaos(Chaos):
                 # A dead switch carries nothing, and edited flows take a moment to mend.
                 is_rough = burst % 2
                 self.resolve_underlay()
-                # Not through a tunnel: the userspace switch drops one of those now and then as any port is added.
+                # Not through a tunnel: the userspace switch may drop such a packet as any port is added.
                 with contextlib.nullcontext() if is_rough else a.pinging(world) as stream:
                     for _ in range(FAULTS_IN_A_BURST):
                         self.change()
