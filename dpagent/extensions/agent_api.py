@@ -69,6 +69,13 @@ class AgentApi:
         """Until the extension is first ready, what it had installed before this start stays."""
         self._runner.state((READY,), is_ready)
 
+    def request_folder(self) -> Path:
+        """A private folder of its own that outlives the process. Raises OSError."""
+        folder = self._state_file.with_suffix(".d")
+        for each in (folder.parent, folder):
+            each.mkdir(mode=0o700, exist_ok=True)
+        return folder
+
     def save_state(self, state: Any) -> None:
         """Keep JSON data for the next start. Raises OSError."""
         content = json.dumps({"format": _STATE_FORMAT, "state": state}, sort_keys=True)

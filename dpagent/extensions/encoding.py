@@ -24,6 +24,7 @@ PACKETS_IN_PER_SECOND = 100
 _PACKET_IN_METER = flows.Meter(
     "packets to the extension", pps=PACKETS_IN_PER_SECOND, burst=PACKETS_IN_PER_SECOND
 )
+_MOST_WAYS = 64
 _PORT_HOOKS = Hook.FROM_PORT_BEFORE_FIREWALL, Hook.FROM_PORT, Hook.TO_PORT_BEFORE_FIREWALL, Hook.TO_PORT
 _CORE_FIELDS = {
     "port": (PORT, _PORT_HOOKS),
@@ -196,7 +197,14 @@ class Encoder:
                 return switch.track_in(
                     number, self._next_table(then) if then else None, commits=action.commit
                 )
-            case flows.Redirect() | flows.Forward() | flows.Output() | flows.REPLY | flows.NORMAL:
+            case (
+                flows.Redirect()
+                | flows.Forward()
+                | flows.Resume()
+                | flows.Output()
+                | flows.REPLY
+                | flows.NORMAL
+            ):
                 return self._sending(action)
         return self._rewriting(action)
 
@@ -210,10 +218,14 @@ class Encoder:
                 f"or add {self._scope.owner} to [agent] firewall_bypass_extensions"
             )
         match action:
-            case flows.Output(OwnPort() as port):
-                return switch.output(self._port(port))
-            case flows.Output(ofport):
-                return switch.output(_ofport(ofport))
+            case flows.Output(port):
+                output = switch.output(self._port(port) if isinstance(port, OwnPort) else _ofport(port))
+                return hooks.hairpin(output) if action.hairpin else output
+            case flows.Resume(table, ofport, vlan) if is_integration:
+                after = self._table(table)
+                if table.hook is not Hook.FROM_PORT or table._turn is None:
+                    raise FlowError(f"Resume needs a table at FROM_PORT, which {table.name!r} is not")
+                return hooks.resume(after, _ofport(ofport), fields.number("local_vlan", 12, vlan))
             case flows.NORMAL if self._scope.role in (Role.PHYSICAL, Role.EXTENSION):
                 return switch.NORMAL
             case flows.Redirect(ofport) if is_integration:
@@ -241,6 +253,12 @@ class Encoder:
                 spans = self._span(source), self._span(target)
                 width = min(span.width for span in spans)
                 return switch.move(*(span._replace(width=width) for span in spans))
+            case flows.Pick(register, ways):
+                span = self._register(register)
+                most = min(1 << span.width, _MOST_WAYS)
+                if not isinstance(ways, int) or not 0 < ways <= most:
+                    raise FlowError(f"Pick takes 1 to {most} ways with this register, not {quote(ways)}")
+                return switch.pick(span, ways, fields.number("a seed", 16, action.seed))
             case flows.PushVlan(vlan):
                 return switch.push_vlan(fields.number("vlan", 12, vlan))
             case flows.POP_VLAN:

@@ -91,8 +91,31 @@ class Forward:
 
 
 @dataclass(frozen=True, slots=True)
+class Resume:
+    """On down the pipeline, as a frame from this port that has just passed `table`, which is at FROM_PORT."""
+
+    table: Table
+    ofport: int
+    local_vlan: int
+
+
+@dataclass(frozen=True, slots=True)
 class Output:
+    """Only with `hairpin` does a frame leave by the port that it came in by."""
+
     port: OwnPort | int
+    _: KW_ONLY
+    hairpin: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Pick:
+    """Load a number below `ways`, the same for both directions of a connection and on every host."""
+
+    register: Register
+    ways: int
+    _: KW_ONLY
+    seed: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,7 +179,20 @@ class Group:
 
 
 Action = (
-    _Plain | Goto | Redirect | Forward | Output | SetField | Move | PushVlan | Track | Meter | Copy | Group
+    _Plain
+    | Goto
+    | Redirect
+    | Forward
+    | Resume
+    | Output
+    | Pick
+    | SetField
+    | Move
+    | PushVlan
+    | Track
+    | Meter
+    | Copy
+    | Group
 )
 
 

@@ -27,6 +27,7 @@ _LEARN_HEAD_BYTES = 32
 _NX_ACTION = struct.Struct("!HHIH6x")
 _NX_TO_CONTROLLER, _NX_CLONE = 37, 42
 _CONTROLLER_METER = 5
+_HASH_SYMMETRIC_WITH_UDP, _HIGHEST_RANDOM_WEIGHT = 3, 2
 _METER = struct.Struct("!HHI")
 
 
@@ -121,6 +122,12 @@ def clone(actions: Iterable[bytes]) -> bytes:
 
 def to_agent(meter_id: int) -> bytes:
     return _nicira(_NX_TO_CONTROLLER, struct.pack("!HHI", _CONTROLLER_METER, 8, meter_id))
+
+
+def pick(register: Register, ways: int, seed: int) -> bytes:
+    """Load a number below `ways` that is the same for both directions of a connection, on any datapath."""
+    how = _HASH_SYMMETRIC_WITH_UDP, seed, _HIGHEST_RANDOM_WEIGHT
+    return _encode(parser.NXActionMultipath(*how, ways - 1, 0, _span(register), register.field))
 
 
 def group(group_id: int) -> bytes:

@@ -87,6 +87,17 @@ class Section:
             else None
         )
 
+    def find_segments(self, network_id: str) -> list[tuple[str, int | None]]:
+        """The type and segmentation id of each of a network's segments. Empty beside Neutron."""
+        network = self._reading.model.networks.get(network_id) if self._reading.model else None
+        return (
+            [(str(each.network_type), each.segmentation_id) for each in network.segments] if network else []
+        )
+
+    def find_networks(self) -> list[str]:
+        """The ids of all networks. Empty beside Neutron."""
+        return list(self._reading.model.networks) if self._reading.model else []
+
     def holder_of(self, network_id: str, address: Address) -> str | None:
         """The id of the port that has an address, or words for whatever else has it."""
         model = self._reading.model or Model()

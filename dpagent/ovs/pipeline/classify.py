@@ -13,6 +13,7 @@ from dpagent.ovs.pipeline.layout import (
     FORWARD,
     FOUND,
     FROM_PORT,
+    LEARN,
     LEARNT_MACS,
     PORT,
     SEGMENT,
@@ -24,6 +25,7 @@ from dpagent.ovs.pipeline.learning import MACS_PER_PORT, MACS_PER_UPLINK, learn_
 
 def base() -> Iterator[Flow]:
     yield Flow(CLASSIFY, Priority.MISS, match(), [])
+    yield Flow(LEARN, Priority.MISS, match(), [goto(FORWARD)])
 
 
 def admit(local: LocalPort) -> Iterator[Flow]:
@@ -35,9 +37,12 @@ def admit(local: LocalPort) -> Iterator[Flow]:
             sender = match(in_port=local.ofport, vlan_vid=UNTAGGED, eth_src=mac)
             yield Flow(CLASSIFY, Priority.RESOURCE, sender, [*marks, *learning, goto(SOURCE_ADDRESS)])
     else:
-        learning = [_learn_port(local, "any")] if local.audience is Audience.PROMISCUOUS else []
         sender = match(in_port=local.ofport, vlan_vid=UNTAGGED)
-        yield Flow(CLASSIFY, Priority.RESOURCE, sender, [*marks, *learning, goto(FROM_PORT.entry)])
+        yield Flow(CLASSIFY, Priority.RESOURCE, sender, [*marks, goto(FROM_PORT.entry)])
+        if local.audience is Audience.PROMISCUOUS:
+            # After the extensions: a frame that they take or drop says nothing of where its sender is.
+            learning = [_learn_port(local, "any"), goto(FORWARD)]
+            yield Flow(LEARN, Priority.RESOURCE, match(PORT.holds(local.ofport)), learning)
 
 
 def _learn_port(local: LocalPort, mac: str) -> bytes:

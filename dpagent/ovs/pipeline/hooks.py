@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 from dpagent.ovs.actions import clone, goto, load, whole
 from dpagent.ovs.flow import Flow, Role, Table
-from dpagent.ovs.match import Bits, Register, match
+from dpagent.ovs.match import Register, match
 from dpagent.ovs.pipeline.layout import (
     CLASSIFY,
     DELIVER,
     FORWARD,
     FROM_PORT,
     HOOKS_PASSED,
+    LEARN,
     NEXT_EXTENSION,
     NOT_FOUND,
     PHYSNET_SWITCHING,
@@ -50,7 +51,7 @@ class Hook(StrEnum):
 
 STAGES = {
     Hook.FROM_PORT_BEFORE_FIREWALL: FROM_PORT.entry,
-    Hook.FROM_PORT: FORWARD,
+    Hook.FROM_PORT: LEARN,
     Hook.TO_PORT_BEFORE_FIREWALL: TO_PORT.entry,
     Hook.TO_PORT: DELIVER,
     Hook.TUNNEL_IN: TUN_FROM_TUNNEL,
@@ -74,18 +75,32 @@ def redirect(ofport: int) -> bytes:
 
 
 # OVS never sends a frame back where it came from, so it must forget where that was.
-_FROM_NOWHERE = load(whole("in_port_nxm").holds(0))
+_IN_PORT = whole("in_port_nxm")
+_FROM_NOWHERE = load(_IN_PORT.holds(0))
 REPLY = clone([_FROM_NOWHERE, goto(TO_PORT.entry)])
 
 
 def forward(local_vlan: int, *, stays_on_host: bool) -> bytes:
+    marks = [SEGMENT.holds(local_vlan), NOT_FOUND, STAYS_ON_HOST.holds(stays_on_host)]
+    return clone([*map(load, marks), _AFRESH_TO_PORT, goto(FORWARD)])
+
+
+def resume(after: Table, ofport: int, local_vlan: int) -> bytes:
+    """Go on as a frame from this port does that has just passed `after`, a table at FROM_PORT."""
     marks = [
+        _IN_PORT.holds(ofport),
+        PORT.holds(ofport),
         SEGMENT.holds(local_vlan),
         NOT_FOUND,
-        STAYS_ON_HOST.holds(stays_on_host),
+        STAYS_ON_HOST.holds(0),
         _PASSED[Hook.FROM_PORT].holds(1),
+        POSITION.holds(after.number),
     ]
-    return clone([*map(load, marks), _AFRESH_TO_PORT, goto(FORWARD)])
+    return clone([*map(load, marks), _AFRESH_TO_PORT, CONTINUE])
+
+
+def hairpin(sending: bytes) -> bytes:
+    return clone([_FROM_NOWHERE, sending])
 
 
 class OwnEntry(NamedTuple):
@@ -136,17 +151,11 @@ def _entrance(hook: Hook, tables: Sequence[Table] | None, patch_ofport: int | No
     passing = load(_PASSED[hook].holds(1))
     actions = [passing, *(_enter(tables[0]) if tables else [goto(stage)])]
 
-    def spare(*bits: Bits, **fields: int) -> Flow:
-        return Flow(stage, Priority.HOOK_EXCEPTION, match(is_new, *bits, **fields), [passing, goto(stage)])
-
     if hook is Hook.PHYSNET_OUT:
         if patch_ofport:
             yield Flow(stage, Priority.HOOK_EXCEPTION, match(is_new, in_port=patch_ofport), actions)
         return
     # One frame may be on its way to several ports, and what is done for one must not reach the next.
     yield Flow(stage, Priority.HOOK, match(is_new), [clone(actions)] if hook in _TO_PORT_HOOKS else actions)
-    if hook is Hook.FROM_PORT:
-        # Frames from an uplink join the pipeline at this stage.
-        yield spare(PORT.holds(0))
-    elif hook is Hook.PHYSNET_IN:
-        yield spare(in_port=_LOCAL_PORT)
+    if hook is Hook.PHYSNET_IN:
+        yield Flow(stage, Priority.HOOK_EXCEPTION, match(is_new, in_port=_LOCAL_PORT), [passing, goto(stage)])

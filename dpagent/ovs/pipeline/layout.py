@@ -47,6 +47,7 @@ SOURCE_ADDRESS = _int(10, "source-address")
 ADVERTS = _int(11, "adverts")
 SENDER = _int(12, "sender")
 SENDER_MAC = _int(13, "sender-mac")
+LEARN = _int(30, "learn")
 FORWARD = _int(40, "forward")
 DISPATCH = _int(41, "dispatch")
 FLOOD = _int(42, "flood")
@@ -59,7 +60,7 @@ FROM_PORT = FirewallStage(
     _int(22, "egress-state"),
     _int(23, "egress-recheck"),
     _int(24, "egress-verdict"),
-    FORWARD,
+    LEARN,
 )
 TO_PORT = FirewallStage(
     Direction.INGRESS,

@@ -1,0 +1,1 @@
+"""Service chains: steering a port's traffic through other guests."""
