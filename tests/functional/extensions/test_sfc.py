@@ -108,7 +108,7 @@ class TestSfc(Chaining, ExtensionScenario):
 
         assert spread() == {"near", "far"}
         self.check_restarts(self.h1)
-        self.h1.add_address("br-underlay", "192.0.2.1/24")
+
         self.h2.unplug(far.egress_tap)
         self.settle()
         assert spread() == {"near"}

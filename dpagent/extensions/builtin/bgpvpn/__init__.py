@@ -1,0 +1,1 @@
+"""Attaching networks to a BGP EVPN."""
