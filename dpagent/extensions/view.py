@@ -31,6 +31,8 @@ class Port:
     # Empty for a guest's port.
     device_owner: str = ""
     qos_policy_id: str | None = None
+    # It is migrating here, and is still bound to another host.
+    is_arriving: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -97,7 +99,7 @@ class Viewer:
         changed_ports, is_new = [], False
         for (kind, name), value in changes.items():
             if kind is Kind.PORT and _put(
-                self._ports, name, _port(value) if isinstance(value, LocalPort) else None
+                self._ports, name, _port(value, self.view.host) if isinstance(value, LocalPort) else None
             ):
                 changed_ports.append(name)
             elif kind is Kind.SEGMENT:
@@ -142,7 +144,7 @@ def _put(values: dict[str, _Value], name: str, value: _Value | None) -> bool:
     return True
 
 
-def _port(local: LocalPort) -> Port:
+def _port(local: LocalPort, host: str) -> Port:
     port = local.port
     return Port(
         id=port.id,
@@ -157,6 +159,7 @@ def _port(local: LocalPort) -> Port:
         allowed_address_pairs=port.allowed_address_pairs,
         device_owner=port.device_owner,
         qos_policy_id=port.qos_policy_id,
+        is_arriving=host != port.host and host in port.other_hosts,
     )
 
 

@@ -20,7 +20,9 @@ _RUNDIR = "/run/frr"
 class Leaf(Node):
     """It learns from BGP alone, and never from the frames that it gets."""
 
-    def __init__(self, lab: Lab, name: str, address: str, as_number: int, *, host: Node | None = None) -> None:
+    def __init__(
+        self, lab: Lab, name: str, address: str, as_number: int, *, host: Node | None = None
+    ) -> None:
         """It is on the underlay, or with `host` at the far end of that node's device `fabric`."""
         if not shutil.which("bgpd", path=_DAEMONS):
             raise Failure("the lab needs more programs; run: apt-get install frr")
@@ -67,13 +69,24 @@ class Leaf(Node):
             self.start_daemon(daemon)
 
     def start_daemon(self, daemon: str) -> None:
-        options = ["-f", f"{_RUNDIR}/{daemon}.conf", "--vty_port=0", *(["-s", 1 << 24] if daemon == "zebra" else [])]
+        options = [
+            "-f",
+            f"{_RUNDIR}/{daemon}.conf",
+            "--vty_port=0",
+            *(["-s", 1 << 24] if daemon == "zebra" else []),
+        ]
         self._processes[daemon] = self.spawn(_DAEMONS / daemon, *options, output=subprocess.DEVNULL)
         wait_for(daemon, lambda: self.attempt("vtysh", "-d", daemon, "-c", "show version").returncode == 0)
 
     def kill_daemon(self, daemon: str) -> None:
         self._processes[daemon].send_signal(signal.SIGKILL)
         self._processes[daemon].wait()
+
+    def remove(self) -> None:
+        """Free its address, in a lab that goes on."""
+        for daemon in self._processes:
+            self.kill_daemon(daemon)
+        self.ip("link delete uplink")
 
     def vtysh(self, *commands: str) -> str:
         return self.run("vtysh", *(word for command in commands for word in ("-c", command)))
@@ -88,4 +101,9 @@ class Leaf(Node):
 
     def add_macs(self, device: str, macs: Iterable[str]) -> None:
         """As if the bridge had learnt them on a port."""
-        self.run("bridge", "-batch", "-", feed="".join(f"fdb replace {mac} dev {device} master dynamic\n" for mac in macs))
+        self.run(
+            "bridge",
+            "-batch",
+            "-",
+            feed="".join(f"fdb replace {mac} dev {device} master dynamic\n" for mac in macs),
+        )

@@ -65,7 +65,7 @@ class Exports:
         flood = Route(f"{router_id(view)}:{attachment.local_vlan}", None, vtep, vtep, vpn.vni, vpn.exports)
         yield flood
         for port in view.ports.values():
-            if port.network_id != vpn.network:
+            if port.network_id != vpn.network or port.is_arriving:
                 continue
             mac = Subject(vpn.vni, Kind.MAC, port.mac_address)
             ours = flood._replace(mac=port.mac_address, address=None, sequence=earlier.get(mac, 0))

@@ -37,6 +37,7 @@ class Bgpvpn(L2Extension):
         self._forwarding = Forwarding(api)
         self._link = Link(api, self._hear, self._lose_speaker)
         self._settings = _NO_SETTINGS
+        self._has_section = False
         self._table = Table()
         self._attachments: dict[int, Attachment] = {}
         self._lines: dict[str, dict[str, tuple[str, bool]]] = {}
@@ -57,7 +58,10 @@ class Bgpvpn(L2Extension):
         api.set_ready(not self._is_heir)
 
     def handle_section(self, section: Settings | None) -> None:
+        is_first, self._has_section = not self._has_section, True
         self._settings = section or _NO_SETTINGS
+        if is_first and self._is_heir:
+            self._begin_grace()
 
     def handle_view(self, view: View) -> None:
         found = {name: attach(vpn, view) for name, vpn in self._settings.vpns.items()}
@@ -81,8 +85,6 @@ class Bgpvpn(L2Extension):
         ):
             # The old flows would join a VPN to a VLAN that may now be another network's.
             self._disinherit()
-        if self._is_heir:
-            self._begin_grace()
         self._export()
 
     def _peerings(self) -> dict[str, Peering]:

@@ -16,8 +16,8 @@ def read(section: Section) -> dict[str, Chain]:
     for name, chain in chains.items():
         for hop in chain.hops:
             for pair in hop.pairs:
-                if why := misplacement(chain, hop, pair, section.find_port):
-                    entries[name].fail(f"hop {hop.number}: {why}; move one", "hops")
+                if fault := misplacement(chain, hop, pair, section.find_port):
+                    entries[name].fail(f"hop {hop.number}: {fault}; move one", "hops")
     return chains
 
 
@@ -42,7 +42,7 @@ def _traffic(entry: Section) -> Traffic:
     if (source.ports or destination.ports) and protocol not in PORT_FIELDS:
         entry.fail("a port number needs protocol tcp, udp or sctp", "protocol")
     version = entry.get("ip_version", entry.one_of("4", "6"))
-    versions = {end.prefix.version for end in (source, destination) if end.prefix}
+    versions: set[int] = {end.prefix.version for end in (source, destination) if end.prefix}
     versions |= {each for each in (int(version or 0), _VERSION_OF.get(protocol or 0)) if each}
     if len(versions) > 1:
         entry.fail("it mixes IPv4 and IPv6, so nothing would match; make a chain for each")

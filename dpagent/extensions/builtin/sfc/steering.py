@@ -43,7 +43,7 @@ class _Priority(IntEnum):
 
 
 class Step(NamedTuple):
-    """How far a frame has come. `place` counts the hops behind it, and `tries` the instances found missing."""
+    """How far a frame has come. `place` counts the hops behind it, and `tries` the missing instances."""
 
     chain: str
     is_reply: bool
@@ -157,7 +157,8 @@ class Steering:
         layout, port = self._layout, self._view.ports.get(leg.source)
         if port is None:
             return
-        table, here = layout.sent, dict[object, object](port=port.ofport)
+        table = layout.sent
+        here: Match = {"port": port.ofport}
         if leg.is_reply:
             table, here = layout.replies, here | {layout.is_steered: 0, "is_copy": False}
         for kind in matches.ESSENTIALS:
