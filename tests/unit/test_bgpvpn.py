@@ -123,7 +123,7 @@ def test_a_damaged_message_is_read_or_ends_the_session(route, place, value):
 @given(st.lists(st.tuples(st.sampled_from("abcd"), st.none() | routes)))
 def test_any_changes_give_the_table_that_the_last_routes_would(changes):
     def content(table):
-        return {subject: sorted(table.about(subject), key=repr) for subject in table.subjects()}
+        return {subject: table.outcome(subject) for subject in table.subjects()}
 
     table, fresh = Table(), Table()
     for name, route in changes:

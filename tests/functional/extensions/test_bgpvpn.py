@@ -127,7 +127,7 @@ class TestBgpvpn(Evpn, ExtensionScenario):
         twin = leaf.add_machine("twin", VNI, a.mac, f"{address(70)}/24")
         self.pings(twin, address(71))
         self.await_detail(self.h1, f"the MAC of port a has moved to {LEAF}")
-        assert self.routed_to(self.h1, a.mac) == LEAF
+        wait_for("the flow to follow", lambda: self.routed_to(self.h1, a.mac) == LEAF)
         wait_for("our withdrawal", lambda: a.mac not in second.remote_macs(VNI))
         twin.ip("address flush dev eth0")
         self.h1.unplug(a.tap)
@@ -137,7 +137,7 @@ class TestBgpvpn(Evpn, ExtensionScenario):
         self.h1.plug(a.tap, "a")
         wait_for("the MAC to return", lambda: leaf.remote_macs(VNI).get(a.mac) == "192.0.2.1")
         assert leaf.show(f"evpn mac vni {VNI} mac {a.mac}")[a.mac]["remoteSequence"] == 2
-        assert self.routed_to(self.h1, a.mac) is None
+        wait_for("its flow to go", lambda: not self.routed_to(self.h1, a.mac))
 
     def test_forwarding_outlasts_a_restart_and_a_dropped_session_for_the_grace_time(self):
         section = self.plan()

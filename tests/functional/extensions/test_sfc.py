@@ -91,20 +91,19 @@ class TestSfc(Chaining, ExtensionScenario):
         near, far = self.boot_wire("near"), self.boot_wire("far")
         self.settle()
 
+        def instance(onward, back):
+            """The one that a new connection passes, both ways."""
+            with Session(a, b, port=8080) as session:
+                assert session.carries()
+                port = session._client.getsockname()[1]
+            [there] = (name for name, got in onward(TCP).items() if port in {each.sport for each in got})
+            [again] = (name for name, got in back(TCP).items() if port in {each.dport for each in got})
+            assert there == again
+            return there
+
         def spread():
             with self.watching("near", "far") as onward, self.watching("near", "far", device="eth1") as back:
-                clients = set()
-                for _ in range(24):
-                    with Session(a, b, port=8080) as session:
-                        assert session.carries()
-                        clients.add(session._client.getsockname()[1])
-                there = {
-                    name: {each[TCP].sport for each in got} & clients for name, got in onward(TCP).items()
-                }
-                again = {name: {each[TCP].dport for each in got} & clients for name, got in back(TCP).items()}
-            assert there == again
-            assert there["near"] ^ there["far"] == clients
-            return {name for name, ports in there.items() if ports}
+                return {instance(onward, back) for _ in range(24)}
 
         assert spread() == {"near", "far"}
         self.check_restarts(self.h1)

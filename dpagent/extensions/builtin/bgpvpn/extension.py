@@ -21,8 +21,8 @@ _STATE_VERSION = 1
 _NO_SETTINGS = Settings(0, {}, {})
 # The core encodes what a call states on its own loop, so a flood of routes is stated a little at a time,
 # with pauses in which ports can be plugged.
-_SUBJECTS_PER_TURN = 50
-_PAUSE_PER_SECOND_OF_WORK = 4
+_SUBJECTS_PER_TURN = 300
+_PAUSE_PER_SECOND_OF_WORK = 5
 
 
 class Bgpvpn(L2Extension):

@@ -70,21 +70,26 @@ class Table:
         old = self.routes.get(name)
         if old == route:
             return []
-        changed = []
+        before = {
+            subject: self.outcome(subject) for each in (old, route) if each for subject in _subjects(each)
+        }
+        senders = []
         if old:
             del self.routes[name]
-            changed += self._count(old, -1)
+            senders += self._count(old, -1)
             for subject in _subjects(old):
-                changed.append(subject)
                 if others := tuple(each for each in self._names.pop(subject) if each != name):
                     self._names[subject] = others
         if route:
             self.routes[name] = route
-            changed += self._count(route, 1)
+            senders += self._count(route, 1)
             for subject in _subjects(route):
-                changed.append(subject)
                 self._names[subject] = (*self._names.get(subject, ()), name)
-        return changed
+        return senders + [subject for subject, outcome in before.items() if outcome != self.outcome(subject)]
+
+    def outcome(self, subject: Subject) -> set[tuple[object, ...]]:
+        """All that bears on a subject's flows. A MAC's further routes, one for each address, add nothing."""
+        return {(each.vtep, each.mac, each.sequence, each.is_sticky) for each in self.about(subject)}
 
     def _count(self, route: Route, change: int) -> list[Subject]:
         sender = Subject(route.vni, Kind.VTEP, route.vtep)

@@ -16,7 +16,7 @@ import socket
 from dpagent.extensions.builtin.bgpvpn.session import Session
 from dpagent.extensions.builtin.bgpvpn.talk import NOTHING, News, Wishes, line
 
-_ROUTES_PER_LINE = 50
+_ROUTES_PER_LINE = 250
 _LONGEST_LINE = 1 << 26
 _SECONDS_FOR_FIRST_WISHES = 30
 # A burst of routes is less urgent than a port that is being plugged.
