@@ -8,7 +8,7 @@ from scapy.layers.inet import IP, UDP
 from scapy.layers.l2 import ARP, Ether
 
 from dpagent.lab.waiting import wait_for
-from tests.functional.base import address
+from tests.functional.base import address, borrowing
 from tests.functional.client import egress, ingress
 from tests.functional.extensions.base import ExtensionScenario
 from tests.functional.extensions.evpn import FABRIC_AS, LEAF, PLC_MAC, TARGET, VNI, Evpn
@@ -211,3 +211,9 @@ class TestBgpvpn(Evpn, ExtensionScenario):
         self.apply()
         wait_for("all to be gone", lambda: not (installed() or self.speakers() or leaf.remote_macs(VNI)))
         wait_for("its port to go", lambda: "bgpvpn" not in self.h1.switch.vsctl("list-ports", "br-int"))
+
+
+class TestOnEventlet(
+    borrowing(TestBgpvpn, "test_forwarding_outlasts_a_restart_and_a_dropped_session_for_the_grace_time")
+):
+    run_arguments = ("--eventlet",)
