@@ -86,10 +86,12 @@ class Link:
         # A socket's address is too short for a long state_path.
         address = f"/proc/self/fd/{descriptor}/speaker.sock"
         try:
-            if connection.connect_ex(address):
-                if self._is_wanted:
-                    self._start(address, folder)
-                connection.connect(address)
+            connection.connect(address)
+        except (FileNotFoundError, ConnectionRefusedError):
+            if not self._is_wanted:
+                raise
+            self._start(address, folder)
+            connection.connect(address)
         finally:
             os.close(descriptor)
 
