@@ -3,6 +3,7 @@
 import argparse
 
 from benchmarks.beside_ovn import ovn
+from benchmarks.evpn import evpn
 from benchmarks.figure import Figure
 from benchmarks.routers import routers, routers_under_neutron
 from benchmarks.scheduling import scheduling
@@ -16,6 +17,7 @@ ALL = {
         core,
         firewall,
         extensions,
+        evpn,
         large_group,
         recovery,
         commands,
