@@ -153,7 +153,7 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
         _list("tunnel_types", "Any of `vxlan`, `geneve` and `gre`."),
         _number("vxlan_udp_port", 4789, 1, 65535, "VXLAN's UDP port."),
         _switch("dont_fragment", True, "Set DF on tunnel packets."),
-        _switch("tunnel_csum", None, "Checksum tunnel packets. The default is to do so over IPv6."),
+        _switch("tunnel_csum", None, "Checksum tunnel packets. The default is to do so for UDP over IPv6."),
         _number("dscp", None, 0, 63, "The tunnel packets' DSCP."),
         _switch("dscp_inherit", False, "Give tunnel packets the inner packet's DSCP."),
         _list(

@@ -99,9 +99,11 @@ class Runner:
         return timer
 
     def retry_now(self) -> None:
-        for timer, _ in self._retries.copy().values():
-            if call := timer._call:
-                self.call_later(0, call)
+        # The same timers, so that a newer call with the key still cancels them.
+        with self._condition:
+            for timer, _ in self._retries.copy().values():
+                heapq.heappush(self._timers, (self.clock(), next(self._order), timer))
+            self._condition.notify()
 
     def state(self, key: tuple[Any, ...], wish: object) -> None:
         """Within a call, wishes take effect together when it returns, and not at all if it raises."""

@@ -71,8 +71,9 @@ def marks_for(extension: str) -> dict[str, str]:
 def tunnel_interface(settings: SwitchSettings, kind: NetworkType) -> tuple[str, dict[str, str]]:
     """The type and options of a port whose far end and key each flow sets."""
     over_ipv6 = settings.local_ip is not None and settings.local_ip.version == 6
-    # Linux drops UDP over IPv6 that has no checksum.
-    checksum = over_ipv6 if settings.tunnel_csum is None else settings.tunnel_csum
+    # Linux drops UDP over IPv6 that has no checksum. GRE's would take four more bytes of the MTU.
+    needs_checksum = over_ipv6 and kind is not NetworkType.GRE
+    checksum = needs_checksum if settings.tunnel_csum is None else settings.tunnel_csum
     options = {
         "remote_ip": "flow",
         "key": "flow",

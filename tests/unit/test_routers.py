@@ -1,9 +1,12 @@
 """Routers in the model file, and the L3 extension API's checks."""
 
 import json
+import re
+from ipaddress import ip_address
 
 import pytest
 
+from dpagent.dhcp.render import render
 from dpagent.extensions import registry
 from dpagent.extensions.api import (
     Chain,
@@ -18,8 +21,10 @@ from dpagent.extensions.api import (
 )
 from dpagent.extensions.builtin.fwaas import Fwaas
 from dpagent.extensions.testing import FakeNeutron, L3Harness
+from dpagent.host.metadata_settings import MetadataSettings
 from dpagent.model.format.canonical import canonical
 from dpagent.model.format.problems import ModelError
+from dpagent.model.share import DhcpSegment
 from tests.unit.models import ROOT
 
 SITE = (ROOT / "examples/edge-site.yaml").read_text()
@@ -130,3 +135,22 @@ def test_a_group_that_fwaas_cannot_enforce_denies_all_and_says_so():
         "set_firewall_group_status",
         {"host": "here", "fwg_id": "g", "status": "ERROR"},
     )
+
+
+def test_metadata_is_routed_by_the_router_or_on_a_subnet_without_one_by_its_own_dhcp_server():
+    model = read((ROOT / "examples/two-racks.yaml").read_text())
+    network = next(each for each in model.networks.values() if each.is_routed)
+    server = next(port for port in model.ports.values() if port.network == network.id and port.device_owner)
+    here = network.subnet_of(server.fixed_ips[0])
+    settings = MetadataSettings(
+        ip_address("192.0.2.254"), True, True, False, "", 0, False, False, None, None, None, ""
+    )
+
+    def next_hops(*routers):
+        rendering = render(
+            DhcpSegment(server.segment, network, server, (), frozenset(routers)), "test", settings
+        )
+        return re.findall(r",121,192.0.2.254/32,([\d.]+)", rendering.files["opts"]), rendering.serves_metadata
+
+    assert next_hops() == ([str(server.fixed_ips[0])], True)
+    assert next_hops(here.gateway_ip) == ([str(here.gateway_ip)], False)

@@ -34,7 +34,7 @@ def _default(option: cfg.Opt) -> str:
 
 
 def sample() -> str:
-    lines = ["# dpagent's configuration. A change takes effect when the agent restarts."]
+    lines = ["# dpagent's configuration, as 'dpagent install' writes it. A change needs a restart."]
     for section, options in _sections():
         lines += ["", f"[{section}]"]
         for option in options:

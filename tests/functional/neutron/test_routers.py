@@ -5,6 +5,16 @@ from tests.functional.extensions.base import WithExtensions
 from tests.functional.neutron.base import CloudScenario
 from tests.functional.routing import WORLD, Routing, Session, seen_as
 
+BLOCKER = """
+class It(L3Extension):
+    def consume_api(self, api):
+        self.api = api
+
+    def add_router(self, router):
+        rule = Rule(Verdict.REJECT, protocol="tcp", destination_ports=666)
+        self.api.set_chains(router.id, [Chain("forward", [rule], Stage.FORWARD)])
+"""
+
 
 class RouterScenario(Routing, WithExtensions, CloudScenario):
     def add_router_host(self, *extensions, physnets=("p1",), **defaults):
@@ -131,7 +141,8 @@ class TestRouters(RouterScenario):
         assert self.host.namespaces() == [f"qrouter-{router.id}"]
 
     def test_fwaas_and_port_forwarding_follow_their_apis(self):
-        a, world = self.site("fwaas_v2", "port_forwarding")
+        self.install("blocker", BLOCKER, "l3")
+        a, world = self.site("fwaas_v2", "port_forwarding", "blocker")
         floating = self.add_floating_ip()
         outer = floating.floating_ip_address
         fields = {"internal_port_id": self.ports["a"].id, "internal_ip_address": a.address, "protocol": "tcp"}
@@ -163,7 +174,7 @@ class TestRouters(RouterScenario):
             TimeoutError,
             WORLD,
         ]
-        assert seen_as(a, world) == self.gateway
+        assert (seen_as(a, world), seen_as(a, world, port=666)) == (self.gateway, ConnectionRefusedError)
         with Session(world, a, outer, 1003, 2003) as cut, Session(world, a, outer, 1004, 2004) as kept:
             state = self.router_state(router=self.router.id)
             self.host.ip("link set management down")
