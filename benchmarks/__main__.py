@@ -1,7 +1,10 @@
 """Run the named measurements, or all. The exit status is 1 if a bar is missed."""
 
 import argparse
+import sys
+from pathlib import Path
 
+from benchmarks import report
 from benchmarks.beside_ovn import ovn
 from benchmarks.evpn import evpn
 from benchmarks.figure import Figure
@@ -30,30 +33,29 @@ ALL = {
 }
 
 
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
-
-
-def _row(figure: Figure) -> str:
-    lowest, value, highest = map(_number, (min(figure.samples), figure.value, max(figure.samples)))
-    spread = f" ({lowest} to {highest})" if len(figure.samples) > 1 else ""
-    bar = "" if figure.at_most is None else f"{figure.at_most:,g}" + (", MISSED" if figure.is_missed else "")
-    return f"| {figure.name} | {f'{value} {figure.unit}'.strip()}{spread} | {bar} |"
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(prog="tools/bench", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(ALL))
-    names = parser.parse_args().names or list(ALL)
+    parser.add_argument(
+        "--output", type=Path, default=Path("build/bench"), help="the folder for table.md and chart.svg"
+    )
+    arguments = parser.parse_args()
+    names = arguments.names or list(ALL)
     if unknown := set(names) - ALL.keys():
         parser.error(f"no such measurement: {', '.join(sorted(unknown))}; there are {', '.join(ALL)}")
-    print("| Measurement | Median (range) | At most |\n| --- | --- | --- |")
-    missed = False
-    for name in names:
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    table, figures = [report.TABLE_HEAD], list[Figure]()
+    print(report.TABLE_HEAD)
+    for number, name in enumerate(names, 1):
+        print(f"[{number}/{len(names)}] {name}", file=sys.stderr)
         for figure in ALL[name]():
-            print(_row(figure), flush=True)
-            missed |= figure.is_missed
-    return int(missed)
+            figures.append(figure)
+            table += report.rows(figure)
+            print(*report.rows(figure), sep="\n", flush=True)
+            # A run that is cut short keeps what it has measured.
+            (arguments.output / "table.md").write_text("\n".join(table) + "\n")
+            (arguments.output / "chart.svg").write_text(report.chart(figures))
+    return int(any(figure.is_missed for figure in figures))
 
 
 raise SystemExit(main())

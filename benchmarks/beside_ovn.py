@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
 
-from benchmarks.figure import Figure
+from benchmarks.figure import Figure, Peer
 from benchmarks.observer import Observer
 from benchmarks.rig import Rig, cpu_seconds, megabytes, rig
 from benchmarks.workload import LOCAL_IP, Workload
@@ -148,7 +148,5 @@ def ovn() -> Iterator[Figure]:
         _theirs(theirs)
         _ours(ours)
     for name, (unit, factor) in _MEASURES.items():
-        yield Figure(f"ovn-controller, W500: {name}", theirs[name], unit)
-        yield Figure(
-            f"dpagent, W500: {name}", ours[name], unit, float(f"{median(theirs[name]) * factor:.3g}")
-        )
+        bar = float(f"{median(theirs[name]) * factor:.3g}")
+        yield Figure(f"W500: {name}", ours[name], unit, bar, Peer("ovn-controller", theirs[name]))

@@ -4,11 +4,19 @@ from statistics import median
 from typing import NamedTuple
 
 
+class Peer(NamedTuple):
+    """Another agent's samples for the same work, from the same run."""
+
+    name: str
+    samples: list[float]
+
+
 class Figure(NamedTuple):
     name: str
     samples: list[float]
     unit: str
     at_most: float | None = None
+    peer: Peer | None = None
 
     @property
     def value(self) -> float:

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from benchmarks.figure import Figure
+from benchmarks.figure import Figure, Peer
 from benchmarks.observer import Observer
 from dpagent.common import linux
 from dpagent.lab.cloud import PROJECT, Cloud
@@ -121,10 +121,10 @@ def routers_under_neutron() -> Iterator[Figure]:
         host.agent.converge(_SECONDS)
         theirs = _seconds(lambda: stock.start("l3"), host, floating.copy, 0.05)
         _await_quiet(cloud)
-        yield Figure("Neutron's L3 agent: 50 routers from cold", [theirs], "s")
-        yield Figure("Under Neutron: 50 routers from cold", [ours], "s", round(theirs / 5, 1))
-        yield Figure("Neutron's L3 agent: one more floating IP", _one_more(cloud, host, spare), "ms")
-        yield Figure("Under Neutron: one more floating IP", our_waits, "ms", 100)
+        peer = Peer("Neutron's L3 agent", [theirs])
+        yield Figure("Under Neutron: 50 routers from cold", [ours], "s", round(theirs / 5, 1), peer)
+        peer = peer._replace(samples=_one_more(cloud, host, spare))
+        yield Figure("Under Neutron: one more floating IP", our_waits, "ms", 100, peer)
 
 
 def _model() -> dict[str, Any]:

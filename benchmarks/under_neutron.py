@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.figure import Figure
+from benchmarks.figure import Figure, Peer
 from benchmarks.observer import Observer
 from benchmarks.rig import megabytes
 from benchmarks.workload import HOST, LOCAL_IP, Workload
@@ -127,8 +127,6 @@ def neutron() -> Iterator[Figure]:
 
         _fresh_switch(host, workload, ids)
         stock_seconds, stock_size = _stock(cloud, host, len(workload.plugged))
-        yield Figure("Neutron's OVS agent, W500: start to all ports wired", [stock_seconds], "s")
-        yield Figure("Neutron's three agents, W500: memory with their helpers", [stock_size], "MB")
 
         seconds, sizes, calls = [], [], []
         for _ in range(3):
@@ -146,9 +144,15 @@ def neutron() -> Iterator[Figure]:
             observer.close()
         label = "W500 under Neutron"
         yield Figure(
-            f"{label}: start with no cache to all ports wired", seconds, "s", round(stock_seconds / 10, 1)
+            f"{label}: start with no cache to all ports wired",
+            seconds,
+            "s",
+            round(stock_seconds / 10, 1),
+            Peer("Neutron's OVS agent", [stock_seconds]),
         )
-        yield Figure(f"{label}: memory with the helper", sizes, "MB", 115)
+        yield Figure(
+            f"{label}: memory with the helper", sizes, "MB", 115, Peer("Neutron's three agents", [stock_size])
+        )
         yield Figure(f"{label}: RPC calls before the flows are in", calls, "", 19)
         with contextlib.closing(Observer(host.switch.folder / "db.sock")) as observer:
             waits = []
