@@ -8,7 +8,15 @@ settings.load_profile("dpagent")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--long", action="store_true", help="run the randomised tests with many more cases")
+    parser.addoption(
+        "--long", action="store_true", help="run the tests marked long, and many more random cases"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("long"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("long")])
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dpagent.cli.demo_script import OPEN_PORT, Check, Demo
+from dpagent.common.errors import Failure
 from dpagent.lab.cloud import API_PORT, Cloud
 from dpagent.lab.guest import Guest
 from dpagent.lab.waiting import wait_for
@@ -31,15 +32,20 @@ class NeutronDemo(Demo):
             )
         with self._step("start the broker again"):
             self._cloud.start_broker()
-            agents = [host.agent for host in self._lab.hosts.values()]
-            wait_for(
-                "the agents",
-                lambda: all(agent.status()["source"]["connected"] for agent in agents),
-                _SECONDS_FOR_NEUTRON,
-            )
+            self._await_connections()
+
+    def _await_connections(self) -> None:
+        agents = [host.agent for host in self._lab.hosts.values()]
+        wait_for(
+            "the agents",
+            lambda: all(agent.status()["source"]["connected"] for agent in agents),
+            _SECONDS_FOR_NEUTRON,
+        )
 
     def _build_hosts(self) -> None:
         self._start_hosts()
+        # An offline agent counts as converged, and Neutron binds no port to a host that it has not heard of.
+        self._await_connections()
         networks = {name: self._create_network(name, each) for name, each in self._model["networks"].items()}
         self._port_ids = {
             name: self._cloud.create(
@@ -79,7 +85,12 @@ class NeutronDemo(Demo):
         def is_active() -> bool:
             return bool(self._cloud.api("GET", f"/ports/{port_id}")["port"]["status"] == "ACTIVE")
 
-        wait_for(f"{guest.name} to be ACTIVE", is_active, _SECONDS_FOR_NEUTRON, pause=0.2)
+        try:
+            wait_for(f"{guest.name} to be ACTIVE", is_active, _SECONDS_FOR_NEUTRON, pause=0.2)
+        except Failure as error:
+            binding = self._cloud.api("GET", f"/ports/{port_id}")["port"]["binding:vif_type"]
+            statuses = (host.agent.command("status").stdout for host in self._lab.hosts.values())
+            raise Failure("\n".join([f"{error}; its binding is {binding}", *statuses])) from None
 
     def _add_group(self, members: list[str]) -> None:
         group = self._cloud.create("security_group", name="web")["id"]

@@ -127,6 +127,7 @@ class TestDemo:
         assert sum(outcome.startswith("lease ") for outcome in outcomes) == 4
         assert outcomes[-2:] == ["answered", "refused"]
 
+    @pytest.mark.long
     @pytest.mark.timeout(900)
     def test_runs_under_neutron(self):
         result = dpagent("demo", "--neutron", "--json")

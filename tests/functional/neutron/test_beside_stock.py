@@ -8,7 +8,7 @@ PING_SECONDS = 0.01
 
 
 class TestBesideStockAgents(CloudScenario):
-    @pytest.mark.parametrize("l2_population", [True, False])
+    @pytest.mark.parametrize("l2_population", [True, pytest.param(False, marks=pytest.mark.long)])
     def test_guests_lease_from_each_others_dhcp_and_ping(self, l2_population):
         ours = self.add_host(tunnels=True, physnets=["p1"])
         theirs = self.add_stock_host(tunnels=True, physnets=["p1"], l2_population=l2_population)
@@ -45,7 +45,7 @@ class TestBesideStockAgents(CloudScenario):
 class TestTakeover(CloudScenario):
     session = FirewallScenario.session
 
-    @pytest.mark.parametrize("use_veth", [False, True])
+    @pytest.mark.parametrize("use_veth", [False, pytest.param(True, marks=pytest.mark.long)])
     def test_live_host_is_adopted_under_a_ping_and_an_open_connection(self, use_veth):
         peer = self.add_host(tunnels=True, physnets=["p1"], dhcp=False)
         host = self.add_stock_host(tunnels=True, physnets=["p1"], use_veth=use_veth)

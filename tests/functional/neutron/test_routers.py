@@ -117,7 +117,10 @@ class TestRouters(RouterScenario):
         self.neutron.update_ip(floating, port_id=None)
         self.host.ip("link set management up")
         self.await_floating_ip(floating, "DOWN")
-        assert not world.reaches(floating.floating_ip_address, seconds=0)
+        # The server says DOWN at the agent's first report, which may still be about the cached router.
+        self.eventually(
+            "the address to go", lambda: not world.reaches(floating.floating_ip_address, seconds=0)
+        )
         self.host.agent.stop()
         other = self.add_router_host()
         self.neutron.remove_router_from_agent(self.agent_of(self.host, "L3 agent"), self.router)
