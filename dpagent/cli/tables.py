@@ -6,6 +6,8 @@ from typing import Any
 
 from rich import box
 from rich.console import Console
+from rich.segment import Segment, Segments
+from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
@@ -40,6 +42,21 @@ def yes_or_no(answer: bool) -> Text:
     return Text("yes", "green") if answer else Text("no", "dim")
 
 
+def _port_lines(ports: Sequence[dict[str, Any]]) -> Segments:
+    """Laid out here, because a Table takes a quarter of a second for 500 rows. The terminal wraps the reason."""
+    keys = ("id", "state", "interface", "reason")
+    rows = [["Port", "State", "Interface", "Reason"]]
+    rows += ([harmless(port[key] or "") for key in keys] for port in ports)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for row in rows:
+        for key, text, width in zip(keys, row, widths, strict=True):
+            style = "bold" if row is rows[0] else _STATE_STYLES.get(text) if key == "state" else None
+            cell = f" {text}\n" if key == "reason" else f" {text:{width}}  "
+            lines.append(Segment(cell, Style.parse(style) if style else None))
+    return Segments([Segment("\n"), *lines])
+
+
 def print_status(status: dict[str, Any]) -> None:
     out = console()
     progress = "converged" if status["converged"] else "not converged"
@@ -52,19 +69,8 @@ def print_status(status: dict[str, Any]) -> None:
         out.print(f"Offline: {model}", style="yellow")
     if error := status["source"]["error"]:
         out.print(f"The newest model is refused:\n{error}", style="red")
-    ports = [
-        (
-            port["id"],
-            state(port["state"]),
-            port["interface"],
-            port["reason"],
-        )
-        for port in status["ports"]
-    ]
     out.print(
-        table(("Port", "State", "Interface", "Reason"), ports)
-        if ports
-        else "No port is bound or plugged here."
+        _port_lines(status["ports"]) if status["ports"] else "No port is bound or plugged here.", crop=False
     )
     segments = [
         (

@@ -1,5 +1,6 @@
 """Turning one piece of text into one value. A ValueError's message follows the quoted text."""
 
+import functools
 import ipaddress
 import re
 from collections.abc import Callable
@@ -21,6 +22,8 @@ _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
 )
 # Leaves room for a 63-character host name in front, within DNS's 253.
 _LONGEST_DOMAIN = 189
+# A file that is read again has nearly the same values, and these are the slow ones to convert.
+_remembered = functools.lru_cache(maxsize=8192)
 
 
 def identifier(text: str) -> str:
@@ -78,6 +81,7 @@ def keyword(kind: type[_Keyword]) -> Callable[[str], _Keyword]:
     return convert
 
 
+@_remembered
 def mac(text: str) -> str:
     text = text.strip().lower()
     if match := _MAC_OCTETS.fullmatch(text):
@@ -91,6 +95,7 @@ def mac(text: str) -> str:
     return octets.hex(":")
 
 
+@_remembered
 def address(text: str) -> Address:
     try:
         # ipaddress takes any text after a '%' as an IPv6 zone.
@@ -101,6 +106,7 @@ def address(text: str) -> Address:
     raise ValueError("is not an IP address; write it like 192.0.2.1 or 2001:db8::1")
 
 
+@_remembered
 def unicast_address(text: str) -> Address:
     value = address(text)
     if value.is_multicast or value.is_unspecified:
@@ -108,6 +114,7 @@ def unicast_address(text: str) -> Address:
     return value
 
 
+@_remembered
 def prefix(text: str) -> Prefix:
     """An address or a CIDR. Host bits are dropped."""
     try:
