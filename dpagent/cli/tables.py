@@ -43,7 +43,7 @@ def yes_or_no(answer: bool) -> Text:
 
 
 def _port_lines(ports: Sequence[dict[str, Any]]) -> Segments:
-    """Laid out here, because a Table takes a quarter of a second for 500 rows. The terminal wraps the reason."""
+    """Laid out here, because a Table is slow with hundreds of rows. The terminal wraps the reason."""
     keys = ("id", "state", "interface", "reason")
     rows = [["Port", "State", "Interface", "Reason"]]
     rows += ([harmless(port[key] or "") for key in keys] for port in ports)
