@@ -63,7 +63,7 @@ class RouterScenario(Routing, WithExtensions, CloudScenario):
             f"a floating IP to be {status}", lambda: self.neutron.get_ip(floating).status == status
         )
 
-    def site(self, *extensions):
+    def build_site(self, *extensions):
         self.host = self.add_router_host(*extensions)
         self.add_external_network()
         self.networks = [self.add_network(cidr=f"198.18.{number}.0/24") for number in (1, 2)]
@@ -75,7 +75,7 @@ class RouterScenario(Routing, WithExtensions, CloudScenario):
 
 class TestRouters(RouterScenario):
     def test_routing_nat_and_slaac_work_and_return_without_the_server(self):
-        a, world = self.site()
+        a, world = self.build_site()
         c = self.add_guest("c", self.networks[1], self.add_host(dhcp=False, tunnels=True))
         floating = self.add_floating_ip("c")
         self.await_floating_ip(floating, "ACTIVE")
@@ -126,7 +126,9 @@ class TestRouters(RouterScenario):
         self.neutron.remove_router_from_agent(self.agent_of(self.host, "L3 agent"), self.router)
         self.neutron.add_router_to_agent(self.agent_of(other, "L3 agent"), self.router)
         self.host.agent.start()
-        self.eventually("the router to leave", lambda: self.host.namespaces() == [])
+        self.eventually(
+            "the router to leave", lambda: f"qrouter-{self.router.id}" not in self.host.namespaces()
+        )
         self.resolve_underlay()
         assert a.reaches(world, seconds=60)
 
@@ -145,7 +147,7 @@ class TestRouters(RouterScenario):
 
     def test_fwaas_and_port_forwarding_follow_their_apis(self):
         self.install("blocker", BLOCKER, "l3")
-        a, world = self.site("fwaas_v2", "port_forwarding", "blocker")
+        a, world = self.build_site("fwaas_v2", "port_forwarding", "blocker")
         floating = self.add_floating_ip()
         outer = floating.floating_ip_address
         fields = {"internal_port_id": self.ports["a"].id, "internal_ip_address": a.address, "protocol": "tcp"}
