@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 
-def replace_file(path: Path, content: str, *, mode: int, durable: bool = False) -> bool:
+def replace_file(path: Path, content: str | bytes, *, mode: int, durable: bool = False) -> bool:
     """Rename new content into place, unless it is there already. Says whether it wrote."""
-    data = content.encode()
+    data = content.encode() if isinstance(content, str) else content
     with contextlib.suppress(OSError):
         if path.read_bytes() == data:
             return False

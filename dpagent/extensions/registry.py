@@ -2,12 +2,13 @@
 
 import concurrent.futures
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from dpagent.common.errors import explain
 from dpagent.common.text import suggestion
-from dpagent.model.format.reader import Reading, read_extensions_only, read_model
+from dpagent.model.format.reader import Files, Reading, read_extensions_only
+from dpagent.model.format.rereader import Rereader
 from dpagent.model.format.section import Section, SectionReader
 
 if TYPE_CHECKING:
@@ -60,10 +61,15 @@ def load(name: str) -> type["Extension"]:
     return kind
 
 
-def model_parser(*, under_neutron: bool) -> Callable[[Iterable[tuple[str, bytes]]], Reading]:
+def model_parser(*, under_neutron: bool) -> Callable[[Files], Reading]:
     """One that has each installed extension validate its own section."""
-    read = read_extensions_only if under_neutron else read_model
-    return lambda files: read(files, lambda name: guarded(load(name).read_section))
+
+    def find_reader(name: str) -> SectionReader:
+        return guarded(load(name).read_section)
+
+    return (
+        (lambda files: read_extensions_only(files, find_reader)) if under_neutron else Rereader(find_reader)
+    )
 
 
 def guarded(read: Callable[[Section], object]) -> SectionReader:

@@ -1,5 +1,7 @@
 """The current model, indexed, and what changed in it."""
 
+import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
@@ -55,7 +57,13 @@ def difference(old: Model, new: Model) -> Delta:
 
 
 def _changes(old: Mapping[str, _Resource], new: Mapping[str, _Resource]) -> list[Change[_Resource]]:
-    changes = [Change(name, old.get(name), item) for name, item in new.items() if old.get(name) != item]
+    if old is new:
+        return []
+    # Sources hand on the same objects for what is unchanged, and comparing them by value is slow.
+    others = itertools.compress(new.items(), map(operator.is_not, new.values(), map(old.get, new)))
+    changes = [Change(name, old.get(name), item) for name, item in others if old.get(name) != item]
+    if len(new) - sum(change.old is None for change in changes) == len(old):
+        return changes
     return changes + [Change(name, item, None) for name, item in old.items() if name not in new]
 
 

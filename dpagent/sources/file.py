@@ -9,10 +9,11 @@ from typing import NoReturn
 
 from dpagent.common.errors import Failure
 from dpagent.model.format.problems import ModelError
+from dpagent.model.format.reader import Reading
 from dpagent.model.resources import Model
 from dpagent.model.store import Delta, difference
 from dpagent.sources import cache
-from dpagent.sources.model_files import Parse, load_model
+from dpagent.sources.model_files import Parse, read_files
 from dpagent.sources.watch import News, Watch
 
 LOG = logging.getLogger(__name__)
@@ -97,7 +98,7 @@ class FileSource:
     async def _read(self) -> None:
         self._watch.arm()
         try:
-            model, warnings = await asyncio.to_thread(load_model, self._path, self._parse)
+            files, (model, warnings), delta = await asyncio.to_thread(self._load)
         except ModelError as error:
             if not self._was_overtaken():
                 await self._refuse(error)
@@ -105,14 +106,20 @@ class FileSource:
         if self._was_overtaken():
             return
         self.error, self.warnings = None, [str(warning) for warning in warnings]
-        await self._adopt(model)
+        self._model = model
+        self._apply(delta)
         LOG.info(
             "model %s: read, with %d networks and %d ports", self._path, len(model.networks), len(model.ports)
         )
         try:
-            await asyncio.to_thread(cache.save, self._cache, model)
+            await asyncio.to_thread(cache.save, self._cache, files)
         except Failure as error:
             self.warnings.append(str(error))
+
+    def _load(self) -> tuple[list[tuple[str, bytes]], Reading, Delta]:
+        files = list(read_files(self._path))
+        reading = self._parse(files)
+        return files, reading, difference(self._model or Model(), reading.model)
 
     def _was_overtaken(self) -> bool:
         """A writer came while we read, so what we read may be half of one file."""
@@ -130,11 +137,7 @@ class FileSource:
             try:
                 if saved := await asyncio.to_thread(cache.load, self._cache, self._parse):
                     LOG.warning("model %s: using the last good model", self._cache)
-                    await self._adopt(saved)
+                    self._model = saved
+                    self._apply(difference(Model(), saved))
             except Failure as failure:
                 self.warnings = [str(failure)]
-
-    async def _adopt(self, model: Model) -> None:
-        delta = await asyncio.to_thread(difference, self._model or Model(), model)
-        self._model = model
-        self._apply(delta)

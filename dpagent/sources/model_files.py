@@ -28,10 +28,10 @@ def model_files(path: Path) -> list[Path]:
 
 def load_model(path: Path, parse: Parse) -> Reading:
     """Raises ModelError."""
-    return parse(_contents(path))
+    return parse(read_files(path))
 
 
-def _contents(path: Path) -> Iterator[tuple[str, bytes]]:
+def read_files(path: Path) -> Iterator[tuple[str, bytes]]:
     room, file = MAX_BYTES, path
     try:
         files = model_files(path)

@@ -1,40 +1,44 @@
 import pytest
 
 from dpagent.common.errors import Failure
+from dpagent.model.format.reader import read_model
 from dpagent.sources import cache
-from tests.unit.models import SMALL, read
+from tests.unit.models import SMALL
 
-FORMAT_1 = """{"format":1,"model":{"version":1,"hosts":{},"ports":{},"security_groups":{},"address_groups":{},
-"networks":{"n":{"segments":{"s":{"network_type":"local"}},"subnets":{},"mtu":1400,"admin_state_up":true}}}}"""
+FORMAT_2 = b"""{"format": 2, "sizes": [11, 66], "crc32": 571804398}
+version: 1
+networks: {n: {segments: {s: {network_type: local}}, mtu: 1400}}
+
+"""
 
 
 def test_saved_model_loads_whole_and_is_not_written_twice(tmp_path):
-    path, model = (
-        tmp_path / "model.json",
-        read(SMALL.replace("  n1:", "  n1:\n    project_id: caf\u00e9 \U0001f600")),
-    )
-    assert cache.load(path) is None
-    cache.save(path, model)
+    path = tmp_path / "saved"
+    files = [("a", SMALL.encode()), ("b", "address_groups: {g: {}} # caf\u00e9".encode("utf-16"))]
+    assert cache.load(path, read_model) is None
+    cache.save(path, files)
     first = path.stat().st_ino, path.stat().st_mtime_ns
-    cache.save(path, model)
-    assert (cache.load(path), (path.stat().st_ino, path.stat().st_mtime_ns)) == (model, first)
+    cache.save(path, files)
+    assert (path.stat().st_ino, path.stat().st_mtime_ns) == first
+    assert cache.load(path, read_model) == read_model(files).model
 
 
-def test_format_1_opens(tmp_path):
-    (tmp_path / "model.json").write_text(FORMAT_1)
-    assert cache.load(tmp_path / "model.json").networks["n"].mtu == 1400
+def test_format_2_opens(tmp_path):
+    (tmp_path / "saved").write_bytes(FORMAT_2)
+    assert cache.load(tmp_path / "saved", read_model).networks["n"].mtu == 1400
 
 
 @pytest.mark.parametrize(
     ("content", "complaint"),
     [
-        ("", "damaged"),
-        ("[]", "damaged"),
-        (FORMAT_1.replace("local", "x"), "damaged"),
-        ('{"format": 2}', "has format 2"),
+        (b"", "damaged"),
+        (b"[]", "damaged"),
+        (FORMAT_2.replace(b"1400", b"1300"), "checksum is wrong"),
+        (FORMAT_2.replace(b"11, 66", b"11"), "checksum is wrong"),
+        (b'{"format": 3}', "has format 3"),
     ],
 )
 def test_damaged_or_newer_file_is_refused(tmp_path, content, complaint):
-    (tmp_path / "model.json").write_text(content)
+    (tmp_path / "saved").write_bytes(content)
     with pytest.raises(Failure, match=complaint):
-        cache.load(tmp_path / "model.json")
+        cache.load(tmp_path / "saved", read_model)

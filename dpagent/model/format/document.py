@@ -22,6 +22,7 @@ MAX_TEXT = 4096
 _Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _CORE_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "bool", "null", "map", "seq", "merge")}
 _MERGE_KEY = "<<"
+_BLOCK_STYLES = "|", ">"
 
 
 class Nothing(Enum):
@@ -44,9 +45,11 @@ class Node:
 class DocumentParser:
     """Parses the files of one model. The size limits hold for them together."""
 
-    def __init__(self, problems: Problems) -> None:
+    def __init__(self, problems: Problems, values: int = 0) -> None:
+        self.values = values
+        # Anchors, tags and block scalars can mean more than an entry's own text says.
+        self.is_plain = True
         self._problems = problems
-        self._values = 0
         self._file = ""
         self._anchors: dict[str, tuple[Node, int]] = {}
         self._words: dict[str, str] = {}
@@ -95,15 +98,19 @@ class DocumentParser:
 
     def _node(self, event: Any, events: Iterator[Any], depth: int) -> Node:
         node = Node(Nothing.BLANK, self._file, event.start_mark.line + 1)
-        kind, before = type(event), self._values
+        kind, before = type(event), self.values
         if kind is yaml.AliasEvent:
             return self._alias(event.anchor, node)
         self._count(1, node)
-        if event.tag and event.tag not in _CORE_TAGS:
-            self._problems.error(node, f"the tag {quote(event.tag)} is not supported; write a plain value")
+        if tag := event.tag:
+            self.is_plain = False
+            if tag not in _CORE_TAGS:
+                self._problems.error(node, f"the tag {quote(tag)} is not supported; write a plain value")
         if kind is yaml.ScalarEvent:
             text = self._text(event, node)
             node.value = text if event.style else _NOTHING.get(text, text)
+            if event.style in _BLOCK_STYLES:
+                self.is_plain = False
         elif depth >= MAX_DEPTH:
             raise refusal(self._file, node.line, f"nested deeper than the limit of {MAX_DEPTH} levels")
         elif kind is yaml.SequenceStartEvent:
@@ -111,7 +118,8 @@ class DocumentParser:
         else:
             node.value = self._mapping(events, depth + 1)
         if event.anchor:
-            self._anchors[event.anchor] = node, self._values - before
+            self.is_plain = False
+            self._anchors[event.anchor] = node, self.values - before
         return node
 
     def _text(self, event: Any, node: Node) -> str:
@@ -129,8 +137,8 @@ class DocumentParser:
         return node
 
     def _count(self, values: int, node: Node) -> None:
-        self._values += values
-        if self._values > MAX_VALUES:
+        self.values += values
+        if self.values > MAX_VALUES:
             message = f"the model is over the limit of {MAX_VALUES:,} values, with its aliases expanded"
             raise refusal(self._file, node.line, message)
 

@@ -15,13 +15,13 @@ from dpagent.model.format.problems import Problem, Problems
 from dpagent.model.format.record import Claims, Record
 from dpagent.model.format.routers import Known, read_router
 from dpagent.model.format.section import SectionReader, read_section, unread_section
-from dpagent.model.resources import ExtensionSection, Host, Model
+from dpagent.model.resources import ExtensionSection, Host, Model, Port
 
 VERSION = 1
 
 _SECTIONS = ("hosts", "networks", "ports", "security_groups", "address_groups", "routers", "extensions")
 _Sections = dict[str, dict[str, Node]]
-_Files = Iterable[tuple[str, bytes]]
+Files = Iterable[tuple[str, bytes]]
 
 # Finds an extension's reader by its name, or raises LookupError with why there is none.
 FindReader = Callable[[str], SectionReader]
@@ -36,10 +36,26 @@ class Reading(NamedTuple):
     warnings: list[Problem]
 
 
-def read_model(files: _Files, find_reader: FindReader = no_extensions) -> Reading:
+class Whole(NamedTuple):
+    """A reading, and what went into it."""
+
+    reading: Reading
+    parser: DocumentParser
+    roots: list[Node]
+    sections: _Sections
+    claims: Claims
+
+
+def read_model(files: Files, find_reader: FindReader = no_extensions) -> Reading:
     """Merge and check (name, content) pairs. Raises ModelError with every fault found."""
+    return read_whole(files, find_reader).reading
+
+
+def read_whole(files: Files, find_reader: FindReader) -> Whole:
     problems, claims = Problems(), Claims()
-    sections = _merge(files, problems, is_whole=True)
+    parser = DocumentParser(problems)
+    roots = [parser.parse(*file) for file in files]
+    sections = _merge(roots, problems, is_whole=True)
     hosts = {name: _read_host(name, node, claims, problems) for name, node in sections["hosts"].items()}
     underlay_version = max((host.tunnel_ip.version for host in hosts.values() if host.tunnel_ip), default=4)
     networks = {
@@ -81,27 +97,36 @@ def read_model(files: _Files, find_reader: FindReader = no_extensions) -> Readin
         {name: router for name, (router, _) in routers.items()},
     )
     # A resource that is wrong would be reported again as unknown, wherever an extension names it.
-    extensions = _read_extensions(sections, find_reader, None if problems.has_errors else model, problems)
+    extensions = read_extensions(
+        sections["extensions"], find_reader, None if problems.has_errors else model, problems
+    )
     problems.raise_if_any()
 
     model = dataclasses.replace(model, extensions=extensions)
-    _warn_of_hosts_without_tunnels(model, sections["networks"], problems)
-    return Reading(model, sorted(problems.warnings))
+    for network, cut_off in cut_off_hosts(model, model.ports.values()).items():
+        problems.warn(
+            sections["networks"][network],
+            f"network {quote(network)} spans hosts, but {quote(', '.join(sorted(cut_off)))} "
+            "has no tunnel_ip under hosts and can't be reached",
+        )
+    return Whole(Reading(model, sorted(problems.warnings)), parser, roots, sections, claims)
 
 
-def read_extensions_only(files: _Files, find_reader: FindReader) -> Reading:
+def read_extensions_only(files: Files, find_reader: FindReader) -> Reading:
     """The model file of a host under Neutron."""
     problems = Problems()
-    extensions = _read_extensions(_merge(files, problems, is_whole=False), find_reader, None, problems)
+    parser = DocumentParser(problems)
+    sections = _merge([parser.parse(*file) for file in files], problems, is_whole=False)
+    extensions = read_extensions(sections["extensions"], find_reader, None, problems)
     problems.raise_if_any()
     return Reading(Model(extensions=extensions), sorted(problems.warnings))
 
 
-def _read_extensions(
-    sections: _Sections, find_reader: FindReader, model: Model | None, problems: Problems
+def read_extensions(
+    nodes: dict[str, Node], find_reader: FindReader, model: Model | None, problems: Problems
 ) -> dict[str, ExtensionSection]:
     extensions = {}
-    for name, node in sections["extensions"].items():
+    for name, node in nodes.items():
         try:
             reader = find_reader(name)
         except LookupError as error:
@@ -112,13 +137,12 @@ def _read_extensions(
     return extensions
 
 
-def _merge(files: _Files, problems: Problems, *, is_whole: bool) -> _Sections:
+def _merge(documents: list[Node], problems: Problems, *, is_whole: bool) -> _Sections:
     essential = "networks" if is_whole else "extensions"
-    parser = DocumentParser(problems)
     sections: _Sections = {name: {} for name in _SECTIONS}
     roots = []
-    for file, data in files:
-        root = Record(parser.parse(file, data), "model", ("version", *_SECTIONS), problems)
+    for document in documents:
+        root = Record(document, "model", ("version", *_SECTIONS), problems)
         roots.append(root)
         if isinstance(root.node.value, Nothing):
             root.fail(root.node, f"the file is empty; to delete everything, write '{essential}: {{}}'")
@@ -156,16 +180,15 @@ def _read_host(name: str, node: Node, claims: Claims, problems: Problems) -> Hos
     return Host(name, tunnel_ip)
 
 
-def _warn_of_hosts_without_tunnels(model: Model, nodes: dict[str, Node], problems: Problems) -> None:
+def cut_off_hosts(model: Model, ports: Iterable[Port]) -> dict[str, set[str]]:
+    """For each overlay network that spans hosts, those that have no tunnel_ip."""
     hosts_on_overlay: defaultdict[str, set[str]] = defaultdict(set)
-    for port in model.ports.values():
+    for port in ports:
         if all(segment.is_overlay for segment in model.networks[port.network].segments_for(port)):
             hosts_on_overlay[port.network].add(port.host)
     reachable = {host.id for host in model.hosts.values() if host.tunnel_ip}
-    for network, hosts in hosts_on_overlay.items():
-        if len(hosts) > 1 and (cut_off := hosts - reachable):
-            problems.warn(
-                nodes[network],
-                f"network {quote(network)} spans hosts, but {quote(', '.join(sorted(cut_off)))} "
-                "has no tunnel_ip under hosts and can't be reached",
-            )
+    return {
+        network: hosts - reachable
+        for network, hosts in hosts_on_overlay.items()
+        if len(hosts) > 1 and not hosts <= reachable
+    }

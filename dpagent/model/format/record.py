@@ -1,6 +1,7 @@
 """Reading the fields of one mapping by its schema, reporting each fault and going on."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TypeVar
 
 from dpagent.common.text import quote, suggestion
@@ -122,6 +123,7 @@ class Claims:
 
     def __init__(self) -> None:
         self._holders: dict[object, tuple[str, Node]] = {}
+        self._held: defaultdict[str, list[object]] = defaultdict(list)
 
     def named(self, kind: str) -> list[str]:
         """The ids that were claimed as (kind, id)."""
@@ -136,3 +138,10 @@ class Claims:
             )
         else:
             self._holders[thing] = record.label, place
+            # The label of a resource's part begins with the resource's own.
+            self._held[record.label.partition(": ")[0]].append(thing)
+
+    def release(self, kind: str, ids: Iterable[str]) -> None:
+        for name in ids:
+            for thing in self._held.pop(f"{kind} {quote(name)}", ()):
+                del self._holders[thing]

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import json
 import logging
 import os
 import random
@@ -198,7 +199,7 @@ class NeutronSource:
             return mirror, Translation(mirror)
 
         try:
-            if restored := await asyncio.to_thread(cache.load_with, self._cache, restore):
+            if restored := await asyncio.to_thread(cache.load_cloud, self._cache, restore):
                 self._mirror, self._confirmed_at = restored[0], self._cache.stat().st_mtime
                 self._routers.remember(self._mirror.routers)
                 await self._adopt(restored[1])
@@ -305,7 +306,9 @@ class NeutronSource:
         mirror.has_changed = False
         translation = Translation(mirror)
         try:
-            cache.save_as(self._cache, mirror.stored_form(), sort_keys=True)
+            cache.save_cloud(
+                self._cache, json.dumps(mirror.stored_form(), separators=(",", ":"), sort_keys=True)
+            )
             self._remarks["cache"] = []
         except Failure as error:
             self._remarks["cache"] = [str(error)]

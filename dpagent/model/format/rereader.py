@@ -1,0 +1,234 @@
+"""Reading a model again at the cost of what changed in it.
+
+Whatever is in doubt, and every error or warning, is left to a reading of the whole, so the two always agree.
+"""
+
+import contextlib
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Set
+from typing import TypeVar
+
+from dpagent.common.text import NotText, decode
+from dpagent.model.format.document import DocumentParser, Node
+from dpagent.model.format.entries import Block, NeedsWhole, check_cuts, cut, entry_id
+from dpagent.model.format.groups import read_address_group, read_security_group
+from dpagent.model.format.ports import read_port
+from dpagent.model.format.problems import ModelError, Problems
+from dpagent.model.format.reader import (
+    Files,
+    FindReader,
+    Reading,
+    Whole,
+    cut_off_hosts,
+    read_extensions,
+    read_whole,
+)
+from dpagent.model.format.record import Record
+from dpagent.model.format.routers import Known, read_router
+from dpagent.model.resources import Model, Port, Router
+
+_T = TypeVar("_T")
+# Everything else rests on hosts and networks.
+_AMENDABLE = ("address_groups", "security_groups", "ports", "routers", "extensions")
+# By section and id: the new text of an entry, or None for one that is gone.
+_Edits = defaultdict[str, dict[str, str | None]]
+
+
+class Rereader:
+    """Called as `read_model` is, with one version of a model after another."""
+
+    def __init__(self, find_reader: FindReader) -> None:
+        self._find_reader = find_reader
+        self._last: _Memory | None = None
+
+    def __call__(self, files: Files) -> Reading:
+        files, last, self._last = list(files), self._last, None
+        if last:
+            with contextlib.suppress(NeedsWhole, ModelError, NotText):
+                model = last.amend(files, self._find_reader)
+                self._last = last
+                return Reading(model, [])
+        whole = read_whole(files, self._find_reader)
+        with contextlib.suppress(NeedsWhole):
+            self._last = _Memory(files, whole)
+        return whole.reading
+
+
+@dataclasses.dataclass(slots=True)
+class _File:
+    data: bytes
+    blocks: list[Block]
+    entries: dict[str, set[str]]
+
+
+class _Memory:
+    """Of no further use once `amend` has raised."""
+
+    def __init__(self, files: list[tuple[str, bytes]], whole: Whole) -> None:
+        if whole.reading.warnings or not whole.parser.is_plain:
+            raise NeedsWhole
+        self._model, self._claims, self._values = whole.reading.model, whole.claims, whole.parser.values
+        self._ids = {section: set(nodes) for section, nodes in whole.sections.items()}
+        # These are read again whenever what they name changes.
+        self._nodes = {section: whole.sections[section] for section in ("routers", "extensions")}
+        self._files = {}
+        for (name, data), root in zip(files, whole.roots, strict=True):
+            blocks = cut(decode(data))
+            check_cuts(blocks, root)
+            entries = {each.section: set(each.entries()) for each in blocks if each.section}
+            self._files[name] = _File(data, blocks, entries)
+
+    def amend(self, files: list[tuple[str, bytes]], find_reader: FindReader) -> Model:
+        problems, edits = Problems(), self._edits(files)
+        nodes = {section: self._parse(section, edits[section], problems) for section in _AMENDABLE}
+        model = self._with_groups(self._model, edits, nodes, problems)
+        model = self._with_ports(model, edits["ports"].keys(), nodes["ports"], problems)
+        for section, kept in self._nodes.items():
+            self._nodes[section] = _replaced(kept, edits[section].keys(), nodes[section])
+        model = self._with_routers(model, edits, problems)
+        problems.raise_if_any()
+        if edits["ports"] or edits["routers"] or edits["extensions"]:
+            extensions = read_extensions(self._nodes["extensions"], find_reader, model, problems)
+            model = dataclasses.replace(model, extensions=extensions)
+        problems.raise_if_any()
+        if problems.warnings or self._cuts_off_a_host(model, edits):
+            raise NeedsWhole
+        self._model = model
+        return model
+
+    def _edits(self, files: list[tuple[str, bytes]]) -> _Edits:
+        if [name for name, _ in files] != list(self._files):
+            raise NeedsWhole
+        changes = [change for name, data in files for change in _follow(self._files[name], data)]
+        edits = _Edits(dict)
+        for section, gone, _ in changes:
+            edits[section] |= dict.fromkeys(map(entry_id, gone))
+            self._ids[section].difference_update(map(entry_id, gone))
+        for section, _, new in changes:
+            for entry in new:
+                if (name := entry_id(entry)) in self._ids[section]:
+                    raise NeedsWhole
+                edits[section][name] = entry
+                self._ids[section].add(name)
+        if any(each for section, each in edits.items() if section not in _AMENDABLE):
+            raise NeedsWhole
+        return edits
+
+    def _parse(self, section: str, edits: Mapping[str, str | None], problems: Problems) -> dict[str, Node]:
+        if not (entries := list(filter(None, edits.values()))):
+            return {}
+        text, parser = "\n".join([f"{section}:", *entries]), DocumentParser(problems, self._values)
+        root = Record(parser.parse("", text.encode()), "model", [section], problems)
+        check_cuts(cut(text), root.node)
+        if not parser.is_plain:
+            raise NeedsWhole
+        # An upper bound, which a reading of the whole corrects when it reaches the limit.
+        self._values = parser.values
+        return root.entries(section)
+
+    def _with_groups(
+        self, model: Model, edits: _Edits, nodes: Mapping[str, dict[str, Node]], problems: Problems
+    ) -> Model:
+        if None in (*edits["address_groups"].values(), *edits["security_groups"].values()):
+            raise NeedsWhole
+        lists = {
+            name: read_address_group(name, node, problems) for name, node in nodes["address_groups"].items()
+        }
+        groups = {
+            name: read_security_group(
+                name, node, self._ids["security_groups"], self._ids["address_groups"], problems
+            )
+            for name, node in nodes["security_groups"].items()
+        }
+        if any(
+            group.stateful != model.security_groups.get(name, group).stateful
+            for name, group in groups.items()
+        ):
+            raise NeedsWhole
+        return dataclasses.replace(
+            model,
+            address_groups={**model.address_groups, **lists},
+            security_groups={**model.security_groups, **groups},
+        )
+
+    def _with_ports(
+        self, model: Model, edited: Set[str], nodes: dict[str, Node], problems: Problems
+    ) -> Model:
+        if not edited:
+            return model
+        self._claims.release("port", edited)
+        ports = {
+            name: port
+            for name, node in nodes.items()
+            if (port := read_port(name, node, model.networks, model.security_groups, self._claims, problems))
+        }
+        problems.raise_if_any()
+        return dataclasses.replace(model, ports=_replaced(model.ports, edited, ports))
+
+    def _with_routers(self, model: Model, edits: _Edits, problems: Problems) -> Model:
+        stale = edits["routers"].keys() | {
+            router.id
+            for router in model.routers.values()
+            if any(each.port_id in edits["ports"] for each in router.floating_ips)
+        }
+        if not stale:
+            return model
+        self._claims.release("router", stale)
+        known = Known(
+            model.networks,
+            {
+                subnet.id: (network, subnet)
+                for network in model.networks.values()
+                for subnet in network.subnets
+            },
+            {name: model.ports[name] for name in self._ids["ports"]},
+        )
+        nodes = self._nodes["routers"]
+        read = [
+            read_router(name, nodes[name], known, self._claims, problems) for name in stale & nodes.keys()
+        ]
+        old_ports = [name for each in stale & model.routers.keys() for name in _port_ids(model.routers[each])]
+        return dataclasses.replace(
+            model,
+            ports=_replaced(model.ports, old_ports, {port.id: port for _, ports in read for port in ports}),
+            routers=_replaced(model.routers, stale, {router.id: router for router, _ in read}),
+        )
+
+    def _cuts_off_a_host(self, model: Model, edits: _Edits) -> bool:
+        ports: Iterable[Port] = model.ports.values()
+        if not edits["routers"]:
+            networks = {model.ports[name].network for name, entry in edits["ports"].items() if entry}
+            ports = [port for port in ports if port.network in networks] if networks else ()
+        return bool(cut_off_hosts(model, ports))
+
+
+def _follow(file: _File, data: bytes) -> Iterator[tuple[str, set[str], set[str]]]:
+    """Take a file's new content. Gives each changed section, with the entries that went and that came."""
+    blocks = file.blocks if data == file.data else cut(decode(data))
+    if len(blocks) != len(file.blocks):
+        raise NeedsWhole
+    for old, new in zip(file.blocks, blocks, strict=True):
+        if old.text == new.text:
+            continue
+        if not new.section or new.section != old.section:
+            raise NeedsWhole
+        entries = new.entries()
+        before, after = file.entries[new.section], set(entries)
+        if len(after) != len(entries):
+            raise NeedsWhole
+        file.entries[new.section] = after
+        yield new.section, before - after, after - before
+    file.data, file.blocks = data, blocks
+
+
+def _replaced(items: Mapping[str, _T], gone: Iterable[str], new: Mapping[str, _T]) -> dict[str, _T]:
+    kept = dict(items)
+    for name in gone:
+        kept.pop(name, None)
+    kept.update(new)
+    return kept
+
+
+def _port_ids(router: Router) -> list[str]:
+    return [*(each.port_id for each in router.interfaces), *filter(None, [router.gateway])]

@@ -1,0 +1,149 @@
+"""Reading only what changed in a model gives what reading the whole does."""
+
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dpagent.extensions.registry import model_parser
+from dpagent.model.format.problems import ModelError
+from tests.unit.models import ROOT
+
+SITE = (
+    (ROOT / "examples/edge-site.yaml")
+    .read_text()
+    .replace("{network_type: local}", "{network_type: gre, segmentation_id: 1}")
+)
+IN_BLOCK_STYLE = yaml.safe_dump(yaml.safe_load(SITE), sort_keys=False)
+NEW_PORT = (
+    '  new: {network: shop, host: edge-1, mac_address: "fa:16:3e:00:00:99", fixed_ips: 198.51.100.99}\n'
+)
+# Each makes a sound edit or a wrong one, according to where it falls.
+SWAPS = [
+    ("ports:\n", "ports:\n" + NEW_PORT),
+    (
+        "routers:\n",
+        "routers:\n  spare: {host: edge-1, external_gateway: {network: wan, fixed_ips: 203.0.113.9}}\n",
+    ),
+    ("security_groups:\n  web", "security_groups:\n  other: {}\n  web"),
+    ("  web:\n    rules", "  web:\n    stateful: false\n    rules"),
+    ("[web]", "[other]"),
+    ("[web]", "[other, web]"),
+    ("198.51.100.11", "198.51.100.99"),
+    ("198.51.100.12", "198.51.100.11"),
+    ("203.0.113.10", "203.0.113.9"),
+    ("203.0.113.2", "203.0.113.3"),
+    (":0b", ":99"),
+    ("host: edge-1", "host: edge-2"),
+    ("443", "444"),
+    ("10000", "20000"),
+    ("till", "new"),
+    ("  web", "  'web'"),
+    ("  ids", "  " + "i" * 65),
+    ("  qos", "  absent"),
+    ("network: shop", "network: &n shop"),
+    ("network: shop", "network: *n"),
+    ("host: edge-1", "host: !!str edge-1"),
+    ("host: edge-1", 'host: "edge-1'),
+    ("edge-1\n", 'edge-1"\n'),
+]
+LINES = [
+    "",
+    "# a remark",
+    "  # a remark",
+    "---",
+    "...",
+    "\t",
+    " x: y",
+    "}",
+    "\x85hosts: {}",
+    "ports:",
+    "  {a: 1,",
+]
+places = st.integers(0, 200)
+EDITS = st.one_of(
+    st.tuples(st.just("swap"), st.sampled_from(SWAPS), st.booleans(), places),
+    st.tuples(st.just("swap"), st.sampled_from(SWAPS[:15]), st.booleans(), places),
+    st.tuples(st.just("insert"), st.sampled_from(LINES), places),
+    st.tuples(st.just("delete"), places, st.integers(1, 6)),
+    st.tuples(st.just("copy"), places, places),
+)
+
+
+def edited(text, edit):
+    lines = text.split("\n")
+    match edit:
+        case "swap", pair, forwards, place:
+            old, new = pair if forwards or pair[1] not in text else pair[::-1]
+            parts = text.split(old)
+            at = place % max(len(parts) - 1, 1) + 1
+            return new.join([old.join(parts[:at]), old.join(parts[at:])]) if len(parts) > 1 else text
+        case "insert", line, place:
+            lines.insert(place % len(lines), line)
+        case "delete", place, count:
+            del lines[place % len(lines) : place % len(lines) + count]
+        case "copy", source, place:
+            lines.insert(place % len(lines), lines[source % len(lines)])
+    return "\n".join(lines)
+
+
+def outcome(parse, *texts):
+    try:
+        return parse([(f"m{number}", text.encode()) for number, text in enumerate(texts)])
+    except ModelError as error:
+        return error.problems
+
+
+def afresh(*texts):
+    return outcome(model_parser(under_neutron=False), *texts)
+
+
+def test_any_edits_read_as_the_whole_does(request):
+    @settings(max_examples=5000 if request.config.getoption("long") else 120)
+    @given(
+        st.sampled_from([SITE, IN_BLOCK_STYLE]), st.lists(st.lists(EDITS, min_size=1, max_size=2), max_size=8)
+    )
+    def check(sound, rounds):
+        parse = model_parser(under_neutron=False)
+        outcome(parse, sound)
+        for edits in rounds:
+            text = sound
+            for edit in edits:
+                text = edited(text, edit)
+            expected = afresh(text)
+            assert outcome(parse, text) == expected
+            if isinstance(expected, list):
+                outcome(parse, sound)
+            else:
+                sound = text
+
+    check()
+
+
+@pytest.mark.parametrize("text", [SITE, IN_BLOCK_STYLE, SITE.replace("\n", "\r\n"), f"---\n{SITE.strip()}"])
+@pytest.mark.parametrize(("old", "new"), [SWAPS[number] for number in (0, 1, 2, 6, 8, 12, 13)])
+def test_untouched_entries_are_not_read_again(text, old, new):
+    changed = text.replace("\r", "").replace(old, new, 1)
+    parse = model_parser(under_neutron=False)
+    before, after = outcome(parse, text).model, outcome(parse, changed).model
+    assert before != after == afresh(changed).model
+    assert after.ports["till"] is before.ports["till"]
+
+
+def test_an_entry_may_move_between_files_but_not_be_in_two():
+    other = "ports:\n" + NEW_PORT.replace("new", "newer").replace("99", "98")
+    with_port = SITE.replace(*SWAPS[0], 1)
+    parse = model_parser(under_neutron=False)
+    first = outcome(parse, with_port, other).model
+    assert outcome(parse, SITE, other + NEW_PORT).model == first
+    assert "duplicate id 'new'" in outcome(parse, with_port, other + NEW_PORT)[0].message
+
+
+def test_an_entry_that_only_looks_like_one_is_not_cut_out():
+    quoted = SITE.replace(
+        "  gateway:\n", '  first:\n    host: edge-1\n    project_id: "a\n  second: b"\n  gateway:\n'
+    )
+    parse = model_parser(under_neutron=False)
+    assert outcome(parse, quoted).model.routers["first"].project_id == "a second: b"
+    cut_short = quoted.replace('  second: b"\n', "")
+    assert outcome(parse, cut_short) == afresh(cut_short)
