@@ -6,27 +6,34 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.beside_ovn import ovn
+from benchmarks.dhcp import dhcp, dhcp_under_neutron
 from benchmarks.evpn import evpn
 from benchmarks.figure import Figure
+from benchmarks.packets import packets
 from benchmarks.routers import routers, routers_under_neutron
+from benchmarks.scale import large_segment, many_peers, scale
 from benchmarks.scheduling import scheduling
-from benchmarks.standalone import commands, core, extensions, firewall, large_group, recovery, scale
+from benchmarks.standalone import changes, commands, extensions, large_group, recovery
 from benchmarks.under_neutron import neutron
 
 ALL = {
     measure.__name__: measure
     for measure in (
         ovn,
-        core,
-        firewall,
+        changes,
         extensions,
         evpn,
         large_group,
         recovery,
         commands,
         scale,
+        large_segment,
+        many_peers,
+        dhcp,
         routers,
+        packets,
         neutron,
+        dhcp_under_neutron,
         routers_under_neutron,
         scheduling,
     )

@@ -6,16 +6,17 @@ import subprocess
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from statistics import median
 
 from benchmarks.figure import Figure, Peer
+from benchmarks.loading import allowing, northbound
 from benchmarks.observer import Observer
-from benchmarks.rig import Rig, cpu_seconds, megabytes, rig
+from benchmarks.rig import Rig, flow_count, idle_percent, megabytes, rig
 from benchmarks.workload import LOCAL_IP, Workload
 from dpagent.lab.ovn import Ovn
+from dpagent.lab.sandbox import family
 
-_ROUNDS = 3
+_ROUNDS = 5
 _IDLE_SECONDS = 5
 _NEW_PORTS = range(7001, 7004)
 # Each measurement's unit, and dpagent's bar as a multiple of OVN's figure.
@@ -29,46 +30,6 @@ _MEASURES = {
 }
 
 _Samples = defaultdict[str, list[float]]
-
-
-def _allowing(group: str, rule: dict[str, object]) -> list[list[str]]:
-    """As Neutron's OVN driver writes a rule."""
-    if rule["direction"] == "egress":
-        return [
-            ["acl-add", group, "from-lport", "1002", f"inport == @{group} && {ip}", "allow-related"]
-            for ip in ("ip4", "ip6")
-        ]
-    source = f"${rule['remote_group']}_ip4" if "remote_group" in rule else rule["remote_ip_prefix"]
-    service = f" && tcp && tcp.dst == {rule['port_range_min']}" if "protocol" in rule else ""
-    return [
-        [
-            "acl-add",
-            group,
-            "to-lport",
-            "1002",
-            f"outport == @{group} && ip4 && ip4.src == {source}{service}",
-            "allow-related",
-        ]
-    ]
-
-
-def _northbound(workload: Workload) -> Iterator[list[str]]:
-    ports = workload.model["ports"]
-    yield from (["ls-add", name] for name in workload.model["networks"])
-    for name, port in ports.items():
-        addresses = " ".join([port["mac_address"], *port["fixed_ips"]])
-        yield from (
-            ["lsp-add", port["network"], name],
-            ["lsp-set-addresses", name, addresses],
-            ["lsp-set-port-security", name, addresses],
-        )
-    yield ["pg-add", "all", *ports]
-    for direction, side in (("from-lport", "inport"), ("to-lport", "outport")):
-        yield ["acl-add", "all", direction, "1001", f"{side} == @all && ip", "drop"]
-    for group, fields in workload.model["security_groups"].items():
-        yield ["pg-add", group, *(name for name, port in ports.items() if group in port["security_groups"])]
-        for rule in fields["rules"]:
-            yield from _allowing(group, rule)
 
 
 def _seconds_until_flow(bench: Rig, text: str, change: Callable[[], object]) -> float:
@@ -97,13 +58,9 @@ def _measure(
         observer.seconds_until_installed(bench.workload.plugged, started)
     )
     time.sleep(2)
-    children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
-    processes = [Path(f"/proc/{pid}") for pid in (process.pid, *children)]
-    samples["flows"].append(bench.flow_count())
-    samples["memory"].append(megabytes(processes))
-    before = cpu_seconds(processes)
-    time.sleep(_IDLE_SECONDS)
-    samples["idle CPU"].append((cpu_seconds(processes) - before) / _IDLE_SECONDS * 100)
+    samples["flows"].append(flow_count(bench.host))
+    samples["memory"].append(megabytes(family(process)))
+    samples["idle CPU"].append(idle_percent(family(process), _IDLE_SECONDS))
     for name in bench.workload.spares[:5]:
         samples["one more port"].append(
             observer.seconds_until_installed([name], observer.plug(name, name)) * 1000
@@ -117,7 +74,7 @@ def _measure(
 
 
 def _ours(samples: _Samples) -> None:
-    with rig(500, groups=True) as bench:
+    with rig(Workload()) as bench:
         _measure(
             bench,
             bench.observer,
@@ -128,16 +85,16 @@ def _ours(samples: _Samples) -> None:
 
 
 def _theirs(samples: _Samples) -> None:
-    with rig(500, groups=True) as bench:
+    with rig(Workload()) as bench:
         ovn = Ovn(bench.host, LOCAL_IP)
-        ovn.configure(list(_northbound(bench.workload)))
+        ovn.configure(list(northbound(bench.workload)))
         rules = bench.workload.model["security_groups"]["g0"]["rules"]
         with contextlib.closing(Observer(bench.host.switch.folder / "db.sock", "ovn-installed")) as observer:
             _measure(
                 bench,
                 observer,
                 ovn.start_controller,
-                lambda: functools.partial(bench.host.spawn, "ovn-nbctl", *_allowing("g0", rules[-1])[0]),
+                lambda: functools.partial(bench.host.spawn, "ovn-nbctl", *allowing("g0", rules[-1])[0]),
                 samples,
             )
 
@@ -148,5 +105,5 @@ def ovn() -> Iterator[Figure]:
         _theirs(theirs)
         _ours(ours)
     for name, (unit, factor) in _MEASURES.items():
-        bar = float(f"{median(theirs[name]) * factor:.3g}")
-        yield Figure(f"W500: {name}", ours[name], unit, bar, Peer("ovn-controller", theirs[name]))
+        bar = median(theirs[name]) * factor
+        yield Figure(f"W500: {name}", ours[name], unit, bar, (Peer("ovn-controller", theirs[name]),))

@@ -6,8 +6,8 @@ from ipaddress import IPv4Address
 from statistics import median
 
 from benchmarks.figure import Figure
-from benchmarks.rig import Rig, rig
-from benchmarks.workload import LOCAL_IP
+from benchmarks.rig import Rig, flow_count, rig
+from benchmarks.workload import LOCAL_IP, Workload
 from dpagent.common.errors import Failure
 from dpagent.lab.fabric import Leaf
 from dpagent.lab.waiting import wait_for
@@ -33,10 +33,6 @@ def _fill_leaf(bench: Rig) -> Leaf:
     leaf.ip(*(f"neighbour add {first + at} lladdr {mac} dev br{_VNI}" for at, mac in enumerate(macs)))
     leaf.start({LOCAL_IP: _SITE_AS}, {_VNI: _TARGET})
     return leaf
-
-
-def _flow_count(bench: Rig) -> int:
-    return int(bench.host.switch.ofctl("dump-aggregate", "br-int").rpartition("flow_count=")[2])
 
 
 def _run(bench: Rig) -> tuple[float, list[float], list[float]]:
@@ -65,15 +61,15 @@ def _run(bench: Rig) -> tuple[float, list[float], list[float]]:
         time.sleep(_SECONDS_BETWEEN_PLUGS)
         return bench.plug(names.pop()) * 1000
 
-    before = _flow_count(bench)
+    before = flow_count(bench.host)
     usual = [plug() for _ in range(_USUAL_PLUGS)]
-    flows_per_plug = (_flow_count(bench) - before) // _USUAL_PLUGS
+    flows_per_plug = (flow_count(bench.host) - before) // _USUAL_PLUGS
     vpn["import_targets"] = _TARGET
-    text, before = workload.text(), _flow_count(bench)
+    text, before = workload.text(), flow_count(bench.host)
     meanwhile: list[float] = []
     started = time.monotonic()
     bench.lab.write_model(text)
-    while _flow_count(bench) - before - flows_per_plug * len(meanwhile) < _ROUTES:
+    while flow_count(bench.host) - before - flows_per_plug * len(meanwhile) < _ROUTES:
         if not names:
             raise Failure(f"the routes were not installed: {bench.agent.status()['extensions']}")
         meanwhile.append(plug())
@@ -83,7 +79,7 @@ def _run(bench: Rig) -> tuple[float, list[float], list[float]]:
 def evpn() -> Iterator[Figure]:
     imports, usual, meanwhile = [], [], []
     for _ in range(_RUNS):
-        with rig(500, groups=True, spares=0) as bench:
+        with rig(Workload(spares=0)) as bench:
             seconds, before, during = _run(bench)
         imports.append(seconds)
         usual += before

@@ -16,7 +16,8 @@ class Figure(NamedTuple):
     samples: list[float]
     unit: str
     at_most: float | None = None
-    peer: Peer | None = None
+    peers: tuple[Peer, ...] = ()
+    at_least: float | None = None
 
     @property
     def value(self) -> float:
@@ -24,4 +25,6 @@ class Figure(NamedTuple):
 
     @property
     def is_missed(self) -> bool:
+        if self.at_least is not None:
+            return self.value < self.at_least
         return self.at_most is not None and self.value > self.at_most

@@ -5,10 +5,10 @@ from xml.sax.saxutils import escape
 
 from benchmarks.figure import Figure
 
-TABLE_HEAD = "| Measurement | Median (range) | At most |\n| --- | --- | --- |"
+TABLE_HEAD = "| Measurement | Median (range) | Bar |\n| --- | --- | --- |"
 
-_WIDTH, _BAR_LEFT, _BAR_ROOM = 760, 150, 500
-_LINE, _BLOCK = 20, 72
+_WIDTH, _BAR_LEFT, _BAR_ROOM = 800, 190, 500
+_LINE, _GAP = 20, 12
 _OURS, _THEIRS = "#1f6feb", "#9aa4af"
 
 
@@ -22,17 +22,18 @@ def _amount(figure: Figure) -> str:
 
 def _row(figure: Figure) -> str:
     ends = f" ({_number(min(figure.samples))} to {_number(max(figure.samples))})"
-    bar = "" if figure.at_most is None else f"{figure.at_most:,g}" + (", MISSED" if figure.is_missed else "")
+    limits = ("at most", figure.at_most), ("at least", figure.at_least)
+    bar = "".join(f"{words} {_number(limit)}" for words, limit in limits if limit is not None)
+    bar += ", MISSED" if figure.is_missed else ""
     return f"| {figure.name} | {_amount(figure)}{ends if len(figure.samples) > 1 else ''} | {bar} |"
 
 
-def _peer(figure: Figure) -> Figure | None:
-    return figure.peer and Figure(figure.peer.name, figure.peer.samples, figure.unit)
+def _peers(figure: Figure) -> list[Figure]:
+    return [Figure(peer.name, peer.samples, figure.unit) for peer in figure.peers]
 
 
 def rows(figure: Figure) -> list[str]:
-    peer = _peer(figure)
-    return [_row(figure), *([_row(peer._replace(name=f"... {peer.name}"))] if peer else [])]
+    return [_row(figure), *(_row(peer._replace(name=f"... {peer.name}")) for peer in _peers(figure))]
 
 
 def _bar(figure: Figure, longest: float, top: int, colour: str) -> str:
@@ -45,18 +46,19 @@ def _bar(figure: Figure, longest: float, top: int, colour: str) -> str:
 
 
 def chart(figures: Iterable[Figure]) -> str:
-    """Each pair has a scale of its own, and less is better in all."""
-    pairs = [(figure, peer) for figure in figures if (peer := _peer(figure))]
-    lines = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{len(pairs) * _BLOCK + 12}" '
+    """Each figure has a scale of its own."""
+    lines, top = [], _GAP
+    for figure in (figure for figure in figures if figure.peers):
+        bars = [figure._replace(name="dpagent"), *_peers(figure)]
+        title = figure.name + (" (more is better)" if figure.at_least else "")
+        lines.append(f'<text x="12" y="{top + 13}" font-weight="bold">{escape(title)}</text>')
+        for place, bar in enumerate(bars):
+            longest = max(each.value for each in bars)
+            lines.append(_bar(bar, longest, top + (place + 1) * _LINE, _THEIRS if place else _OURS))
+        top += (len(bars) + 1) * _LINE + _GAP
+    head = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{top}" '
         'font-family="sans-serif" font-size="13" fill="#1f2328">',
         '<rect width="100%" height="100%" fill="white"/>',
     ]
-    for number, (figure, peer) in enumerate(pairs):
-        top, longest = number * _BLOCK + 8, max(figure.value, peer.value)
-        lines += [
-            f'<text x="12" y="{top + 13}" font-weight="bold">{escape(figure.name)}</text>',
-            _bar(figure._replace(name="dpagent"), longest, top + _LINE, _OURS),
-            _bar(peer, longest, top + 2 * _LINE, _THEIRS),
-        ]
-    return "\n".join([*lines, "</svg>", ""])
+    return "\n".join([*head, *lines, "</svg>", ""])

@@ -2,12 +2,16 @@
 
 import contextlib
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from benchmarks.observer import Observer
 from benchmarks.workload import HOST, LOCAL_IP, Workload
+from dpagent.lab.host import Host
 from dpagent.lab.lab import Lab
+from dpagent.lab.waiting import wait_for
+
+_SECONDS_AT_REST, _CPU_SECONDS_AT_REST = 0.3, 0.002
 
 
 def megabytes(processes: Iterable[Path]) -> float:
@@ -19,6 +23,38 @@ def megabytes(processes: Iterable[Path]) -> float:
 def cpu_seconds(processes: Iterable[Path]) -> float:
     threads = (thread for process in processes for thread in process.glob("task/*/schedstat"))
     return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+
+
+def idle_percent(processes: list[Path], seconds: float) -> float:
+    before = cpu_seconds(processes)
+    time.sleep(seconds)
+    return (cpu_seconds(processes) - before) / seconds * 100
+
+
+def cpu_milliseconds(processes: list[Path], action: Callable[[], object]) -> float:
+    """What the action costs these processes, until they rest again."""
+    before = last = cpu_seconds(processes)
+    action()
+    while True:
+        time.sleep(_SECONDS_AT_REST)
+        if (now := cpu_seconds(processes)) - last < _CPU_SECONDS_AT_REST:
+            return (now - before) * 1000
+        last = now
+
+
+def pythons_on(host: Host) -> list[Path]:
+    """Any agents and their helpers: the only Python that runs in a host's namespace."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if (process / "ns/net").samefile(host.netns) and "python" in (process / "exe").readlink().name:
+                found.append(process)
+    return found
+
+
+def flow_count(host: Host) -> int:
+    counts = (host.switch.ofctl("dump-aggregate", bridge) for bridge in host.switch.bridges())
+    return sum(int(text.rpartition("flow_count=")[2]) for text in counts)
 
 
 class Rig:
@@ -51,26 +87,31 @@ class Rig:
         self.lab.write_model(self.workload.text())
         return int(self.agent.converge(600)["flow_mods_sent"] - before)
 
-    def _processes(self) -> list[Path]:
-        assert self.agent.process
-        pid = self.agent.process.pid
-        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-        return [Path(f"/proc/{each}") for each in (pid, *children)]
-
     def cpu_seconds(self) -> float:
-        return cpu_seconds(self._processes())
+        return cpu_seconds(self.agent.processes())
 
     def megabytes(self) -> float:
         """Of the agent and its helper."""
-        return megabytes(self._processes())
+        return megabytes(self.agent.processes())
 
-    def flow_count(self) -> int:
-        return sum(map(len, self.host.switch.all_flows().values()))
+    def cpu_of_plug(self, name: str) -> float:
+        return cpu_milliseconds(self.agent.processes(), lambda: self.plug(name))
+
+    def cpu_of_new_flows(self) -> float:
+        """For the workload's model as it is now. Asking the agent whether it is done would cost it CPU too."""
+        before = flow_count(self.host)
+
+        def write() -> None:
+            self.lab.write_model(self.workload.text())
+            time.sleep(_SECONDS_AT_REST)
+            wait_for("the new flows", lambda: flow_count(self.host) > before, 120)
+
+        return cpu_milliseconds(self.agent.processes(), write)
 
 
 @contextlib.contextmanager
-def rig(ports: int, *, groups: bool, spares: int = 10) -> Iterator[Rig]:
+def rig(workload: Workload) -> Iterator[Rig]:
     with Lab() as lab:
-        built = Rig(lab, Workload(ports, groups=groups, spares=spares))
+        built = Rig(lab, workload)
         with contextlib.closing(built.observer):
             yield built

@@ -122,9 +122,9 @@ def routers_under_neutron() -> Iterator[Figure]:
         theirs = _seconds(lambda: stock.start("l3"), host, floating.copy, 0.05)
         _await_quiet(cloud)
         peer = Peer("Neutron's L3 agent", [theirs])
-        yield Figure("Under Neutron: 50 routers from cold", [ours], "s", round(theirs / 5, 1), peer)
+        yield Figure("Under Neutron: 50 routers from cold", [ours], "s", theirs / 5, (peer,))
         peer = peer._replace(samples=_one_more(cloud, host, spare))
-        yield Figure("Under Neutron: one more floating IP", our_waits, "ms", 100, peer)
+        yield Figure("Under Neutron: one more floating IP", our_waits, "ms", 100, (peer,))
 
 
 def _model() -> dict[str, Any]:

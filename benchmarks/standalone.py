@@ -5,52 +5,16 @@ from collections.abc import Callable, Iterator
 from statistics import median
 
 from benchmarks.figure import Figure
-from benchmarks.rig import Rig, rig
-from benchmarks.workload import OTHER_HOST
+from benchmarks.rig import rig
+from benchmarks.workload import OTHER_HOST, Workload
 from dpagent.lab.waiting import wait_for
 
 _STARTS = 5
-_IDLE_SECONDS = 10
 _LARGE_GROUP = 2000
 
 
-def _plugs(bench: Rig, label: str, names: list[str]) -> Iterator[Figure]:
-    waits, costs = [], []
-    for name in names:
-        before = bench.cpu_seconds()
-        waits.append(bench.plug(name) * 1000)
-        # The agent still has its own mark's echo to read.
-        time.sleep(0.3)
-        costs.append((bench.cpu_seconds() - before) * 1000)
-    yield Figure(f"{label}: one more port, agent's CPU", costs, "ms", 10)
-    yield Figure(f"{label}: one more port, until installed", waits, "ms")
-
-
-def _host(groups: bool) -> Iterator[Figure]:
-    label = "W500" if groups else "W500 without groups"
-    starts, sizes = [], []
-    for _ in range(_STARTS):
-        with rig(500, groups=groups) as bench:
-            starts.append(bench.start())
-            sizes.append(bench.megabytes())
-    yield Figure(f"{label}: start to all ports wired", starts, "s", 2)
-    yield Figure(f"{label}: memory with the helper", sizes, "MB", 80)
-    with rig(500, groups=groups) as bench:
-        bench.start()
-        yield Figure(f"{label}: flows", [bench.flow_count()], "", 7000)
-        before = bench.cpu_seconds()
-        time.sleep(_IDLE_SECONDS)
-        yield Figure(f"{label}: idle CPU", [(bench.cpu_seconds() - before) / _IDLE_SECONDS * 100], "%", 0.3)
-        yield from _plugs(bench, label, bench.workload.spares)
-
-
-def core() -> Iterator[Figure]:
-    yield from _host(groups=False)
-
-
-def firewall() -> Iterator[Figure]:
-    yield from _host(groups=True)
-    with rig(500, groups=True) as bench:
+def changes() -> Iterator[Figure]:
+    with rig(Workload()) as bench:
         bench.start()
         bench.workload.add_tcp_rule("g0")
         yield Figure("W500: one more rule, flows written", [bench.apply()], "", 10)
@@ -63,7 +27,7 @@ def extensions() -> Iterator[Figure]:
     starts: dict[str, list[float]] = {"": [], "qos,mirror": []}
     plugs: dict[str, list[float]] = {names: [] for names in starts}
     for names in list(starts) * _STARTS * 2:
-        with rig(500, groups=True) as bench:
+        with rig(Workload()) as bench:
             bench.agent.options["agent"]["extensions"] = names
             starts[names].append(bench.start())
             plugs[names] += [bench.plug(name) * 1000 for name in bench.workload.spares]
@@ -75,7 +39,7 @@ def extensions() -> Iterator[Figure]:
 
 def large_group() -> Iterator[Figure]:
     """Plug a port at several moments of the removal of a large remote group, and keep the worst."""
-    with rig(500, groups=True, spares=20) as bench:
+    with rig(Workload(spares=20)) as bench:
         bench.start()
         workload, spares = bench.workload, iter(bench.workload.spares)
         usual = median(bench.plug(next(spares)) for _ in range(5))
@@ -97,7 +61,7 @@ def large_group() -> Iterator[Figure]:
 
 
 def recovery() -> Iterator[Figure]:
-    with rig(500, groups=True) as bench:
+    with rig(Workload()) as bench:
         bench.start()
         switch = bench.host.switch
 
@@ -124,7 +88,7 @@ def recovery() -> Iterator[Figure]:
 
 def commands() -> Iterator[Figure]:
     """Each from the start of its process."""
-    with rig(500, groups=True) as bench:
+    with rig(Workload()) as bench:
         bench.start()
         for arguments, bar in (
             (["status"], 0.3),
@@ -136,11 +100,3 @@ def commands() -> Iterator[Figure]:
                 assert bench.agent.command(*arguments).returncode == 0
                 seconds.append(time.monotonic() - started)
             yield Figure(f"W500: dpagent {arguments[0]}", seconds, "s", bar)
-
-
-def scale() -> Iterator[Figure]:
-    with rig(5000, groups=False, spares=5) as bench:
-        bench.start()
-        yield Figure("W5000 without groups: agent's CPU for the start", [bench.cpu_seconds()], "s")
-        yield Figure("W5000 without groups: memory with the helper", [bench.megabytes()], "MB")
-        yield from _plugs(bench, "W5000 without groups", bench.workload.spares)

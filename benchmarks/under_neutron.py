@@ -4,64 +4,30 @@ import contextlib
 import re
 import time
 from collections.abc import Iterator
-from pathlib import Path
+from typing import NamedTuple
 
+from benchmarks.churn import churn
 from benchmarks.figure import Figure, Peer
+from benchmarks.loading import create_in_neutron
 from benchmarks.observer import Observer
-from benchmarks.rig import megabytes
+from benchmarks.rig import flow_count, idle_percent, megabytes, pythons_on
 from benchmarks.workload import HOST, LOCAL_IP, Workload
-from dpagent.lab.cloud import PROJECT, Cloud
+from dpagent.lab.cloud import Cloud
 from dpagent.lab.host import Host, plugging
 from dpagent.lab.lab import Lab
 from dpagent.lab.stock import StockAgents
 from dpagent.lab.waiting import wait_for
 
-_PORTS_PER_REQUEST = 50
+_LABEL = "W500 under Neutron"
 _SECONDS = 1200
+# One heartbeat of each agent falls into it.
+_IDLE_SECONDS = 30
 
 
-def _create(cloud: Cloud, workload: Workload) -> dict[str, str]:
-    """Returns each port's id by its name."""
-    model, ids = workload.model, dict[str, str]()
-    for name, network in model["networks"].items():
-        ids[name] = cloud.create("network")["id"]
-        cloud.create(
-            "subnet",
-            network_id=ids[name],
-            cidr=network["subnets"][name]["cidr"],
-            ip_version=4,
-            enable_dhcp=False,
-        )
-    for name, group in model["security_groups"].items():
-        ids[name] = cloud.create("security_group", name=name)["id"]
-        # Neutron has made the egress rules.
-        for rule in (dict(rule) for rule in group["rules"] if rule["direction"] == "ingress"):
-            rule |= {
-                "remote_group_id": ids.get(rule.pop("remote_group", "")),
-                "port_range_max": rule.get("port_range_min"),
-            }
-            cloud.create("security_group_rule", security_group_id=ids[name], **rule)
-    ports = [
-        {
-            "name": name,
-            "project_id": PROJECT,
-            "network_id": ids[port["network"]],
-            "mac_address": port["mac_address"],
-            "fixed_ips": [{"ip_address": address} for address in port["fixed_ips"]],
-            "security_groups": [ids[group] for group in port["security_groups"]],
-            "device_owner": "compute:bench",
-            "binding:host_id": HOST,
-        }
-        for name, port in model["ports"].items()
-    ]
-    batches = (
-        ports[start : start + _PORTS_PER_REQUEST] for start in range(0, len(ports), _PORTS_PER_REQUEST)
-    )
-    return {
-        port["name"]: port["id"]
-        for batch in batches
-        for port in cloud.api("POST", "/ports", {"ports": batch})["ports"]
-    }
+class _Stock(NamedTuple):
+    seconds: float
+    megabytes: float
+    idle_percent: float
 
 
 def _fresh_switch(host: Host, workload: Workload, ids: dict[str, str]) -> None:
@@ -74,17 +40,12 @@ def _fresh_switch(host: Host, workload: Workload, ids: dict[str, str]) -> None:
     )
 
 
-def _python_processes(host: Host) -> list[Path]:
-    """The agents and their helpers: the only Python that runs in the host's namespace."""
-    found = []
-    for process in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            if (process / "ns/net").samefile(host.netns) and "python" in (process / "exe").readlink().name:
-                found.append(process)
-    return found
+def _await_active(cloud: Cloud, ports: int) -> None:
+    path = "/ports?status=ACTIVE&fields=id"
+    wait_for("the ports", lambda: len(cloud.api("GET", path)["ports"]) >= ports, _SECONDS, 5)
 
 
-def _stock(cloud: Cloud, host: Host, ports: int) -> tuple[float, float]:
+def _stock(cloud: Cloud, host: Host, ports: int) -> _Stock:
     agents = StockAgents(host, cloud.venv, l2_population=True)
     started = time.monotonic()
     agents.start("openvswitch")
@@ -98,20 +59,62 @@ def _stock(cloud: Cloud, host: Host, ports: int) -> tuple[float, float]:
     seconds = time.monotonic() - started
     agents.start("dhcp", "l3")
     cloud.await_agents(HOST, 3)
-    wait_for(
-        "the ports",
-        lambda: len(cloud.api("GET", "/ports?status=ACTIVE&fields=id")["ports"]) >= ports,
-        _SECONDS,
-        5,
-    )
-    size = megabytes(_python_processes(host))
+    _await_active(cloud, ports)
+    wait_for("its work to end", lambda: idle_percent(pythons_on(host), 5) < 10, _SECONDS)
+    measured = _Stock(seconds, megabytes(pythons_on(host)), idle_percent(pythons_on(host), _IDLE_SECONDS))
     agents.stop()
-    wait_for("their helpers to end", lambda: not _python_processes(host))
-    return seconds, size
+    wait_for("their helpers to end", lambda: not pythons_on(host))
+    return measured
+
+
+def _starts(host: Host, workload: Workload, ids: dict[str, str], stock: _Stock) -> Iterator[Figure]:
+    seconds, sizes, calls = [], [], []
+    for _ in range(3):
+        if host.agent.is_running:
+            host.agent.stop()
+        host.agent.command("cleanup")
+        _fresh_switch(host, workload, ids)
+        with contextlib.closing(Observer(host.switch.folder / "db.sock")) as observer:
+            started = time.monotonic()
+            host.agent.start()
+            seconds.append(observer.seconds_until_installed(workload.plugged, started))
+        host.agent.converge()
+        sizes.append(megabytes(pythons_on(host)))
+        calls.append(float(re.findall(r"in step, after (\d+) calls", host.agent.log())[-1]))
+    one, three = "Neutron's OVS agent", "Neutron's three agents"
+    name = f"{_LABEL}: start with no cache to all ports wired"
+    yield Figure(name, seconds, "s", stock.seconds / 10, (Peer(one, [stock.seconds]),))
+    yield Figure(f"{_LABEL}: memory", sizes, "MB", 115, (Peer(three, [stock.megabytes]),))
+    yield Figure(f"{_LABEL}: RPC calls before the flows are in", calls, "", 19)
+    idle = idle_percent(pythons_on(host), _IDLE_SECONDS)
+    yield Figure(f"{_LABEL}: idle CPU", [idle], "%", 0.3, (Peer(three, [stock.idle_percent]),))
+
+
+def _plugs(host: Host, workload: Workload, ids: dict[str, str]) -> Figure:
+    with contextlib.closing(Observer(host.switch.folder / "db.sock")) as observer:
+        waits = []
+        for name in workload.spares:
+            waits.append(observer.seconds_until_installed([name], observer.plug(name, ids[name])) * 1000)
+            time.sleep(1)
+    return Figure(f"{_LABEL}: one more port, until installed", waits, "ms", 150)
+
+
+def _switch_restarts(cloud: Cloud, host: Host) -> Figure:
+    """From the old switch's death."""
+    cloud.kill("broker")
+    flows, seconds = flow_count(host), []
+    for _ in range(3):
+        started = time.monotonic()
+        host.switch.restart("ovs-vswitchd")
+        wait_for("the flows", lambda: flow_count(host) == flows)
+        seconds.append(time.monotonic() - started)
+    return Figure(
+        f"{_LABEL}: a switch restart with the broker down, until all flows are back", seconds, "s", 2
+    )
 
 
 def neutron() -> Iterator[Figure]:
-    workload = Workload(500, groups=True, spares=10)
+    workload = Workload()
     with Lab() as lab:
         cloud = lab.add_cloud()
         host = lab.add_host(HOST, datapath_type="dummy")
@@ -122,41 +125,12 @@ def neutron() -> Iterator[Figure]:
         # Ports are bound only to a host with a live agent.
         host.agent.start()
         cloud.await_agents(HOST, 2)
-        ids = _create(cloud, workload)
+        ids = create_in_neutron(cloud, workload, HOST)
         host.agent.stop()
 
         _fresh_switch(host, workload, ids)
-        stock_seconds, stock_size = _stock(cloud, host, len(workload.plugged))
-
-        seconds, sizes, calls = [], [], []
-        for _ in range(3):
-            if host.agent.is_running:
-                host.agent.stop()
-            host.agent.command("cleanup")
-            _fresh_switch(host, workload, ids)
-            observer = Observer(host.switch.folder / "db.sock")
-            started = time.monotonic()
-            host.agent.start()
-            seconds.append(observer.seconds_until_installed(workload.plugged, started))
-            host.agent.converge()
-            sizes.append(megabytes(_python_processes(host)))
-            calls.append(float(re.findall(r"in step, after (\d+) calls", host.agent.log())[-1]))
-            observer.close()
-        label = "W500 under Neutron"
-        yield Figure(
-            f"{label}: start with no cache to all ports wired",
-            seconds,
-            "s",
-            round(stock_seconds / 10, 1),
-            Peer("Neutron's OVS agent", [stock_seconds]),
-        )
-        yield Figure(
-            f"{label}: memory with the helper", sizes, "MB", 115, Peer("Neutron's three agents", [stock_size])
-        )
-        yield Figure(f"{label}: RPC calls before the flows are in", calls, "", 19)
-        with contextlib.closing(Observer(host.switch.folder / "db.sock")) as observer:
-            waits = []
-            for name in workload.spares:
-                waits.append(observer.seconds_until_installed([name], observer.plug(name, ids[name])) * 1000)
-                time.sleep(1)
-        yield Figure(f"{label}: one more port, until installed", waits, "ms", 150)
+        yield from _starts(host, workload, ids, _stock(cloud, host, len(workload.plugged)))
+        yield _plugs(host, workload, ids)
+        _await_active(cloud, len(ids))
+        yield from churn(cloud, host, ids["p0"])
+        yield _switch_restarts(cloud, host)

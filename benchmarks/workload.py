@@ -16,10 +16,9 @@ def _mac(number: int) -> str:
 class Workload:
     """The model also holds `spares` ports on each of its first networks, for plugging later."""
 
-    def __init__(self, ports: int, *, groups: bool, spares: int) -> None:
+    def __init__(self, ports: int = 500, *, spares: int = 10) -> None:
         self.plugged = [f"p{number}" for number in range(ports)]
         self.spares = [f"spare{number}" for number in range(spares)]
-        self._has_groups = groups
         self.model: dict[str, Any] = {
             "version": 1,
             "hosts": {HOST: {"tunnel_ip": LOCAL_IP}, OTHER_HOST: {"tunnel_ip": "192.0.2.2"}},
@@ -29,7 +28,7 @@ class Workload:
         }
         for number in range(ports // PORTS_PER_NETWORK):
             self._add_network(f"n{number}", 1000 + number, f"198.18.{number}.0/24")
-        for number in range(ports // PORTS_PER_GROUP if groups else 0):
+        for number in range(ports // PORTS_PER_GROUP):
             self._add_group(f"g{number}")
         for number, name in enumerate(self.plugged):
             network, place = divmod(number, PORTS_PER_NETWORK)
@@ -55,9 +54,8 @@ class Workload:
             "host": host,
             "mac_address": _mac(len(ports)),
             "fixed_ips": [address],
+            "security_groups": [group],
         }
-        if self._has_groups:
-            ports[name]["security_groups"] = [group]
 
     def add_rule(self, group: str, **fields: object) -> None:
         self.model["security_groups"][group]["rules"].append({"direction": "ingress", **fields})

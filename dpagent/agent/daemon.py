@@ -1,7 +1,6 @@
 """Starting and stopping the process. The dataplane runs on without it."""
 
 import asyncio
-import gc
 import logging
 import os
 import resource
@@ -32,9 +31,8 @@ def run(config: Configuration, *, takeover: bool, is_patched: bool) -> NoReturn:
     context.start_helper(config.raw("agent", "root_helper"), config.arguments, may_fork=not is_patched)
     # Each DHCP server costs a descriptor.
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    # A thread that parses a large model must not keep the loop waiting, nor must the collector.
+    # A thread that parses a large model must not keep the loop waiting.
     sys.setswitchinterval(0.001)
-    gc.set_threshold(50_000, 20, 100)
     status = asyncio.new_event_loop().run_until_complete(_serve(config, settings, notify_socket))
     logging.shutdown()
     # Threads may be waiting for a switch that is gone, and none holds anything that a start can't redo.

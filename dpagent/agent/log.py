@@ -14,10 +14,10 @@ class _OneLine(logging.Formatter):
         self._for_journal = for_journal
 
     def format(self, record: logging.LogRecord) -> str:
-        # A line break in a user's text must not start an entry of its own.
-        line = "".join(
-            letter if letter.isprintable() else repr(letter)[1:-1] for letter in super().format(record)
-        )
+        line = super().format(record)
+        if not line.isprintable():
+            # A line break in a user's text must not start an entry of its own.
+            line = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in line)
         return f"<{_SYSLOG_LEVELS.get(record.levelno, 2)}>{line}" if self._for_journal else line
 
 

@@ -337,7 +337,7 @@ class Agent:
             and self.view.confirm_vlans(self.inventory.stored_vlans)
         ):
             self.wake()
-        if self._underlay_is_stale and committed and not self.view.awaits_vlans:
+        if self._underlay_is_stale and committed and not self._uncommitted and self.database.is_idle:
             self.check_underlay()
 
     async def _consult_extensions(self, changes: Changes, has_model: bool) -> Changes:

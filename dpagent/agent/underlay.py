@@ -7,8 +7,6 @@ import struct
 from collections.abc import Iterator
 from ipaddress import ip_address
 
-import psutil
-
 from dpagent.model.resources import Address, encapsulation_bytes
 from dpagent.model.view import HostView
 
@@ -17,6 +15,9 @@ _MTU_REQUEST = struct.Struct("16si20x")
 
 
 def device_with(address: Address) -> tuple[str, int] | None:
+    # It is first needed once the ports are wired, and would only delay that.
+    import psutil
+
     for name, entries in psutil.net_if_addrs().items():
         texts = (entry.address for entry in entries if entry.family in (socket.AF_INET, socket.AF_INET6))
         if any(ip_address(text.partition("%")[0]) == address for text in texts):

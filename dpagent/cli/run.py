@@ -1,6 +1,7 @@
 """`dpagent run`."""
 
 import argparse
+import gc
 import warnings
 
 from dpagent.common.errors import BadInput
@@ -20,6 +21,8 @@ def _patch_for_eventlet() -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    # The imports and a large model make many objects and hardly any garbage.
+    gc.set_threshold(50_000, 20, 100)
     # It must come before anything that makes a lock or looks for eventlet.
     if arguments.eventlet:
         _patch_for_eventlet()

@@ -167,6 +167,10 @@ class Cloud(Node):
     def log(self, service: str) -> str:
         return (self.folder / f"{service}.log").read_text()
 
+    def sql(self, statement: str) -> str:
+        path = f"--socket={self.folder}/db.sock"
+        return self.run("mariadb", "--no-defaults", path, "--skip-column-names", "neutron", feed=statement)
+
     def _accepts(self, port: int) -> bool:
         with self.open_socket(socket.AF_INET, socket.SOCK_STREAM) as probe:
             return probe.connect_ex(("127.0.0.1", port)) == 0

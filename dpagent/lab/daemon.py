@@ -1,6 +1,7 @@
 """The agent on a lab host, used as an operator would: through the installed command."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dpagent.common.errors import Failure
-from dpagent.lab.sandbox import Node
+from dpagent.lab.sandbox import Node, family
 from dpagent.lab.waiting import SLOWNESS
 
 _INSTALLED = Path(sys.executable).with_name("dpagent")
@@ -54,6 +55,17 @@ class Daemon:
     def stop(self, number: signal.Signals = signal.SIGTERM) -> int:
         assert self.process
         self.send_signal(number)
+        return self.process.wait(60)
+
+    def processes(self) -> list[Path]:
+        """The /proc entries of the agent and of its helper."""
+        assert self.process
+        return family(self.process)
+
+    def kill_helper(self) -> int:
+        """Returns the agent's exit status."""
+        assert self.process
+        os.kill(int(self.processes()[1].name), signal.SIGKILL)
         return self.process.wait(60)
 
     def kill_and_restart(self) -> dict[str, Any]:

@@ -136,10 +136,6 @@ class PluginCloud(Cloud):
         self.sql(f"create database {name}")
         return {"connection": f"mysql+pymysql://root@localhost/{name}?unix_socket={self.folder}/db.sock"}
 
-    def sql(self, statement: str) -> str:
-        socket = f"--socket={self.folder}/db.sock"
-        return self.run("mariadb", "--no-defaults", socket, "--skip-column-names", "neutron", feed=statement)
-
     def _serve(self, service: str, project: str, port: int, *options: str) -> None:
         application = ("--module", f"{project}.wsgi.api:application", "--http-socket", f"127.0.0.1:{port}")
         common = ("--threads", 4, "--need-app", "--buffer-size", 16384, "--add-header", "Connection: close")

@@ -21,6 +21,12 @@ _PRIVATE_MOUNTS = "mount -t proc proc /proc && mount -t sysfs sysfs /sys && moun
 _COMMAND_SECONDS = 120 * SLOWNESS
 
 
+def family(process: subprocess.Popen[str]) -> list[Path]:
+    """The /proc entries of a process and then of its children, such as the agent's helper."""
+    children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+    return [Path(f"/proc/{pid}") for pid in (process.pid, *children)]
+
+
 class Sandbox:
     """All its processes end with the first. Unless it is `lasting`, that one ends with us."""
 

@@ -22,7 +22,7 @@ _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
 )
 # Leaves room for a 63-character host name in front, within DNS's 253.
 _LONGEST_DOMAIN = 189
-# A file that is read again has nearly the same values, and these are the slow ones to convert.
+# The same few come again and again from Neutron, and are slow to convert.
 _remembered = functools.lru_cache(maxsize=8192)
 
 
@@ -106,7 +106,6 @@ def address(text: str) -> Address:
     raise ValueError("is not an IP address; write it like 192.0.2.1 or 2001:db8::1")
 
 
-@_remembered
 def unicast_address(text: str) -> Address:
     value = address(text)
     if value.is_multicast or value.is_unspecified:

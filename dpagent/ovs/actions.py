@@ -8,11 +8,8 @@ import struct
 from collections.abc import Iterable
 from typing import Any
 
-from os_ken.ofproto import ether, nicira_ext, ofproto_common
-from os_ken.ofproto import ofproto_v1_4 as ofp
-from os_ken.ofproto import ofproto_v1_4_parser as parser
-
 from dpagent.model.resources import Address
+from dpagent.ovs.codec import ether, nicira_ext, ofp, ofproto_common, parser
 from dpagent.ovs.flow import Table
 from dpagent.ovs.match import Bits, Register, field_bits, tagged
 
@@ -21,6 +18,7 @@ _cached = functools.lru_cache(maxsize=8192)
 _NX_IN_PORT = 0xFFF8
 _NX_NO_TABLE = 0xFF
 _CT_COMMIT = 1
+_LOAD_VALUE_BYTES = 8
 _LEARN_DELETE_LEARNED = 2
 _LEARN_WITH_LIMIT = 45
 _LEARN_HEAD_BYTES = 32
@@ -54,8 +52,12 @@ def goto(table: Table) -> bytes:
 
 
 @_cached
+def _load_head(register: Register) -> bytes:
+    return _encode(parser.NXActionRegLoad(_span(register), register.field, 0))[:-_LOAD_VALUE_BYTES]
+
+
 def load(bits: Bits) -> bytes:
-    return _encode(parser.NXActionRegLoad(_span(bits.register), bits.register.field, bits.value))
+    return _load_head(bits.register) + bits.value.to_bytes(_LOAD_VALUE_BYTES)
 
 
 @_cached

@@ -7,10 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
-from os_ken.ofproto import ofproto_v1_4 as ofp
-
 from dpagent.common.files import socket_address
 from dpagent.ovs import messages
+from dpagent.ovs.codec import ofp
 from dpagent.ovs.messages import HEADER, Message, PacketIn
 
 _PEER_CREDENTIALS = struct.Struct("3i")

@@ -1,28 +1,14 @@
 """Matches, in one canonical encoding whether we built them or the switch dumped them."""
 
+import bisect
 import functools
 import struct
 from collections.abc import Iterable
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from typing import NamedTuple
 
-from os_ken.lib import type_desc
-from os_ken.ofproto import ofproto_v1_4 as ofp
-from os_ken.ofproto import oxm_fields
-
 from dpagent.model.resources import Addresses
-
-# The tuple that opened a connection, which OVS has and os-ken doesn't list.
-ofp.oxm_types += [
-    oxm_fields.NiciraExtended1("ct_nw_proto", 119, type_desc.Int1),
-    oxm_fields.NiciraExtended1("ct_ipv4_src", 120, type_desc.IPv4Addr),
-    oxm_fields.NiciraExtended1("ct_ipv4_dst", 121, type_desc.IPv4Addr),
-    oxm_fields.NiciraExtended1("ct_ipv6_src", 122, type_desc.IPv6Addr),
-    oxm_fields.NiciraExtended1("ct_ipv6_dst", 123, type_desc.IPv6Addr),
-    oxm_fields.NiciraExtended1("ct_tp_src", 124, type_desc.Int2),
-    oxm_fields.NiciraExtended1("ct_tp_dst", 125, type_desc.Int2),
-]
-oxm_fields.generate(ofp.__name__)
+from dpagent.ovs.codec import ofp
 
 _FIELDS: dict[str, tuple[int, int]] = {each.name: (each.oxm_type, each.type.size) for each in ofp.oxm_types}
 _HEADER = struct.Struct("!I")
@@ -69,7 +55,7 @@ def field_bits(name: str) -> int:
 
 
 def match(*bits: Bits, **fields: FieldValue) -> bytes:
-    entries = [_entry(name, value) for name, value in fields.items()]
+    entries = list(map(_entry, fields, fields.values()))
     if bits:
         entries += _register_entries(bits)
     return _in_order(entries)
@@ -86,8 +72,9 @@ def canonical(encoded: bytes) -> bytes:
 
 def _in_order(entries: Iterable[bytes]) -> bytes:
     # Standard fields (class 0x8000) go first: they are the prerequisites of the others.
-    ordered = sorted(filter(None, entries))
-    return b"".join([e for e in ordered if e[0] >= 0x80] + [e for e in ordered if e[0] < 0x80])
+    ordered = sorted(entries)
+    standard = bisect.bisect(ordered, b"\x80")
+    return b"".join(ordered[standard:] + ordered[:standard])
 
 
 @functools.lru_cache(maxsize=256)
@@ -99,6 +86,7 @@ def _register_entries(bits: tuple[Bits, ...]) -> tuple[bytes, ...]:
     return tuple(_entry(name, masked) for name, masked in merged.items())
 
 
+@functools.lru_cache(maxsize=1024)
 def _entry(name: str, value: FieldValue) -> bytes:
     kind, size = _FIELDS[name]
     everything = (1 << size * 8) - 1

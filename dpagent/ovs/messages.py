@@ -4,11 +4,8 @@ import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from os_ken.ofproto import ofproto_common, ofproto_protocol
-from os_ken.ofproto import ofproto_v1_4 as ofp
-from os_ken.ofproto import ofproto_v1_4_parser as parser
-
 from dpagent.ovs.actions import split_meter
+from dpagent.ovs.codec import PROTOCOL, ofp, ofproto_common, parser
 from dpagent.ovs.flow import Owner, cookie, identity, is_learnt, split_identity
 from dpagent.ovs.match import canonical
 
@@ -26,8 +23,6 @@ _BUNDLE_FLAGS = ofp.OFPBF_ATOMIC | ofp.OFPBF_ORDERED
 _LONGEST_MESSAGE = 0xFFFF
 _FRAGMENTS_SHOW_PORTS = 3
 _NX_FLUSH_ZONE = 29
-
-_PROTOCOL = ofproto_protocol.ProtocolDesc(ofp.OFP_VERSION)
 
 
 # What reading a reply that is cut short or garbled raises.
@@ -70,30 +65,30 @@ def _serialize(message: Any, xid: int = 0) -> bytes:
 
 
 def _bundle_control(kind: int) -> bytes:
-    return _serialize(parser.OFPBundleCtrlMsg(_PROTOCOL, _BUNDLE_ID, kind, _BUNDLE_FLAGS, []))
+    return _serialize(parser.OFPBundleCtrlMsg(PROTOCOL, _BUNDLE_ID, kind, _BUNDLE_FLAGS, []))
 
 
 # With no list of versions, a bridge that lacks 1.4 would settle on an older one and ignore us.
 HELLO = HEADER.pack(ofp.OFP_VERSION, ofp.OFPT_HELLO, 16, 0) + struct.pack(
     "!HHI", ofp.OFPHET_VERSIONBITMAP, 8, 1 << ofp.OFP_VERSION
 )
-BARRIER = _serialize(parser.OFPBarrierRequest(_PROTOCOL))
+BARRIER = _serialize(parser.OFPBarrierRequest(PROTOCOL))
 OPEN_BUNDLE = _bundle_control(ofp.OFPBCT_OPEN_REQUEST)
 COMMIT_BUNDLE = _bundle_control(ofp.OFPBCT_COMMIT_REQUEST)
 DISCARD_BUNDLE = _bundle_control(ofp.OFPBCT_DISCARD_REQUEST)
-DUMP_FLOWS = _serialize(parser.OFPFlowStatsRequest(_PROTOCOL))
+DUMP_FLOWS = _serialize(parser.OFPFlowStatsRequest(PROTOCOL))
 MONITOR_FLOWS = _serialize(
     parser.OFPFlowMonitorRequest(
-        _PROTOCOL,
+        PROTOCOL,
         monitor_flags=ofp.OFPFMF_ADD | ofp.OFPFMF_REMOVED | ofp.OFPFMF_MODIFY | ofp.OFPFMF_INSTRUCTIONS,
     )
 )
 # By default even a first fragment hides its ports, and so would slip past every rule that drops by port.
-MATCH_FIRST_FRAGMENTS = _serialize(parser.OFPSetConfig(_PROTOCOL, _FRAGMENTS_SHOW_PORTS, 0))
+MATCH_FIRST_FRAGMENTS = _serialize(parser.OFPSetConfig(PROTOCOL, _FRAGMENTS_SHOW_PORTS, 0))
 # This also subscribes a management connection to packets, without touching the bridge's own settings.
 RECEIVE_PACKETS = _serialize(
     parser.OFPSetAsync(
-        _PROTOCOL,
+        PROTOCOL,
         [
             parser.OFPAsyncConfigPropReasons(
                 ofp.OFPACPT_PACKET_IN_MASTER, mask=(1 << ofp.OFPR_PACKET_OUT + 1) - 1
@@ -101,21 +96,21 @@ RECEIVE_PACKETS = _serialize(
         ],
     )
 )
-HIDE_FIRST_FRAGMENTS = _serialize(parser.OFPSetConfig(_PROTOCOL, ofp.OFPC_FRAG_NORMAL, 0))
+HIDE_FIRST_FRAGMENTS = _serialize(parser.OFPSetConfig(PROTOCOL, ofp.OFPC_FRAG_NORMAL, 0))
 
 
 def dump_table(number: int) -> bytes:
-    return _serialize(parser.OFPFlowStatsRequest(_PROTOCOL, table_id=number))
+    return _serialize(parser.OFPFlowStatsRequest(PROTOCOL, table_id=number))
 
 
 def echo_reply(request: Message) -> bytes:
-    return _serialize(parser.OFPEchoReply(_PROTOCOL, request.data[HEADER.size :]), request.xid)
+    return _serialize(parser.OFPEchoReply(PROTOCOL, request.data[HEADER.size :]), request.xid)
 
 
 def flush_zone(zone: int) -> bytes:
     body = struct.pack("!6xH", zone)
     return _serialize(
-        parser.OFPExperimenter(_PROTOCOL, ofproto_common.NX_EXPERIMENTER_ID, _NX_FLUSH_ZONE, body)
+        parser.OFPExperimenter(PROTOCOL, ofproto_common.NX_EXPERIMENTER_ID, _NX_FLUSH_ZONE, body)
     )
 
 

@@ -4,9 +4,8 @@ import struct
 from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import NamedTuple, TypeVar
 
-from os_ken.ofproto import ofproto_v1_4 as ofp
-
 from dpagent.ovs import messages
+from dpagent.ovs.codec import ofp
 from dpagent.ovs.flow import owner_of_id
 
 # A request's command or a dumped entry's length, then a group's type or a meter's flags, then the id.

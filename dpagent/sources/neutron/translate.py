@@ -1,7 +1,6 @@
 """From the mirror to a Model. What can't be used is skipped, or blocks its port if it bears on security."""
 
 import dataclasses
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
@@ -37,9 +36,6 @@ from dpagent.sources.neutron.records import Record
 
 _T = TypeVar("_T")
 
-_address = functools.lru_cache(maxsize=16384)(values.address)
-_prefix = functools.lru_cache(maxsize=16384)(values.prefix)
-_mac = functools.lru_cache(maxsize=16384)(values.mac)
 
 _FAULTS = (ValueError, TypeError, KeyError, AttributeError)
 _OTHERS_DHCP = "network:dhcp_elsewhere"
@@ -119,7 +115,7 @@ class Translation:
         for port in self._mirror.ports.values():
             if records.is_held_dhcp_port(port):
                 for address, subnet_id in port["fixed_ips"]:
-                    servers[subnet_id].append((records.active_host(port), _address(address)))
+                    servers[subnet_id].append((records.active_host(port), values.address(address)))
         return {
             name: dataclasses.replace(
                 network,
@@ -150,7 +146,7 @@ class Translation:
         for port in self._mirror.ports.values():
             for group in port["groups"]:
                 if group in members:
-                    prefixes = (_prefix(address) for address, _ in port["fixed_ips"] + port["pairs"])
+                    prefixes = (values.prefix(address) for address, _ in port["fixed_ips"] + port["pairs"])
                     members[group].update(prefix for prefix in prefixes if prefix.prefixlen)
         self._address_groups |= {name: AddressGroup(name, frozenset(each)) for name, each in members.items()}
 
@@ -185,11 +181,15 @@ class Translation:
             record["id"],
             network.id,
             host,
-            _mac(record["mac_address"]),
-            tuple(_address(ip) for ip, _ in addresses),
+            values.mac(record["mac_address"]),
+            tuple(values.address(ip) for ip, _ in addresses),
             is_secured,
             None if problem else groups,
-            tuple(AddressPair(_prefix(ip), _mac(mac)) for ip, mac in record["pairs"] if _is_unicast(mac)),
+            tuple(
+                AddressPair(values.prefix(ip), values.mac(mac))
+                for ip, mac in record["pairs"]
+                if _is_unicast(mac)
+            ),
             record["admin_state_up"],
             next(names, None),
             tuple(
@@ -222,7 +222,7 @@ class Translation:
 
 
 def _host(record: Record) -> Host:
-    return Host(record["id"], _address(record["tunnel_ip"]))
+    return Host(record["id"], values.address(record["tunnel_ip"]))
 
 
 def _is_unicast(mac: str) -> bool:
@@ -238,20 +238,22 @@ def _dns_name(record: Record) -> str:
 
 
 def _address_group(record: Record) -> AddressGroup:
-    return AddressGroup(record["id"], frozenset(map(_prefix, record["addresses"])))
+    return AddressGroup(record["id"], frozenset(map(values.prefix, record["addresses"])))
 
 
 def _subnet(record: Record) -> Subnet:
-    cidr = _prefix(record["cidr"])
-    routes = (Route(_prefix(to), _address(via)) for to, via in record["host_routes"])
+    cidr = values.prefix(record["cidr"])
+    routes = (Route(values.prefix(to), values.address(via)) for to, via in record["host_routes"])
     return Subnet(
         record["id"],
         cidr,
-        _address(record["gateway_ip"]) if record["gateway_ip"] else None,
+        values.address(record["gateway_ip"]) if record["gateway_ip"] else None,
         record["segment_id"],
         (),
         tuple(
-            server for server in map(_address, record["dns_nameservers"]) if server.version == cidr.version
+            server
+            for server in map(values.address, record["dns_nameservers"])
+            if server.version == cidr.version
         ),
         tuple(
             route for route in routes if route.destination.version == route.nexthop.version == cidr.version
@@ -276,7 +278,7 @@ def _rule(record: Record) -> Rule:
     if remote_id := record["remote_group_id"] or record["remote_address_group_id"]:
         remote = RemoteSet(True, remote_id)
     elif record["remote_ip_prefix"]:
-        prefix = _prefix(record["remote_ip_prefix"])
+        prefix = values.prefix(record["remote_ip_prefix"])
         if prefix.version != version:
             raise ValueError("of remote_ip_prefix is of the other family")
         remote = prefix if prefix.prefixlen else None

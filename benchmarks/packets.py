@@ -1,0 +1,124 @@
+"""Traffic between two guests of one security group, under each of the three pipelines in turns."""
+
+import json
+import socket
+import struct
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from statistics import median
+
+from benchmarks.figure import Figure, Peer
+from benchmarks.loading import create_in_neutron, northbound
+from benchmarks.workload import HOST, LOCAL_IP, Workload
+from dpagent.common.errors import Failure
+from dpagent.lab.guest import Guest
+from dpagent.lab.host import Host
+from dpagent.lab.lab import Lab
+from dpagent.lab.ovn import Ovn
+from dpagent.lab.stock import StockAgents
+from dpagent.lab.waiting import wait_for
+
+_ROUNDS, _SECONDS = 15, 1
+_CONNECTIONS, _SERVICES = 2000, range(5000, 5020)
+_ENDS = "p0", "p1"
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+
+
+def _guests(host: Host, workload: Workload, ids: Mapping[str, str]) -> list[Guest]:
+    guests = []
+    for name in _ENDS:
+        port = workload.model["ports"][name]
+        guests.append(guest := host.add_guest(name, port["mac_address"]))
+        guest.configure(f"{port['fixed_ips'][0]}/24")
+        guest.ip("link set eth0 mtu 1450")
+        host.plug(guest.tap, ids.get(name, name), guest.mac)
+    return guests
+
+
+def _throughput(client: Guest, server: Guest) -> float:
+    listener = server.spawn("iperf3", "--server", "--one-off", "--forceflush")
+    assert listener.stdout
+    next(line for line in listener.stdout if "listening" in line)
+    result = json.loads(client.run("iperf3", "--client", server.address, "--time", _SECONDS, "--json"))
+    listener.wait()
+    return float(result["end"]["sum_received"]["bits_per_second"] / 1e6)
+
+
+def _connections_per_second(client: Guest, server: Guest) -> float:
+    """One after another, each from a new port, to twenty services."""
+    with server.entered():
+        listeners = [socket.create_server((server.address, port)) for port in _SERVICES]
+    started = time.monotonic()
+    with client.entered():
+        for number in range(_CONNECTIONS):
+            listener = listeners[number % len(listeners)]
+            with socket.create_connection(listener.getsockname(), 10) as connection, listener.accept()[0]:
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+                connection.close()
+    seconds = time.monotonic() - started
+    for listener in listeners:
+        listener.close()
+    return _CONNECTIONS / seconds
+
+
+def _datapath_flows(client: Guest, server: Guest) -> float:
+    """Those that the connections just made have left in the cache."""
+    return client.host.switch.appctl("dpctl/dump-flows").count("eth_type(0x0800)")
+
+
+_MEASURES: dict[str, tuple[str, Callable[[Guest, Guest], float]]] = {
+    "new connections": ("a second", _connections_per_second),
+    "datapath flows for them": ("", _datapath_flows),
+    "TCP throughput": ("Mbit/s", _throughput),
+}
+
+
+def _pipelines(lab: Lab, workload: Workload) -> dict[str, list[Guest]]:
+    ours = lab.add_host(HOST, tunnel_address=f"{LOCAL_IP}/24")
+    lab.write_model(workload.text())
+    ours.agent.start()
+    ours.agent.converge()
+
+    under_ovn = lab.add_host("ovn")
+    under_ovn.switch.add_bridge("br-int", "fail_mode=secure")
+    ovn = Ovn(under_ovn, LOCAL_IP)
+    ovn.configure(list(northbound(workload)))
+    ovn.start_controller()
+
+    cloud = lab.add_cloud()
+    stock = lab.add_host("stock", tunnel_address="192.0.2.3/24")
+    StockAgents(stock, cloud.venv).start("openvswitch")
+    cloud.await_agents(stock.name, 1)
+    ids = create_in_neutron(cloud, workload, stock.name)
+    return {
+        "dpagent": _guests(ours, workload, {}),
+        "ovn-controller": _guests(under_ovn, workload, {}),
+        "Neutron's OVS agent": _guests(stock, workload, ids),
+    }
+
+
+def packets() -> Iterator[Figure]:
+    samples = defaultdict[tuple[str, str], list[float]](list)
+    with Lab() as lab:
+        pipelines = _pipelines(lab, Workload(100, spares=0))
+        for name, (client, server) in pipelines.items():
+            wait_for(name, lambda: client.reaches(server), 300)  # noqa: B023
+            # The group's members may still be on their way into the flows.
+            time.sleep(5)
+            if "ct(" not in (
+                (client.reaches(server) and client.host.switch.appctl("dpctl/dump-flows")) or ""
+            ):
+                raise Failure(f"under {name}, the traffic does not pass the firewall")
+        for _ in range(_ROUNDS):
+            for name, (client, server) in pipelines.items():
+                client.host.switch.drop_cached_flows()
+                client.host.switch.appctl("dpctl/flush-conntrack")
+                for what, (_, measure) in _MEASURES.items():
+                    samples[what, name].append(measure(client, server))
+    ours, *theirs = pipelines
+    for what, (unit, _) in _MEASURES.items():
+        peers = tuple(Peer(name, samples[what, name]) for name in theirs)
+        medians = [median(peer.samples) for peer in peers]
+        figure = Figure(f"Through the firewall: {what}", samples[what, ours], unit, peers=peers)
+        yield figure._replace(at_least=max(medians)) if unit else figure._replace(at_most=min(medians))
