@@ -10,7 +10,7 @@ from statistics import median
 
 from benchmarks.figure import Figure, Peer
 from benchmarks.loading import allowing, northbound
-from benchmarks.observer import Observer
+from benchmarks.observer import Database, Observer
 from benchmarks.rig import Rig, flow_count, idle_percent, megabytes, rig
 from benchmarks.workload import LOCAL_IP, Workload
 from dpagent.lab.ovn import Ovn
@@ -73,6 +73,18 @@ def _measure(
         samples["one more rule"].append(_seconds_until_flow(bench, f"tp_dst={number}", add_rule()) * 1000)
 
 
+def _new_acl(group: str, rule: dict[str, object]) -> list[object]:
+    """Straight into the database, so that no client's start counts against OVN."""
+    *_, direction, priority, match, action = allowing(group, rule)[0]
+    row = {"direction": direction, "priority": int(priority), "match": match, "action": action}
+    joining = {"where": [["name", "==", group]], "mutations": [["acls", "insert", ["named-uuid", "a"]]]}
+    return [
+        "OVN_Northbound",
+        {"op": "insert", "table": "ACL", "uuid-name": "a", "row": row},
+        {"op": "mutate", "table": "Port_Group", **joining},
+    ]
+
+
 def _ours(samples: _Samples) -> None:
     with rig(Workload()) as bench:
         _measure(
@@ -89,12 +101,15 @@ def _theirs(samples: _Samples) -> None:
         ovn = Ovn(bench.host, LOCAL_IP)
         ovn.configure(list(northbound(bench.workload)))
         rules = bench.workload.model["security_groups"]["g0"]["rules"]
-        with contextlib.closing(Observer(bench.host.switch.folder / "db.sock", "ovn-installed")) as observer:
+        with (
+            contextlib.closing(Observer(bench.host.switch.folder / "db.sock", "ovn-installed")) as observer,
+            contextlib.closing(Database(ovn.folder / "ovnnb_db.sock")) as database,
+        ):
             _measure(
                 bench,
                 observer,
                 ovn.start_controller,
-                lambda: functools.partial(bench.host.spawn, "ovn-nbctl", *allowing("g0", rules[-1])[0]),
+                lambda: functools.partial(database.call, "transact", *_new_acl("g0", rules[-1])),
                 samples,
             )
 

@@ -41,7 +41,7 @@ def _new_port(template: dict[str, Any], number: int, *, concerns_us: bool) -> di
 
 
 def churn(cloud: Cloud, host: Host, port_id: str) -> Iterator[Figure]:
-    """`port_id` is one of the host's own. Nothing may resync afterwards, since the server lacks these ports."""
+    """`port_id` is one of the host's own. A resync would drop the made-up ports."""
     label, agent = f"W500 among {_HOSTS:,} hosts", host.agent
     for start in range(0, _HOSTS, _HOSTS_PER_CALL):
         numbers = range(start, start + _HOSTS_PER_CALL)

@@ -9,21 +9,17 @@ from typing import Any
 _DECODER = json.JSONDecoder()
 
 
-class Observer:
-    def __init__(self, database: Path, mark: str = "dpagent-installed") -> None:
-        self._mark = mark
+class Database:
+    def __init__(self, path: Path) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.settimeout(300)
-        self._socket.connect(str(database))
+        self._socket.connect(str(path))
         self._pending = ""
-        self._installed: set[str] = set()
-        self._call("monitor", "Open_vSwitch", None, {"Interface": {"columns": ["name", "external_ids"]}})
-        self._receive()
 
     def close(self) -> None:
         self._socket.close()
 
-    def _call(self, method: str, *parameters: object) -> None:
+    def call(self, method: str, *parameters: object) -> None:
         self._socket.sendall(json.dumps({"id": 0, "method": method, "params": parameters}).encode())
 
     def _receive(self) -> dict[str, Any]:
@@ -37,11 +33,20 @@ class Observer:
                     pass
             self._pending += self._socket.recv(1 << 24).decode()
 
+
+class Observer(Database):
+    def __init__(self, path: Path, mark: str = "dpagent-installed") -> None:
+        super().__init__(path)
+        self._mark = mark
+        self._installed: set[str] = set()
+        self.call("monitor", "Open_vSwitch", None, {"Interface": {"columns": ["name", "external_ids"]}})
+        self._receive()
+
     def plug(self, name: str, port_id: str) -> float:
         """Returns when the transaction was sent."""
         interface = {"name": name, "external_ids": ["map", [["iface-id", port_id]]]}
         started = time.monotonic()
-        self._call(
+        self.call(
             "transact",
             "Open_vSwitch",
             {"op": "insert", "table": "Interface", "uuid-name": "i", "row": interface},

@@ -17,7 +17,6 @@ from dpagent.lab.host import Host
 from dpagent.lab.lab import Lab
 from dpagent.lab.ovn import Ovn
 from dpagent.lab.stock import StockAgents
-from dpagent.lab.waiting import wait_for
 
 _ROUNDS, _SECONDS = 15, 1
 _CONNECTIONS, _SERVICES = 2000, range(5000, 5020)
@@ -34,6 +33,10 @@ def _guests(host: Host, workload: Workload, ids: Mapping[str, str]) -> list[Gues
         guest.ip("link set eth0 mtu 1450")
         host.plug(guest.tap, ids.get(name, name), guest.mac)
     return guests
+
+
+def _is_tracked(client: Guest, server: Guest) -> bool:
+    return client.connects(server, 1) and "ct(" in client.host.switch.appctl("dpctl/dump-flows")
 
 
 def _throughput(client: Guest, server: Guest) -> float:
@@ -103,13 +106,8 @@ def packets() -> Iterator[Figure]:
     with Lab() as lab:
         pipelines = _pipelines(lab, Workload(100, spares=0))
         for name, (client, server) in pipelines.items():
-            wait_for(name, lambda: client.reaches(server), 300)  # noqa: B023
-            # The group's members may still be on their way into the flows.
-            time.sleep(5)
-            if "ct(" not in (
-                (client.reaches(server) and client.host.switch.appctl("dpctl/dump-flows")) or ""
-            ):
-                raise Failure(f"under {name}, the traffic does not pass the firewall")
+            if not client.reaches(server, seconds=300) or not _is_tracked(client, server):
+                raise Failure(f"under {name}, no traffic passes the firewall")
         for _ in range(_ROUNDS):
             for name, (client, server) in pipelines.items():
                 client.host.switch.drop_cached_flows()

@@ -98,7 +98,7 @@ class Rig:
         return cpu_milliseconds(self.agent.processes(), lambda: self.plug(name))
 
     def cpu_of_new_flows(self) -> float:
-        """For the workload's model as it is now. Asking the agent whether it is done would cost it CPU too."""
+        """For the model as it is now. Asking the agent whether it is done would cost it CPU too."""
         before = flow_count(self.host)
 
         def write() -> None:

@@ -5,7 +5,8 @@ A cut may be wrong, as inside a quoted text of several lines, so each is checked
 
 import itertools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from dpagent.model.format.document import Node
@@ -29,19 +30,61 @@ class Block(NamedTuple):
     indent: str = ""
     first_entry: int = 0
 
-    def entries(self) -> list[str]:
-        return re.split(rf"\n(?={self.indent}[^ #\n])", self.text[self.first_entry :])
+    @property
+    def between_entries(self) -> re.Pattern[str]:
+        return re.compile(rf"\n(?={self.indent}[^ #\n])")
+
+
+def _block(text: str) -> Block:
+    heading = _HEADING.match(text)
+    return Block(text, heading[1], heading[2], heading.end()) if heading else Block(text, None)
 
 
 def cut(text: str) -> list[Block]:
     if not text.isascii() and _OTHER_LINE_BREAKS.search(text):
         raise NeedsWhole
-    return [
-        Block(each, heading[1], heading[2], heading.end())
-        if (heading := _HEADING.match(each))
-        else Block(each, None)
-        for each in _TOP_LEVEL.split(text)
-    ]
+    return list(map(_block, _TOP_LEVEL.split(text)))
+
+
+def cut_like(text: str, earlier: Sequence[Block]) -> list[Block]:
+    """At the same headings, without looking at each line. A new heading stays hidden in an entry."""
+    blocks, start = [], 0
+    for following in earlier[1:]:
+        end = text.find("\n" + following.text[: following.first_entry or None], start)
+        if end < 0:
+            raise NeedsWhole
+        blocks.append(_block(text[start:end]))
+        start = end + 1
+    return [*blocks, _block(text[start:])]
+
+
+def changed_entries(old: Block, new: Block) -> tuple[list[str], list[str]]:
+    """Those that went, and those that came. A changed one is in both."""
+    first, second, shorter = old.text, new.text, min(len(old.text), len(new.text))
+    head = _shared(lambda near, far: first[near:far] == second[near:far], shorter)
+    if not old.section or old[1:] != new[1:] or head < old.first_entry:
+        raise NeedsWhole
+    tail = _shared(
+        lambda near, far: first[-far : -near or None] == second[-far : -near or None], shorter - head
+    )
+    # Widen what differs to the nearest cuts that both texts share.
+    start, between = head - len(old.indent) - 1, old.between_entries
+    while start >= old.first_entry and not between.match(first, start - 1):
+        start = first.rfind("\n", 0, start - 1) + 1
+    start = max(start, old.first_entry)
+    after = between.search(first, len(first) - tail)
+    tail = len(first) - after.start() if after else 0
+    before, now = (Counter(between.split(text[start : len(text) - tail])) for text in (first, second))
+    return list((before - now).elements()), list((now - before).elements())
+
+
+def _shared(is_equal: Callable[[int, int], bool], most: int) -> int:
+    """How far two texts agree, given a comparison of any stretch of them."""
+    least = 0
+    while least < most:
+        middle = (least + most + 1) // 2
+        least, most = (middle, most) if is_equal(least, middle) else (least, middle - 1)
+    return least
 
 
 def entry_id(entry: str) -> str:
@@ -59,7 +102,10 @@ def check_cuts(blocks: Sequence[Block], root: Node) -> None:
         raise NeedsWhole
     for block, line in zip(blocks, lines, strict=True):
         if block.section:
-            nodes, entries = keys[block.section].value, block.entries()
+            nodes, entries = (
+                keys[block.section].value,
+                block.between_entries.split(block.text[block.first_entry :]),
+            )
             first = line + block.text.count("\n", 0, block.first_entry)
             expected = list(zip(map(entry_id, entries), _first_lines(entries, first), strict=True))
             if not isinstance(nodes, dict) or _places(nodes) != expected:

@@ -11,7 +11,15 @@ from typing import TypeVar
 
 from dpagent.common.text import NotText, decode
 from dpagent.model.format.document import DocumentParser, Node
-from dpagent.model.format.entries import Block, NeedsWhole, check_cuts, cut, entry_id
+from dpagent.model.format.entries import (
+    Block,
+    NeedsWhole,
+    changed_entries,
+    check_cuts,
+    cut,
+    cut_like,
+    entry_id,
+)
 from dpagent.model.format.groups import read_address_group, read_security_group
 from dpagent.model.format.ports import read_port
 from dpagent.model.format.problems import ModelError, Problems
@@ -55,13 +63,6 @@ class Rereader:
         return whole.reading
 
 
-@dataclasses.dataclass(slots=True)
-class _File:
-    data: bytes
-    blocks: list[Block]
-    entries: dict[str, set[str]]
-
-
 class _Memory:
     """Of no further use once `amend` has raised."""
 
@@ -72,12 +73,10 @@ class _Memory:
         self._ids = {section: set(nodes) for section, nodes in whole.sections.items()}
         # These are read again whenever what they name changes.
         self._nodes = {section: whole.sections[section] for section in ("routers", "extensions")}
-        self._files = {}
+        self._files: dict[str, list[Block]] = {}
         for (name, data), root in zip(files, whole.roots, strict=True):
-            blocks = cut(decode(data))
-            check_cuts(blocks, root)
-            entries = {each.section: set(each.entries()) for each in blocks if each.section}
-            self._files[name] = _File(data, blocks, entries)
+            self._files[name] = cut(decode(data))
+            check_cuts(self._files[name], root)
 
     def amend(self, files: list[tuple[str, bytes]], find_reader: FindReader) -> Model:
         problems, edits = Problems(), self._edits(files)
@@ -100,7 +99,7 @@ class _Memory:
     def _edits(self, files: list[tuple[str, bytes]]) -> _Edits:
         if [name for name, _ in files] != list(self._files):
             raise NeedsWhole
-        changes = [change for name, data in files for change in _follow(self._files[name], data)]
+        changes = [change for name, data in files for change in self._follow(name, data)]
         edits = _Edits(dict)
         for section, gone, _ in changes:
             edits[section] |= dict.fromkeys(map(entry_id, gone))
@@ -115,8 +114,16 @@ class _Memory:
             raise NeedsWhole
         return edits
 
+    def _follow(self, name: str, data: bytes) -> Iterator[tuple[str, list[str], list[str]]]:
+        """Each changed section of a file, with the entries that went and that came."""
+        earlier = self._files[name]
+        self._files[name] = cut_like(decode(data), earlier)
+        for old, new in zip(earlier, self._files[name], strict=True):
+            if old.text != new.text:
+                yield old.section or "", *changed_entries(old, new)
+
     def _parse(self, section: str, edits: Mapping[str, str | None], problems: Problems) -> dict[str, Node]:
-        if not (entries := list(filter(None, edits.values()))):
+        if not (entries := [entry for entry in edits.values() if entry is not None]):
             return {}
         text, parser = "\n".join([f"{section}:", *entries]), DocumentParser(problems, self._values)
         root = Record(parser.parse("", text.encode()), "model", [section], problems)
@@ -201,25 +208,6 @@ class _Memory:
             networks = {model.ports[name].network for name, entry in edits["ports"].items() if entry}
             ports = [port for port in ports if port.network in networks] if networks else ()
         return bool(cut_off_hosts(model, ports))
-
-
-def _follow(file: _File, data: bytes) -> Iterator[tuple[str, set[str], set[str]]]:
-    """Take a file's new content. Gives each changed section, with the entries that went and that came."""
-    blocks = file.blocks if data == file.data else cut(decode(data))
-    if len(blocks) != len(file.blocks):
-        raise NeedsWhole
-    for old, new in zip(file.blocks, blocks, strict=True):
-        if old.text == new.text:
-            continue
-        if not new.section or new.section != old.section:
-            raise NeedsWhole
-        entries = new.entries()
-        before, after = file.entries[new.section], set(entries)
-        if len(after) != len(entries):
-            raise NeedsWhole
-        file.entries[new.section] = after
-        yield new.section, before - after, after - before
-    file.data, file.blocks = data, blocks
 
 
 def _replaced(items: Mapping[str, _T], gone: Iterable[str], new: Mapping[str, _T]) -> dict[str, _T]:
