@@ -11,12 +11,12 @@ from statistics import median
 from benchmarks.figure import Figure, Peer
 from benchmarks.loading import create_in_neutron, northbound
 from benchmarks.workload import HOST, LOCAL_IP, Workload
-from dpagent.common.errors import Failure
 from dpagent.lab.guest import Guest
 from dpagent.lab.host import Host
 from dpagent.lab.lab import Lab
 from dpagent.lab.ovn import Ovn
 from dpagent.lab.stock import StockAgents
+from dpagent.lab.waiting import wait_for
 
 _ROUNDS, _SECONDS = 15, 1
 _CONNECTIONS, _SERVICES = 2000, range(5000, 5020)
@@ -35,8 +35,14 @@ def _guests(host: Host, workload: Workload, ids: Mapping[str, str]) -> list[Gues
     return guests
 
 
-def _is_tracked(client: Guest, server: Guest) -> bool:
-    return client.connects(server, 1) and "ct(" in client.host.switch.appctl("dpctl/dump-flows")
+def _await_firewall(name: str, client: Guest, server: Guest) -> None:
+    def is_tracked() -> bool:
+        client.host.switch.drop_cached_flows()
+        return client.connects(server, 1, seconds=1) and "ct(" in client.host.switch.appctl(
+            "dpctl/dump-flows"
+        )
+
+    wait_for(f"traffic through the firewall of {name}", is_tracked, 300, 0.5)
 
 
 def _throughput(client: Guest, server: Guest) -> float:
@@ -106,8 +112,7 @@ def packets() -> Iterator[Figure]:
     with Lab() as lab:
         pipelines = _pipelines(lab, Workload(100, spares=0))
         for name, (client, server) in pipelines.items():
-            if not client.reaches(server, seconds=300) or not _is_tracked(client, server):
-                raise Failure(f"under {name}, no traffic passes the firewall")
+            _await_firewall(name, client, server)
         for _ in range(_ROUNDS):
             for name, (client, server) in pipelines.items():
                 client.host.switch.drop_cached_flows()

@@ -24,6 +24,12 @@ class NetworkType(StrEnum):
     GRE = "gre"
 
 
+HIGHEST_SEGMENTATION_ID = {
+    NetworkType.VLAN: 4094,
+    NetworkType.VXLAN: 2**24 - 1,
+    NetworkType.GENEVE: 2**24 - 1,
+    NetworkType.GRE: 2**32 - 1,
+}
 # What each tunnel adds to a guest's IP packet, besides the outer IP header.
 _TUNNEL_HEADER_BYTES = {NetworkType.VXLAN: 30, NetworkType.GENEVE: 30, NetworkType.GRE: 22}
 TUNNEL_TYPES = frozenset(_TUNNEL_HEADER_BYTES)

@@ -1,7 +1,6 @@
 import os
 import pwd
 import re
-import signal
 import socket
 import sys
 from pathlib import Path
@@ -49,9 +48,7 @@ class TestPrivilege(Scenario):
         assert "already running" in second.stderr
         assert self.host.agent.status()["converged"]
 
-        agent = self.host.agent.process
-        os.kill(int(Path(f"/proc/{agent.pid}/task/{agent.pid}/children").read_text()), signal.SIGKILL)
-        assert agent.wait(30) == 1
+        assert self.host.agent.kill_helper() == 1
         assert "helper has ended" in self.host.agent.log()
 
     @pytest.mark.parametrize(

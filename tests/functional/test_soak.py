@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-from pathlib import Path
 
 import pytest
 
@@ -47,7 +46,7 @@ class TestSoak(ExtensionScenario):
 
     def holdings(self):
         host, descriptors = self.host, []
-        for process in self.processes():
+        for process in self.host.agent.processes():
             descriptors.append(len(list(process.glob("fd/*"))))
         marks = host.switch.vsctl("get", "Bridge", "br-int", "external_ids")
         limits = host.switch.appctl("dpctl/ct-get-limits", "dummy@ovs-dummy").count("zone=")
@@ -62,17 +61,10 @@ class TestSoak(ExtensionScenario):
             host.run("ip", "-brief", "link"),
         )
 
-    def processes(self):
-        pid = self.host.agent.process.pid
-        return [
-            Path(f"/proc/{each}")
-            for each in (pid, *Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
-        ]
-
     def total(self, field):
         return sum(
             int(re.search(rf"{field}:\s*(\d+)", (process / "status").read_text())[1])
-            for process in self.processes()
+            for process in self.host.agent.processes()
         )
 
     @pytest.mark.timeout(3600)

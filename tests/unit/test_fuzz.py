@@ -2,18 +2,19 @@
 
 import asyncio
 import contextlib
-import copy
 import json
 import struct
 from ipaddress import ip_address
 
 import pytest
 import yaml
-from hypothesis import given, settings
 from hypothesis import strategies as st
+from oslo_config import cfg
 
 from dpagent.agent import control_server
-from dpagent.common.errors import Failure
+from dpagent.agent.config.files import Configuration
+from dpagent.agent.config.settings import read_settings
+from dpagent.common.errors import BadInput, Failure
 from dpagent.extensions import registry
 from dpagent.host.metadata import MetadataProxy
 from dpagent.host.metadata_settings import MetadataSettings
@@ -22,68 +23,10 @@ from dpagent.model.format.problems import ModelError
 from dpagent.model.resources import Port
 from dpagent.ovs import messages
 from dpagent.ovs.numbered import GROUPS, METERS, Numbered
-from dpagent.sources.neutron import routers
-from dpagent.sources.neutron.mirror import Mirror
-from dpagent.sources.neutron.translate import Translation
+from tests.unit.damage import anything, mutated, spliced
 from tests.unit.models import ROOT
 
 SITE = (ROOT / "examples/edge-site.yaml").read_text()
-WORDS = [
-    "",
-    "0",
-    "-1",
-    "65536",
-    "::",
-    "0.0.0.0/0",
-    "fe80::1",
-    "198.51.100.1",
-    "203.0.113.0/24",
-    "web",
-    "wan",
-    "shop-v4",
-    "tcp",
-    "\n",
-]
-anything = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.sampled_from(WORDS) | st.text(max_size=5),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(WORDS), inner, max_size=3),
-    max_leaves=4,
-)
-
-
-@pytest.fixture
-def fuzz(request):
-    def run(strategy, check):
-        settings(max_examples=10_000 if request.config.getoption("long") else 150)(given(strategy)(check))()
-
-    return run
-
-
-def places(value):
-    keys = value.keys() if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
-    for key in keys:
-        yield value, key
-        yield from places(value[key])
-
-
-@st.composite
-def mutated(draw, original):
-    value = copy.deepcopy(original)
-    for _ in range(draw(st.integers(1, 3))):
-        if not (choices := list(places(value))):
-            break
-        holder, key = choices[draw(st.integers(0, len(choices) - 1))]
-        if draw(st.integers(0, 3)):
-            holder[key] = draw(anything)
-        else:
-            del holder[key]
-    return value
-
-
-@st.composite
-def spliced(draw, original):
-    start = draw(st.integers(0, len(original)))
-    return original[:start] + draw(st.binary(max_size=8)) + original[start + draw(st.integers(0, 8)) :]
 
 
 def test_model_files(fuzz):
@@ -130,28 +73,24 @@ def test_openflow_replies(fuzz):
     )
 
 
-def test_what_neutron_sent_of_a_router(fuzz):
-    record = {
-        "id": "r",
-        "project_id": "p",
-        "kind": None,
-        "interfaces": ["i"],
-        "gateway": "g",
-        "enable_snat": True,
-    }
-    record |= {
-        "floating_ips": [["f", "203.0.113.9", "p", "198.51.100.9"]],
-        "routes": [["192.0.2.0/24", "198.51.100.9"]],
-    }
-    assert routers.router(record, "here").floating_ips
+def test_configuration_files(fuzz, tmp_path):
+    sound = (
+        b"[DEFAULT]\nmodel_file = $state_path/m # a\nservices = l2,\n  dhcp\n[ovs]\nlocal_ip: '192.0.2.1'\n"
+    )
+    sound += (
+        b"bridge_mappings = p1:br-p1\n[agent]\ndscp = 8\n[securitygroup]\npermitted_ethertypes = 0x8847\n"
+    )
 
-    def check(damaged):
-        mirror = Mirror("here")
-        mirror.routers = {"r": damaged | {"id": "r"}}
-        translation = Translation(mirror)
-        assert translation.model.routers or "router r is skipped" in translation.warnings[0]
+    def read(data):
+        (tmp_path / "ini").write_bytes(data)
+        return read_settings(Configuration(cfg.ConfigOpts(), [("--config-file", tmp_path / "ini")]))
 
-    fuzz(mutated(record), check)
+    def check(data):
+        with contextlib.suppress(BadInput):
+            read(data)
+
+    assert read(sound).serves_dhcp
+    fuzz(spliced(sound), check)
 
 
 def test_control_requests(fuzz):
@@ -176,13 +115,13 @@ def test_control_requests(fuzz):
 
 
 def test_metadata_requests(fuzz):
-    port = Port("p", "n", "here", "02:00:00:00:00:01", (ip_address("198.51.100.9"),), device_id="mine")
+    guest = Port("p", "n", "here", "02:00:00:00:00:01", (ip_address("198.51.100.9"),), device_id="mine")
     options = MetadataSettings(
         ip_address("192.0.2.254"), True, False, False, "127.0.0.1", 1, False, False, None, None, None, ""
     )
 
     async def converse(data):
-        proxy, reader = MetadataProxy(options, lambda network: [port]), asyncio.StreamReader()
+        proxy, reader = MetadataProxy(options, lambda network: [guest]), asyncio.StreamReader()
 
         async def nova(request, body, *who):
             named = [

@@ -9,6 +9,7 @@ from dpagent.model.format.document import Node
 from dpagent.model.format.problems import Problems
 from dpagent.model.format.record import Claims, Record, reference
 from dpagent.model.resources import (
+    HIGHEST_SEGMENTATION_ID,
     Address,
     Ipv6Mode,
     Network,
@@ -31,12 +32,6 @@ _SUBNET_KEYS = (
     "host_routes",
     "ipv6_address_mode",
 )
-_HIGHEST_SEGMENTATION_ID = {
-    NetworkType.VLAN: 4094,
-    NetworkType.VXLAN: 2**24 - 1,
-    NetworkType.GENEVE: 2**24 - 1,
-    NetworkType.GRE: 2**32 - 1,
-}
 _ETHERNET_MTU = 1500
 _LOWEST_IPV6_MTU = 1280
 
@@ -110,8 +105,8 @@ def _read_segment(segment_id: str, node: Node, claims: Claims, problems: Problem
         physnet = record.need("physical_network", _physnet_name)
     elif record.has("physical_network"):
         record.fail(record.at("physical_network"), f"a {kind} segment has no physical_network; remove it")
-    if kind in _HIGHEST_SEGMENTATION_ID:
-        number = record.need("segmentation_id", values.number(1, _HIGHEST_SEGMENTATION_ID[kind]))
+    if kind in HIGHEST_SEGMENTATION_ID:
+        number = record.need("segmentation_id", values.number(1, HIGHEST_SEGMENTATION_ID[kind]))
     elif record.has("segmentation_id"):
         record.fail(record.at("segmentation_id"), f"a {kind} segment has no segmentation_id; remove it")
     if record.sound and number:

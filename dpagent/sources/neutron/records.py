@@ -8,6 +8,8 @@ from dpagent.model.resources import DHCP_OWNER
 Record = dict[str, Any]
 
 ACTIVE = "ACTIVE"
+# What using a reply of a shape that we don't expect raises.
+MALFORMED = LookupError, TypeError, ValueError, AttributeError
 # Any other binding belongs to another agent, such as SR-IOV's, and we must not report its port as down.
 _OUR_VIF_TYPES = ("ovs", "vhostuser", "distributed", "unbound", "binding_failed")
 # We pin the first of each, which Neutron 28 has and later servers convert to. A server always publishes its

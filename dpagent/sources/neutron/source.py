@@ -31,9 +31,6 @@ from dpagent.sources.source import HostReport
 
 LOG = logging.getLogger(__name__)
 
-# A reply of a shape that we don't expect is a failed request like any other.
-_MALFORMED = (KeyError, TypeError, ValueError, AttributeError)
-
 
 class NeutronSource:
     kind = "neutron"
@@ -175,7 +172,7 @@ class NeutronSource:
                     self._go_offline(reason)
                 else:
                     LOG.warning("%s", reason)
-            except _MALFORMED as error:
+            except records.MALFORMED as error:
                 LOG.debug("unexpected reply", exc_info=True)
                 self._go_offline(
                     f"neutron-server sent something unexpected: {type(error).__name__} {explain(error)}"

@@ -11,6 +11,7 @@ from dpagent.model.resources import (
     ANY_HOST,
     DHCP_OWNER,
     GATEWAY_OWNER,
+    HIGHEST_SEGMENTATION_ID,
     AddressGroup,
     AddressPair,
     DhcpOption,
@@ -37,7 +38,6 @@ from dpagent.sources.neutron.records import Record
 _T = TypeVar("_T")
 
 
-_FAULTS = (ValueError, TypeError, KeyError, AttributeError)
 _OTHERS_DHCP = "network:dhcp_elsewhere"
 # These answer from whichever host has the router at the moment.
 _ROAMING_OWNERS = ("network:ha_router_replicated_interface", "network:router_interface_distributed")
@@ -46,8 +46,12 @@ _ROAMING_OWNERS = ("network:ha_router_replicated_interface", "network:router_int
 def segment(record: Record) -> Segment | None:
     try:
         kind = NetworkType(record["network_type"])
+        physnet, highest = record["physical_network"], HIGHEST_SEGMENTATION_ID.get(kind)
         return Segment(
-            values.identifier(record["id"]), kind, record["physical_network"], record["segmentation_id"]
+            values.identifier(record["id"]),
+            kind,
+            values.printable(physnet) if physnet else None,
+            _number(record["segmentation_id"], highest) if highest else None,
         )
     except ValueError:
         return None
@@ -92,19 +96,19 @@ class Translation:
         for item in items:
             try:
                 yield convert(item)
-            except _FAULTS as error:
+            except records.MALFORMED as error:
                 self.warnings.append(f"{kind} {item['id']} is skipped: a value {error}")
 
     def _network(self, record: Record) -> Network:
         segments = tuple(filter(None, map(segment, record["segments"])))
         if not segments:
-            raise ValueError("of network_type is not supported")
+            raise ValueError("of network_type or segmentation_id is not supported")
         domain = self._usable("the DNS domain of network", [record] if record["dns_domain"] else [], _domain)
         return Network(
-            record["id"],
+            values.identifier(record["id"]),
             segments,
             tuple(self._usable("subnet", record["subnets"], _subnet)),
-            record["mtu"] or 1500,
+            _number(record["mtu"] or 1500, 65535),
             next(domain, None),
             record["project_id"],
             record["admin_state_up"],
@@ -132,7 +136,9 @@ class Translation:
     def _group(self, record: Record) -> SecurityGroup:
         # Rules only allow, so doing without one opens nothing.
         return SecurityGroup(
-            record["id"], frozenset(self._usable("rule", record["rules"], _rule)), record["stateful"]
+            values.identifier(record["id"]),
+            frozenset(self._usable("rule", record["rules"], _rule)),
+            record["stateful"],
         )
 
     def _add_members(self) -> None:
@@ -178,7 +184,7 @@ class Translation:
         network_policy = mirror.networks[network.id].get("qos_policy_id")
         takes_network_policy = not owner.startswith(("network:", "neutron:")) or owner == GATEWAY_OWNER
         return Port(
-            record["id"],
+            values.identifier(record["id"]),
             network.id,
             host,
             values.mac(record["mac_address"]),
@@ -193,7 +199,7 @@ class Translation:
             record["admin_state_up"],
             next(names, None),
             tuple(
-                DhcpOption(name.lower(), value, int(version))
+                DhcpOption(name.lower(), str(value), 6 if str(version) == "6" else 4)
                 for name, value, version in record["dhcp_options"]
             ),
             segment_id,
@@ -219,6 +225,10 @@ class Translation:
         if len({self._groups[group].stateful for group in groups}) > 1:
             return "its security groups mix stateful and stateless ones"
         return None
+
+
+def _number(value: object, highest: int) -> int:
+    return values.number(0, highest)(str(value))
 
 
 def _host(record: Record) -> Host:
@@ -268,7 +278,13 @@ def _rule(record: Record) -> Rule:
     protocol = protocols.parse(str(record["protocol"] or "any"))
     if protocol == protocols.ICMP:
         protocol = protocols.ICMP_OF_VERSION[version]
-    low, high = record["port_range_min"], record["port_range_max"]
+    highest = 65535 if protocol in protocols.WITH_PORTS else 255
+    low, high = (
+        None if record[end] is None else _number(record[end], highest)
+        for end in ("port_range_min", "port_range_max")
+    )
+    if low is None and high is not None:
+        raise ValueError("of port_range_max has no port_range_min")
     if protocol in protocols.WITH_PORTS and low is not None:
         low, high = (None, None) if (low, high) == (1, 65535) else (low, high or low)
     elif low is not None and protocol != protocols.ICMP_OF_VERSION[version]:
@@ -276,7 +292,7 @@ def _rule(record: Record) -> Rule:
 
     remote: Prefix | RemoteSet | None = None
     if remote_id := record["remote_group_id"] or record["remote_address_group_id"]:
-        remote = RemoteSet(True, remote_id)
+        remote = RemoteSet(True, values.identifier(remote_id))
     elif record["remote_ip_prefix"]:
         prefix = values.prefix(record["remote_ip_prefix"])
         if prefix.version != version:
