@@ -87,11 +87,10 @@ class Dataplane:
         tables: dict[Role, FlowTable] = {
             bridge.role: bridge.flows for bridge in self.bridges.values() if bridge.role in _CORE_ROLES
         }
-        local_ip = self._settings.switch.local_ip
         compile_changes(
             self._pace(changes),
             tables,
-            local_ip.version if local_ip else 4,
+            self._settings.switch.underlay_version,
             counts_drops=bool(self._settings.metrics),
         )
 

@@ -186,8 +186,7 @@ class Agent:
         """Wait until the model and the switch, as they are now, are applied, or the model is refused."""
         try:
             async with asyncio.timeout(seconds):
-                # Shielded, since an exchange that is given up would leave its reply for the next.
-                await asyncio.shield(asyncio.gather(self.database.catch_up(), self.dataplane.catch_up()))
+                await asyncio.gather(self.database.catch_up(), self.dataplane.catch_up())
                 while not (self.is_converged or self._is_refused_and_quiet()):
                     await self._stepped.wait()
         except TimeoutError:

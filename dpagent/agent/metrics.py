@@ -156,11 +156,9 @@ class Metrics:
         bridge = self._agent.dataplane.bridges.get(self._agent.settings.switch.integration_bridge)
         if not (bridge and bridge.channel):
             return {}
-        # Not cancelled, since an exchange that is given up would leave its reply for the next.
-        asking = asyncio.create_task(bridge.channel.exchange(messages.dump_table(DROPS.number)))
-        await asyncio.wait([asking], timeout=_SECONDS_FOR_THE_SWITCH)
-        if not asking.done() or asking.exception():
+        try:
+            async with asyncio.timeout(_SECONDS_FOR_THE_SWITCH):
+                replies = await bridge.channel.exchange(messages.dump_table(DROPS.number))
+        except (TimeoutError, ConnectionError):
             return {}
-        return {
-            flow.identity: flow.packets for reply in asking.result() for flow in messages.dumped_flows(reply)
-        }
+        return {flow.identity: flow.packets for reply in replies for flow in messages.dumped_flows(reply)}

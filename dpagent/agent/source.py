@@ -29,6 +29,6 @@ def make_source(
     except ModuleNotFoundError as error:
         raise BadInput(f"transport_url needs {error.name}; run: pip install 'dpagent[neutron]'") from None
     neutron = NeutronSource(settings.neutron, settings.host, settings.state_path, report, apply, on_idle)
-    return NeutronWithFile(
-        neutron, path, parse, settings.state_path, apply, on_idle
-    ) if path else neutron, neutron.link
+    if not path:
+        return neutron, neutron.link
+    return NeutronWithFile(neutron, path, parse, settings.state_path, apply, on_idle), neutron.link

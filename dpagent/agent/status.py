@@ -3,7 +3,7 @@
 from typing import Any
 
 from dpagent.agent.loop import Agent
-from dpagent.model.resources import DHCP_OWNER, Network, Segment
+from dpagent.model.resources import DHCP_OWNER, Network, Segment, is_derived
 from dpagent.model.share import Key, Kind, LocalSegment
 
 
@@ -14,7 +14,9 @@ def report(agent: Agent) -> dict[str, Any]:
         agent.check_underlay()
     # A DHCP server's port is shown as part of its segment, and a derived one as part of its router.
     servers = {
-        port.id for port in view.store.ports.values() if port.device_owner == DHCP_OWNER or ":" in port.id
+        port.id
+        for port in view.store.ports.values()
+        if port.device_owner == DHCP_OWNER or is_derived(port.id)
     }
     return {
         "host": agent.settings.host,

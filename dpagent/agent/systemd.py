@@ -9,6 +9,7 @@ from collections import Counter
 from typing import NoReturn
 
 from dpagent.agent.loop import Agent
+from dpagent.model.resources import is_derived
 
 # With no model from anywhere, the boot must go on: the control plane may be waiting for this host.
 _SECONDS_TO_WAIT_FOR_A_MODEL = 10
@@ -70,14 +71,10 @@ class Notifier:
     def _status(self) -> str:
         agent = self._agent
         states = Counter(
-            agent.verdict(port_id).state for port_id in agent.view.verdicts if ":" not in port_id
+            agent.verdict(port_id).state for port_id in agent.view.verdicts if not is_derived(port_id)
         )
         ports = ", ".join(f"{count} {state}" for state, count in sorted(states.items())) or "none"
-        source = (
-            "the newest model is refused"
-            if agent.source.error
-            else None
-            if agent.source.is_connected
-            else "offline"
-        )
+        source = None if agent.source.is_connected else "offline"
+        if agent.source.error:
+            source = "the newest model is refused"
         return " ".join("; ".join(filter(None, (agent.why_not_wired() or f"ports: {ports}", source))).split())

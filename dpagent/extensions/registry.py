@@ -67,9 +67,9 @@ def model_parser(*, under_neutron: bool) -> Callable[[Files], Reading]:
     def find_reader(name: str) -> SectionReader:
         return guarded(load(name).read_section)
 
-    return (
-        (lambda files: read_extensions_only(files, find_reader)) if under_neutron else Rereader(find_reader)
-    )
+    if under_neutron:
+        return lambda files: read_extensions_only(files, find_reader)
+    return Rereader(find_reader)
 
 
 def guarded(read: Callable[[Section], object]) -> SectionReader:

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from dpagent.common.errors import Failure
+from dpagent.common.programs import SEARCH_PATH
 from dpagent.lab.daemon import write_ini
-from dpagent.lab.sandbox import SYSTEM_PATH, Node, Sandbox
+from dpagent.lab.sandbox import Node, Sandbox
 from dpagent.lab.waiting import wait_for
 
 ADDRESS = "198.19.255.1"
@@ -50,7 +51,7 @@ class Cloud(Node):
         self.folder = folder
         self.processes: dict[str, subprocess.Popen[str]] = {}
         self.environment |= {
-            "PATH": f"{self.venv}/bin:{SYSTEM_PATH}",
+            "PATH": f"{self.venv}/bin:{SEARCH_PATH}",
             "HOME": str(folder),
             # Neutron elects its first API worker by a file there, named after a process id.
             "TMPDIR": str(folder),

@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Self
 
 from dpagent.common.errors import Failure
+from dpagent.common.programs import SEARCH_PATH
 from dpagent.lab import cloud
 from dpagent.lab.cloud import Cloud
 from dpagent.lab.host import UNDERLAY_BRIDGE, Host
-from dpagent.lab.sandbox import SYSTEM_PATH, Node, Sandbox
+from dpagent.lab.sandbox import Node, Sandbox
 
 MANAGEMENT_DEVICE = "management"
 
@@ -37,7 +38,7 @@ class Lab:
         if os.geteuid():
             raise Failure("the lab makes network namespaces, which needs root; run this with sudo")
         if missing := [
-            package for name, package in _PACKAGES.items() if not shutil.which(name, path=SYSTEM_PATH)
+            package for name, package in _PACKAGES.items() if not shutil.which(name, path=SEARCH_PATH)
         ]:
             raise Failure(f"the lab needs more programs; run: apt-get install {' '.join(missing)}")
         self._sandbox = Sandbox(lasting)

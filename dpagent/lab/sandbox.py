@@ -12,10 +12,10 @@ from typing import IO, Any
 
 from dpagent.common import linux
 from dpagent.common.errors import Failure
+from dpagent.common.programs import SEARCH_PATH
 from dpagent.lab.waiting import SLOWNESS
 
 CLONE_NEWPID = 0x2000_0000
-SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 _PRIVATE_MOUNTS = "mount -t proc proc /proc && mount -t sysfs sysfs /sys && mount -t tmpfs tmpfs /run"
 _COMMAND_SECONDS = 120 * SLOWNESS
@@ -67,7 +67,7 @@ class Node:
 
     def __init__(self, sandbox: Sandbox, name: str, *, machine: bool = False) -> None:
         self.name = name
-        self.environment = {"PATH": SYSTEM_PATH, "LC_ALL": "C.UTF-8"}
+        self.environment = {"PATH": SEARCH_PATH, "LC_ALL": "C.UTF-8"}
         self._sandbox = sandbox
         setup = (
             f"{_PRIVATE_MOUNTS if machine else 'true'} && ip link set lo up && echo && exec sleep infinity"

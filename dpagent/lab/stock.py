@@ -5,9 +5,9 @@ import signal
 import subprocess
 from pathlib import Path
 
+from dpagent.common.programs import SEARCH_PATH
 from dpagent.lab.daemon import write_ini
 from dpagent.lab.host import Host
-from dpagent.lab.sandbox import SYSTEM_PATH
 
 
 class StockAgents:
@@ -46,7 +46,7 @@ class StockAgents:
         """Each kind is `openvswitch`, `dhcp` or `l3`."""
         for program in (f"neutron-{kind}-agent" for kind in kinds):
             with self.log_file.open("a") as log:
-                path = f"PATH={self._venv}/bin:{SYSTEM_PATH}"
+                path = f"PATH={self._venv}/bin:{SEARCH_PATH}"
                 self.processes.append(
                     self._host.spawn("env", path, program, "--config-file", self.config_file, output=log)
                 )

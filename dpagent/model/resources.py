@@ -15,6 +15,11 @@ ROUTER_OWNER, GATEWAY_OWNER = "network:router_interface", "network:router_gatewa
 ANY_HOST = "*"
 
 
+def is_derived(port_id: str) -> bool:
+    """Whether a model file implies the port, for a DHCP server or a router. No written id has a colon."""
+    return ":" in port_id
+
+
 class NetworkType(StrEnum):
     LOCAL = "local"
     FLAT = "flat"

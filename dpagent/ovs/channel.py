@@ -48,6 +48,10 @@ class Channel:
 
     async def exchange(self, requests: bytes) -> list[Message]:
         """Send the requests, wait until the switch has dealt with them all, and return its replies."""
+        # An exchange that was given up halfway would leave its replies for the next.
+        return await asyncio.shield(self._exchange(requests))
+
+    async def _exchange(self, requests: bytes) -> list[Message]:
         async with self._one_at_a_time:
             if not self.closed_because:
                 self._answered.clear()

@@ -51,6 +51,10 @@ class SwitchSettings:
     tunnel_csum: bool | None = None
     tunnel_tos: str | None = None
 
+    @property
+    def underlay_version(self) -> int:
+        return self.local_ip.version if self.local_ip else 4
+
 
 @dataclass(slots=True)
 class Additions:
@@ -70,7 +74,7 @@ def marks_for(extension: str) -> dict[str, str]:
 
 def tunnel_interface(settings: SwitchSettings, kind: NetworkType) -> tuple[str, dict[str, str]]:
     """The type and options of a port whose far end and key each flow sets."""
-    over_ipv6 = settings.local_ip is not None and settings.local_ip.version == 6
+    over_ipv6 = settings.underlay_version == 6
     # Linux drops UDP over IPv6 that has no checksum. GRE's would take four more bytes of the MTU.
     needs_checksum = over_ipv6 and kind is not NetworkType.GRE
     checksum = needs_checksum if settings.tunnel_csum is None else settings.tunnel_csum

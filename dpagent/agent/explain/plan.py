@@ -15,7 +15,7 @@ from dpagent.dhcp.render import render
 from dpagent.extensions.registry import model_parser
 from dpagent.l3 import render as l3
 from dpagent.model.locality import Locality, Plug
-from dpagent.model.resources import Model
+from dpagent.model.resources import Model, is_derived
 from dpagent.model.routers import resolve
 from dpagent.model.share import DhcpSegment, Kind, Verdict
 from dpagent.model.store import difference
@@ -140,9 +140,8 @@ def _outcome(host: _Host, model: Model) -> _Outcome:
     view.refresh()
 
     tables = {Role.INTEGRATION: FlowTable(), Role.TUNNEL: FlowTable()}
-    local_ip = settings.switch.local_ip
     compile_changes(
-        view.values, tables, local_ip.version if local_ip else 4, counts_drops=bool(settings.metrics)
+        view.values, tables, settings.switch.underlay_version, counts_drops=bool(settings.metrics)
     )
     try:
         for table in tables.values():
@@ -150,7 +149,7 @@ def _outcome(host: _Host, model: Model) -> _Outcome:
     except Rejected as rejection:
         raise Failure(f"the model's flows can't be installed: {rejection}") from None
     return _Outcome(
-        {name: verdict for name, verdict in view.verdicts.items() if ":" not in name},
+        {name: verdict for name, verdict in view.verdicts.items() if not is_derived(name)},
         {key.id: True for key in view.values if key.kind is Kind.SEGMENT},
         {name: render(server, settings.dns_domain, settings.metadata) for name, server in servers.items()},
         {

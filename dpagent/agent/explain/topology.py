@@ -3,7 +3,7 @@
 from typing import Any
 
 from dpagent.agent.loop import Agent
-from dpagent.model.resources import Port
+from dpagent.model.resources import Port, is_derived
 from dpagent.model.share import LocalSegment
 from dpagent.privileged.dhcp import namespace_name
 
@@ -41,7 +41,7 @@ def answer(agent: Agent) -> dict[str, Any]:
         addresses = [str(address) for address in port.fixed_ips] if port else []
         if port_id in holders:
             entry["namespaces"].append({"name": holders[port_id]["name"], "addresses": addresses})
-        elif ":" not in port_id:
+        elif not is_derived(port_id):
             entry["ports"].append(
                 {"id": port_id, "state": agent.verdict(port_id).state, "addresses": addresses}
             )

@@ -1,6 +1,5 @@
 """Reading the switch and the namespaces back, and comparing them with what is wanted."""
 
-import asyncio
 from typing import Any
 
 from dpagent.agent.explain.catalog import Catalog
@@ -40,7 +39,7 @@ async def _differences(agent: Agent) -> list[dict[str, str]]:
     catalog = Catalog(agent)
     for name, bridge in list(agent.dataplane.bridges.items()):
         try:
-            flows, others = await asyncio.shield(bridge.differences())
+            flows, others = await bridge.differences()
         except ConnectionError as error:
             flows, others = {}, [explain(error)]
         for identity, what in flows.items():

@@ -164,10 +164,8 @@ class Fwaas(L3Extension):
 
     def _group_changed(self, firewall_group: Group, **ignored: object) -> None:
         """Casts may overtake each other, so one only says that there is something to fetch."""
-        groups, added, removed = (
-            self._groups or {},
-            *(firewall_group.get(f"{key}-port-ids") or () for key in ("add", "del")),
-        )
+        groups = self._groups or {}
+        added, removed = (firewall_group.get(f"{key}-port-ids") or () for key in ("add", "del"))
         guests = [
             name
             for name, port in (firewall_group.get("port_details") or {}).items()
@@ -179,10 +177,8 @@ class Fwaas(L3Extension):
             self._report(firewall_group["id"], "ERROR")
         elif guests:
             self._api.set_status(firewall_group["id"], None)
-        if any(each and each["id"] == firewall_group["id"] for each in groups.values()) or groups.keys() & {
-            *added,
-            *removed,
-        }:
+        is_in_use = any(each and each["id"] == firewall_group["id"] for each in groups.values())
+        if is_in_use or groups.keys() & {*added, *removed}:
             # A timer is tried again if it fails, and a cast is not.
             self._api.call_later(0, self._refresh)
 

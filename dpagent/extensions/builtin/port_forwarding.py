@@ -53,6 +53,11 @@ def _obstacle(forwarding: Forwarding, router: RouterInfo) -> str | None:
     return None
 
 
+def _external_network(section: Section, router_id: str) -> str | None:
+    router = section.find_router(router_id)
+    return router.gateway.network_id if router and router.gateway else None
+
+
 def _read_rule(rule: Section) -> Forwarding | None:
     router_id, external_ip = rule.need("router", rule.router), rule.need("external_ip", rule.address)
     protocol, port_id = rule.need("protocol", rule.one_of(*_PROTOCOLS)), rule.need("port", rule.port)
@@ -102,17 +107,10 @@ class PortForwarding(L3Extension):
                 ours, theirs = new.external_ports, old.external_ports
                 if old.external_ip != new.external_ip:
                     continue
-                if old.router != new.router and (
-                    routers := [rule.find_router(each.router) for each in (old, new)]
-                ):
-                    if (
-                        len({router and router.gateway and router.gateway.network_id for router in routers})
-                        == 1
-                    ):
-                        rule.fail(
-                            f"external_ip '{new.external_ip}' is on another router in rule {other!r}",
-                            "external_ip",
-                        )
+                if old.router != new.router:
+                    if _external_network(rule, old.router) == _external_network(rule, new.router):
+                        problem = f"external_ip '{new.external_ip}' is on another router in rule {other!r}"
+                        rule.fail(problem, "external_ip")
                 elif old.protocol == new.protocol and ours.start < theirs.stop and theirs.start < ours.stop:
                     rule.fail(f"external_port overlaps that of rule {other!r}", "external_port")
             found[name] = new

@@ -188,10 +188,10 @@ class Steering:
     def _take_back(self, leg: Leg) -> None:
         """Know the leg's frames as they come out of its local hops."""
         source, table, field = self._view.locations.get(leg.source), self._layout.sent, matches.mac_field(leg)
+        if source is None:
+            return
         for place, hop in enumerate(leg.hops, 1):
             for port in filter(None, (self._view.ports.get(pair.egress) for pair in hop.pairs)):
-                if source is None:
-                    return
                 here, onward = {"port": port.ofport}, self._enter(leg, place, table.hook)
                 if port.id not in self.wires:
                     own = here | {"eth_src": port.mac_address}
