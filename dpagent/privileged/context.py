@@ -16,6 +16,9 @@ from dpagent.common.options import HELPER_OPTIONS
 
 cfg.CONF.register_opts(HELPER_OPTIONS)
 
+# Python's default, not the agent's: each netlink socket leaves cycles behind.
+_GC_THRESHOLD = 700, 10, 10
+
 default = priv_context.PrivContext(
     "dpagent.privileged",
     cfg_section="privsep_dpagent",
@@ -58,6 +61,7 @@ def start_helper(root_helper: str, config_arguments: Sequence[str], *, may_fork:
         if os.geteuid() == 0 and may_fork:
             # A fork shares the memory of all that is imported, as long as the collector leaves it alone.
             gc.freeze()
+            os.register_at_fork(after_in_child=lambda: gc.set_threshold(*_GC_THRESHOLD))
             default.start(priv_context.Method.FORK)
             return
         if os.geteuid() == 0:

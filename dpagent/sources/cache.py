@@ -48,9 +48,9 @@ def load(path: Path, parse: Parse) -> Model | None:
     return _read(path, _FILES_FORMAT, read)
 
 
-def save_cloud(path: Path, stored: str) -> None:
-    """`stored` is JSON on one line."""
-    _write(path, f'{{"format":{_CLOUD_FORMAT},"model":{stored}}}'.encode())
+def save_cloud(path: Path, stored: dict[str, Any]) -> None:
+    content = {"format": _CLOUD_FORMAT, "model": stored}
+    _write(path, json.dumps(content, separators=(",", ":"), sort_keys=True).encode())
 
 
 def load_cloud(path: Path, restore: Callable[[dict[str, Any]], _T]) -> _T | None:

@@ -80,13 +80,15 @@ class TestSoak(ExtensionScenario):
         warm_up, rounds = (20, 10_000 // PORTS) if request.config.getoption("long") else (2, 4)
         for number in range(warm_up):
             self.cycle(number)
-        before, kilobytes = self.holdings(), self.total("RssAnon")
+        before, kilobytes, threads = self.holdings(), self.total("RssAnon"), self.total("Threads")
         for number in range(warm_up, warm_up + rounds):
             self.cycle(number)
         with contextlib.suppress(Exception):
             wait_for("the host to be as before", lambda: self.holdings() == before, 10)
         assert self.holdings() == before
-        print(f"memory: {kilobytes} kB, then {self.total('RssAnon')} kB; threads: {self.total('Threads')}")
+        print(
+            f"kB: {kilobytes}, then {self.total('RssAnon')}; threads: {threads}, then {self.total('Threads')}"
+        )
         assert self.total("RssAnon") < kilobytes * 1.1
         # The pools make their threads by need, up to these sizes.
         assert self.total("Threads") <= 32 + 8 + 16

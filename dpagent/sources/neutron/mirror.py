@@ -124,6 +124,20 @@ class Mirror:
     def has_work(self) -> bool:
         return bool(self.has_changed or self._stale or self._stale_ports or self._stale_hosts)
 
+    def can_wait(self, notice: Notice) -> bool:
+        """Whether it only tells of ports that are of no concern here. Any thread may ask."""
+        method, arguments = notice
+        try:
+            return method == "push" and not any(
+                item["versioned_object.name"] != "Port" or self._is_concerned_with(records.data(item))
+                for item in arguments["resource_list"]
+            )
+        except records.MALFORMED:
+            return False
+
+    def _is_concerned_with(self, fields: Record) -> bool:
+        return fields["id"] in self.ports or self._is_needed(records.port(fields))
+
     def take(self, notice: Notice) -> None:
         method, arguments = notice
         if method == "push":

@@ -43,9 +43,9 @@ class Progress:
         due = {
             name: is_up
             for name, port in ports.items()
-            if self._host in records.hosts_of(port)
-            and (is_up := self._report.passes_traffic(name)) is not None
+            if (is_up := self._report.passes_traffic(name)) is not None
             and self._needs_saying(port, is_up)
+            and self._host in records.hosts_of(port)
         }
         # The newest come first.
         self._due = {

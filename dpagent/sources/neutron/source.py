@@ -3,7 +3,6 @@
 import asyncio
 import collections
 import contextlib
-import json
 import logging
 import os
 import random
@@ -32,6 +31,9 @@ from dpagent.sources.source import HostReport
 LOG = logging.getLogger(__name__)
 
 
+_NOTICES_THAT_WAIT = 200
+
+
 class NeutronSource:
     kind = "neutron"
     error: str | None = None
@@ -56,7 +58,7 @@ class NeutronSource:
         self._registration = Registration(settings)
         self._mirror = Mirror(host)
         self._progress = Progress(host, report, lambda: self._mirror.ports)
-        self._model: Model | None = None
+        self._translation: Translation | None = None
         self._notices: collections.deque[Notice] = collections.deque()
         self._locality: Locality | None = None
         self._announced_reach: records.Record = {}
@@ -81,7 +83,7 @@ class NeutronSource:
 
     @property
     def has_model(self) -> bool:
-        return self._model is not None
+        return self._translation is not None
 
     @property
     def is_connected(self) -> bool:
@@ -126,7 +128,9 @@ class NeutronSource:
 
     def _deliver(self, notice: Notice) -> None:
         self._notices.append(notice)
-        self._loop.call_soon_threadsafe(self._sync_due.set)
+        # Nearly all of a large cloud's news is of other hosts' ports. It is kept for its revisions.
+        if self._is_working or len(self._notices) > _NOTICES_THAT_WAIT or not self._mirror.can_wait(notice):
+            self._loop.call_soon_threadsafe(self._sync_due.set)
 
     def _deliver_routers(self, fetched: records.Record) -> None:
         self._fetched_routers.append(fetched)
@@ -301,18 +305,17 @@ class NeutronSource:
         if not mirror.has_changed:
             return None
         mirror.has_changed = False
-        translation = Translation(mirror)
+        translation = Translation(mirror, self._translation)
         try:
-            cache.save_cloud(
-                self._cache, json.dumps(mirror.stored_form(), separators=(",", ":"), sort_keys=True)
-            )
+            cache.save_cloud(self._cache, mirror.stored_form())
             self._remarks["cache"] = []
         except Failure as error:
             self._remarks["cache"] = [str(error)]
         return translation
 
     async def _adopt(self, translation: Translation) -> None:
-        delta = await asyncio.to_thread(difference, self._model or Model(), translation.model)
-        self._model, self._remarks["model"] = translation.model, translation.warnings
+        old = self._translation.model if self._translation else Model()
+        delta = await asyncio.to_thread(difference, old, translation.model)
+        self._translation, self._remarks["model"] = translation, translation.warnings
         self.has_routers |= translation.has_routers
         self._apply(delta)

@@ -36,6 +36,7 @@ from dpagent.sources.neutron.mirror import Mirror
 from dpagent.sources.neutron.records import Record
 
 _T = TypeVar("_T")
+_Ports = dict[str, tuple[Record, Port]]
 
 
 _OTHERS_DHCP = "network:dhcp_elsewhere"
@@ -58,7 +59,7 @@ def segment(record: Record) -> Segment | None:
 
 
 class Translation:
-    def __init__(self, mirror: Mirror) -> None:
+    def __init__(self, mirror: Mirror, earlier: "Translation | None" = None) -> None:
         self.warnings: list[str] = []
         self._mirror = mirror
         self._networks = {
@@ -72,7 +73,17 @@ class Translation:
             each.id: each for each in self._usable("security group", mirror.groups.values(), self._group)
         }
         on_known_networks = [port for port in mirror.ports.values() if port["network_id"] in self._networks]
-        ports = {each.id: each for each in self._usable("port", on_known_networks, self._port)}
+        # All that a port's translation rests on besides its own record. Records are replaced, never edited.
+        self._basis: object = (
+            dict(mirror.networks),
+            dict(mirror.groups),
+            set(mirror.dhcp_networks),
+            mirror.plugged,
+        )
+        self._earlier: _Ports = earlier._sound_ports if earlier and earlier._basis == self._basis else {}
+        self._sound_ports: _Ports = {}
+        ports = {each.id: each for each in self._usable("port", on_known_networks, self._port_once)}
+        self._earlier = {}
         peers = [{"id": name, "tunnel_ip": address} for name, address in mirror.tunnel_ips.items() if address]
         hosts = {each.id: each for each in self._usable("host", peers, _host)}
         self._add_members()
@@ -155,6 +166,13 @@ class Translation:
                     prefixes = (values.prefix(address) for address, _ in port["fixed_ips"] + port["pairs"])
                     members[group].update(prefix for prefix in prefixes if prefix.prefixlen)
         self._address_groups |= {name: AddressGroup(name, frozenset(each)) for name, each in members.items()}
+
+    def _port_once(self, record: Record) -> Port:
+        known, warnings = self._earlier.get(record["id"]), len(self.warnings)
+        port = known[1] if known and known[0] is record else self._port(record)
+        if len(self.warnings) == warnings:
+            self._sound_ports[port.id] = record, port
+        return port
 
     def _port(self, record: Record) -> Port:
         mirror, network = self._mirror, self._networks[record["network_id"]]
