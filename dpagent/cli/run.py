@@ -22,7 +22,7 @@ def _patch_for_eventlet() -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     # The imports and a large model make many objects and hardly any garbage.
-    gc.set_threshold(50_000, 20, 100)
+    gc.set_threshold(5000, 10, 10)
     # It must come before anything that makes a lock or looks for eventlet.
     if arguments.eventlet:
         _patch_for_eventlet()

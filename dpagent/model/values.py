@@ -81,7 +81,6 @@ def keyword(kind: type[_Keyword]) -> Callable[[str], _Keyword]:
     return convert
 
 
-@_remembered
 def mac(text: str) -> str:
     text = text.strip().lower()
     if match := _MAC_OCTETS.fullmatch(text):

@@ -13,7 +13,7 @@ from dpagent.ovs.codec import ether, nicira_ext, ofp, ofproto_common, parser
 from dpagent.ovs.flow import Table
 from dpagent.ovs.match import Bits, Register, field_bits, tagged
 
-_cached = functools.lru_cache(maxsize=8192)
+_cached = functools.lru_cache(maxsize=2048)
 
 _NX_IN_PORT = 0xFFF8
 _NX_NO_TABLE = 0xFF
