@@ -20,6 +20,7 @@ from dpagent.lab.waiting import wait_for
 
 _ROUNDS, _SECONDS = 15, 1
 _CONNECTIONS, _SERVICES = 2000, range(5000, 5020)
+_FIRST_SOURCE = 20_000
 _ENDS = "p0", "p1"
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
@@ -61,8 +62,11 @@ def _connections_per_second(client: Guest, server: Guest) -> float:
     started = time.monotonic()
     with client.entered():
         for number in range(_CONNECTIONS):
-            listener = listeners[number % len(listeners)]
-            with socket.create_connection(listener.getsockname(), 10) as connection, listener.accept()[0]:
+            listener, source = listeners[number % len(listeners)], (client.address, _FIRST_SOURCE + number)
+            with (
+                socket.create_connection(listener.getsockname(), 10, source) as connection,
+                listener.accept()[0],
+            ):
                 connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
                 connection.close()
     seconds = time.monotonic() - started
@@ -100,10 +104,13 @@ def _pipelines(lab: Lab, workload: Workload) -> dict[str, list[Guest]]:
     StockAgents(stock, cloud.venv).start("openvswitch")
     cloud.await_agents(stock.name, 1)
     ids = create_in_neutron(cloud, workload, stock.name)
+    stock_guests = _guests(stock, workload, ids)
+    active = "/ports?status=ACTIVE&fields=id"
+    wait_for("Neutron's agent", lambda: len(cloud.api("GET", active)["ports"]) == len(_ENDS), 300, 1)
     return {
         "dpagent": _guests(ours, workload, {}),
         "ovn-controller": _guests(under_ovn, workload, {}),
-        "Neutron's OVS agent": _guests(stock, workload, ids),
+        "Neutron's OVS agent": stock_guests,
     }
 
 

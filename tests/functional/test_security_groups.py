@@ -45,6 +45,14 @@ class FirewallScenario(Scenario):
                 yield near, far
 
 
+class TestDatapathCache(FirewallScenario):
+    def test_replies_from_many_ports_that_no_rule_names_share_their_cached_flows(self):
+        self.build(ingress("tcp", 22), ingress(remote_ip_prefix=address(12)))
+        a, b = self.boot("a", "b")
+        assert all(b.connects(a, port) for port in range(5000, 5020))
+        assert 0 < self.host.switch.appctl("dpctl/dump-flows").count("proto=6") < 10
+
+
 def assert_talks(near, far):
     # The server speaks first: a connection that conntrack had lost would not survive that.
     for sender, receiver in ((far, near), (near, far)):
@@ -313,7 +321,7 @@ class TestRemoteGroups(FirewallScenario):
         before = len(self.host.switch.flows("br-int"))
         self.rules += [ingress("udp", port, remote_group="big") for port in range(100, 150)]
         sent = self.apply()["flow_mods_sent"]
-        assert 2000 < len(self.host.switch.flows("br-int")) - before < 2000 + 5 * 50
+        assert 2000 < len(self.host.switch.flows("br-int")) - before < 2000 + 7 * 50
         assert self.passes(b, a, 149, src="198.18.9.200")
 
         self.client.create_port("one-more", "far", "h2", "198.18.99.1", security_groups=["big"])

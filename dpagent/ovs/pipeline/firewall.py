@@ -13,7 +13,7 @@ from dpagent.model.resources import Direction
 from dpagent.model.share import Filtering, LocalPort
 from dpagent.ovs.actions import commit, goto, load, move, pop, push, track, whole
 from dpagent.ovs.flow import Flow
-from dpagent.ovs.match import match
+from dpagent.ovs.match import Bits, match
 from dpagent.ovs.pipeline import headers
 from dpagent.ovs.pipeline.headers import FRAGMENT, IP, ONWARD, OPENING, RELATED, REPLY, VALID, Fields
 from dpagent.ovs.pipeline.layout import (
@@ -24,7 +24,9 @@ from dpagent.ovs.pipeline.layout import (
     BY_PACKET,
     FILTERING,
     FROM_PORT,
+    NO_PLAIN_REPLY,
     NO_POLICY,
+    PLAIN_REPLY,
     PORT,
     PORT_POLICY,
     PROFILE,
@@ -91,11 +93,15 @@ def _state(stage: FirewallStage) -> Iterator[Flow]:
     # A commit may land while a packet is in conntrack, so its profile is read again, with the rules.
     policy_now = goto(PORT_POLICY)
 
-    def judge_connection(opened: Direction) -> list[bytes]:
-        marks = [load(REFUSED), load(BY_CONNECTION), load(ANY_REMOTE_RULES)]
+    def judge_connection(opened: Direction, kind: Bits = NO_PLAIN_REPLY) -> list[bytes]:
+        marks = [load(REFUSED), load(BY_CONNECTION), load(kind), load(ANY_REMOTE_RULES)]
         return [policy_now, *marks, goto(RULES[opened]), goto(stage.recheck)]
 
-    yield Flow(stage.state, Priority.EXCEPTION, match(**REPLY), judge_connection(_OPPOSITE[stage.direction]))
+    opposite = _OPPOSITE[stage.direction]
+    for ip in IP.values():
+        plain = match(**headers.UNRELATED_REPLY, **ip, **headers.NO_FRAGMENT)
+        yield Flow(stage.state, Priority.OVERRIDE, plain, judge_connection(opposite, PLAIN_REPLY))
+    yield Flow(stage.state, Priority.EXCEPTION, match(**REPLY), judge_connection(opposite))
     for kind in (RELATED, *(VALID | ip | FRAGMENT for ip in IP.values())):
         yield Flow(stage.state, Priority.RESOURCE, match(**kind), judge_connection(stage.direction))
     yield Flow(stage.state, Priority.CLASS, match(**VALID), [policy_now, *_judge_packet(stage)])

@@ -17,6 +17,7 @@ ARP_REPLY_OP = 2
 RARP: Fields = {"eth_type": 0x8035}
 
 FRAGMENT: Fields = {"ip_frag": Masked(1, 1)}
+NO_FRAGMENT: Fields = {"ip_frag": 0}
 LATER_FRAGMENT: Fields = {"ip_frag": 3}
 
 
@@ -53,5 +54,6 @@ def _valid(present: int = 0, absent: int = 0) -> Fields:
 VALID = _valid()
 OPENING = _valid(_NEW, absent=_RELATED)
 REPLY = _valid(_REPLY)
+UNRELATED_REPLY = _valid(_REPLY, absent=_RELATED)
 ONWARD = _valid(absent=_REPLY)
 RELATED = _valid(_RELATED)

@@ -115,6 +115,7 @@ _BY_CONNECTION = Register("reg2", 5, 1)
 _ANY_REMOTE_ONLY = Register("reg2", 6, 1)
 _ALLOWED = Register("reg2", 7, 1)
 DROP_CAUSE = Register("reg2", 8, 2)
+_IS_PLAIN_REPLY = Register("reg2", 10, 1)
 PROFILE = Register("reg3", 0, 32)
 ARP_ADDRESS = Register("reg4", 0, 32)
 # The extension's table that the frame last entered, and a bit for each hook that it has been through.
@@ -131,5 +132,7 @@ NO_POLICY = _FILTERING.holds(0)
 
 NOT_FOUND, FOUND, BEYOND_UPLINK = map(_LOOKUP.holds, range(3))
 BY_PACKET, BY_CONNECTION = map(_BY_CONNECTION.holds, range(2))
+# A plain reply is no fragment and no ICMP error, so it shows the server's port itself.
+NO_PLAIN_REPLY, PLAIN_REPLY = map(_IS_PLAIN_REPLY.holds, range(2))
 ALL_RULES, ANY_REMOTE_RULES = map(_ANY_REMOTE_ONLY.holds, range(2))
 REFUSED, ALLOWED = map(_ALLOWED.holds, range(2))

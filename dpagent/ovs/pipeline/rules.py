@@ -10,7 +10,17 @@ from dpagent.ovs.actions import conjunction, load
 from dpagent.ovs.flow import Flow
 from dpagent.ovs.match import masked_range, match
 from dpagent.ovs.pipeline.headers import IP, LATER_FRAGMENT, ONWARD, REPLY, VALID, Fields
-from dpagent.ovs.pipeline.layout import ALL_RULES, ALLOWED, BY_CONNECTION, BY_PACKET, PROFILE, RULES, Priority
+from dpagent.ovs.pipeline.layout import (
+    ALL_RULES,
+    ALLOWED,
+    BY_CONNECTION,
+    BY_PACKET,
+    NO_PLAIN_REPLY,
+    PLAIN_REPLY,
+    PROFILE,
+    RULES,
+    Priority,
+)
 
 _PORT_FIELD_PREFIX = {protocols.TCP: "tcp", protocols.UDP: "udp", protocols.SCTP: "sctp"}
 _PROFILE_CLAUSE, _REMOTE_CLAUSE, _LAST_CLAUSE = 0, 1, -1
@@ -61,8 +71,7 @@ def _traffic(service: Service, version: int, stateful: bool) -> Iterator[bytes]:
     for fields in _header_fields(service, version):
         yield match(BY_PACKET, **ip, ip_proto=protocol, **fields)
     if stateful:
-        for fields in _connection_fields(service):
-            yield match(BY_CONNECTION, **ip, ct_nw_proto=protocol, **fields)
+        yield from _connections(service, ip)
     # A later fragment shows no ports, and in IPv6 no protocol. Without the first it is harmless.
     has_ports = service.port_range_min is not None
     if stateful and has_ports:
@@ -71,6 +80,19 @@ def _traffic(service: Service, version: int, stateful: bool) -> Iterator[bytes]:
         yield match(BY_PACKET, **ip, **LATER_FRAGMENT)
     elif not stateful and has_ports:
         yield match(BY_PACKET, **ip, ip_proto=protocol, **LATER_FRAGMENT)
+
+
+def _connections(service: Service, ip: Fields) -> Iterator[bytes]:
+    protocol, port = service.protocol, service.port_range_min
+    if protocol in (protocols.TCP, protocols.UDP) and port is not None and port == service.port_range_max:
+        # OVS can cache one verdict for many of a packet's ports, but only for one of a connection's.
+        # A range does without, since it would cost a third flow for each of its masks.
+        source: Fields = {f"{_PORT_FIELD_PREFIX[protocol]}_src": port}
+        yield match(BY_CONNECTION, PLAIN_REPLY, **ip, ip_proto=protocol, **source)
+        yield match(BY_CONNECTION, NO_PLAIN_REPLY, **ip, **VALID, ct_nw_proto=protocol, ct_tp_dst=port)
+    else:
+        for fields in _connection_fields(service):
+            yield match(BY_CONNECTION, **ip, ct_nw_proto=protocol, **fields)
 
 
 def _icmp_fields(service: Service, type_field: str, code_field: str) -> Fields:
