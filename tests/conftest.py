@@ -1,6 +1,8 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
+pytest.register_assert_rewrite("tests.functional.faults")
+
 settings.register_profile(
     "dpagent", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )

@@ -4,6 +4,8 @@ import asyncio
 import os
 from collections.abc import Callable
 
+from dpagent.common.errors import Failure
+
 
 class ExitWatch:
     def __init__(self, on_exit: Callable[[], None]) -> None:
@@ -12,14 +14,16 @@ class ExitWatch:
         self._handle: int | None = None
 
     def follow(self, pid: int | None) -> None:
-        """Raises ProcessLookupError if it has gone already."""
         loop = asyncio.get_running_loop()
         if self._handle is not None:
             loop.remove_reader(self._handle)
             os.close(self._handle)
         self.pid = self._handle = None
         if pid is not None:
-            self._handle = os.pidfd_open(pid)
+            try:
+                self._handle = os.pidfd_open(pid)
+            except ProcessLookupError:
+                raise Failure(f"its daemon, process {pid}, has just ended") from None
             self.pid = pid
             loop.add_reader(self._handle, self._exited)
 

@@ -91,6 +91,10 @@ class Faults:
                 fault, host = self.chance.choice(faults), self.chance.choice(self.hosts)
                 print("fault:", number, fault.__name__, host.name)
                 fault(host)
+                # The userspace switch only queues packets until it has its database again. After a second
+                # loss it waits twice as long, and the queue overflows.
+                if fault == self.restart_database and not is_rough:
+                    faults.remove(fault)
                 self.change()
             self.heal()
         assert [each.lost for each in pings] == [0] * len(pings)

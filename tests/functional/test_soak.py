@@ -77,7 +77,7 @@ class TestSoak(ExtensionScenario):
         )
         self.apply()
         # Imports, thread pools and bounded caches fill first.
-        warm_up, rounds = (20, 10_000 // PORTS) if request.config.getoption("long") else (2, 4)
+        warm_up, rounds = (20, 10_000 // PORTS) if request.config.getoption("long") else (2, 6)
         for number in range(warm_up):
             self.cycle(number)
         before, kilobytes, threads = self.holdings(), self.total("RssAnon"), self.total("Threads")
@@ -90,5 +90,5 @@ class TestSoak(ExtensionScenario):
             f"kB: {kilobytes}, then {self.total('RssAnon')}; threads: {threads}, then {self.total('Threads')}"
         )
         assert self.total("RssAnon") < kilobytes * 1.1
-        # The pools make their threads by need, up to these sizes.
-        assert self.total("Threads") <= 32 + 8 + 16
+        # A pool adds a thread when it is busier than ever. A leak would add one in every round.
+        assert self.total("Threads") - threads < min(rounds, 10)

@@ -114,6 +114,16 @@ def test_packets_go_out_at_a_limited_rate():
     assert host.extension.bridge.send_packet(bytes(60), [Redirect(1)])
 
 
+def test_a_frame_handed_to_the_harness_reaches_the_extension():
+    class Echo(Bare):
+        def handle_packet(self, packet):
+            self.bridge.send_packet(packet.data[::-1], [Redirect(packet.in_port)])
+
+    host, frame = L2Harness(Echo), bytes(range(60))
+    host.receive_packet(frame, 7)
+    assert [(data, list(actions)) for data, actions in host.sent_packets] == [(frame[::-1], [Redirect(7)])]
+
+
 def test_damaged_state_is_reported_and_not_used(tmp_path):
     host = L2Harness(Bare, state_path=tmp_path)
     host.extension.api.save_state({"a": 1})

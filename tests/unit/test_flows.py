@@ -1,5 +1,7 @@
 import json
 import struct
+import subprocess
+import sys
 from ipaddress import ip_network
 
 import pytest
@@ -124,3 +126,11 @@ def test_json_stream_is_split_into_its_messages_however_it_arrives(sent, size):
                 received.append(reader.finish())
                 reader = MessageParser()
     assert received == sent
+
+
+def test_the_codec_loads_no_other_openflow_version():
+    """It falls back to all of os-ken in silence, which costs a tenth of a start."""
+    command = [sys.executable, "-X", "importtime", "-c", "import dpagent.ovs.codec"]
+    imported = subprocess.run(command, check=True, capture_output=True, text=True).stderr
+    assert "os_ken.ofproto.oxm_fields" in imported
+    assert "ofproto_v1_3" not in imported
