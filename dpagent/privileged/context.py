@@ -19,7 +19,14 @@ cfg.CONF.register_opts(HELPER_OPTIONS)
 # Python's default, not the agent's: each netlink socket leaves cycles behind.
 _GC_THRESHOLD = 700, 10, 10
 
-default = priv_context.PrivContext(
+
+class _Context(priv_context.PrivContext):
+    def stop(self) -> None:
+        """privsep calls this only to replace a dead helper, through sudo and without our settings."""
+        raise Failure("the privileged helper has ended")
+
+
+default = _Context(
     "dpagent.privileged",
     cfg_section="privsep_dpagent",
     pypath=f"{__name__}.default",
@@ -80,11 +87,19 @@ def start_helper(root_helper: str, config_arguments: Sequence[str], *, may_fork:
 
 def when_helper_dies(callback: Callable[[], object]) -> None:
     """`callback` runs on another thread."""
-    channel = default.channel
+    channel, report = default.channel, threading.excepthook
+
+    def report_unless_reader(failure: threading.ExceptHookArgs) -> None:
+        # A helper that dies with a request unread resets the connection, which privsep doesn't expect.
+        if not (
+            channel and failure.thread is channel.reader_thread and failure.exc_type is ConnectionResetError
+        ):
+            report(failure)
 
     def wait() -> None:
         if channel:
             channel.reader_thread.join()
         callback()
 
+    threading.excepthook = report_unless_reader
     threading.Thread(target=wait, name="helper-watch", daemon=True).start()

@@ -46,7 +46,8 @@ class Scenario:
         logs = {name: host.agent.log() for name, host in self.lab.hosts.items()}
         for name, log in logs.items():
             print(f"--- {name}\n{log[-3000:]}")
-        assert not any("Traceback" in log for log in logs.values())
+        tracebacks = [log[log.index("Traceback") :][:3000] for log in logs.values() if "Traceback" in log]
+        assert not tracebacks, "\n".join(tracebacks)
 
     def create_host(self, name="h1", *, tunnels=False, physnets=(), underlay="192.0.2.{}/24", **options):
         tunnel_address = underlay.format(len(self.lab.hosts) + 1) if tunnels else None

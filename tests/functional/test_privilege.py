@@ -1,6 +1,7 @@
 import os
 import pwd
 import re
+import signal
 import socket
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from dpagent.lab.daemon import COMMAND
+from dpagent.lab.waiting import wait_for
 from tests.functional.base import Scenario, address
 
 ROOT = Path(__file__).parents[2]
@@ -50,6 +52,28 @@ class TestPrivilege(Scenario):
 
         assert self.host.agent.kill_helper() == 1
         assert "helper has ended" in self.host.agent.log()
+
+    def test_helper_that_dies_with_a_request_unread_leaves_no_traceback(self):
+        self.host = self.create_host()
+        self.apply()
+        os.kill(int(self.host.agent.processes()[1].name), signal.SIGSTOP)
+        self.create_network("n1", dhcp_servers={"h1": address(2)})
+        self.lab.write_model(self.client.text())
+        wait_for(
+            "the request",
+            lambda: re.search(r"ESTAB +[1-9].*dpagent", self.host.run("ss", "--unix", "--processes")),
+        )
+        assert self.host.agent.kill_helper() == 1
+        assert "Traceback" not in self.host.agent.log()
+
+    def test_dead_helper_is_not_replaced_by_one_without_our_settings(self):
+        script = (
+            "from dpagent.privileged import context, dhcp\n"
+            "context.cfg.CONF([])\ncontext.start_helper('', [])\n"
+            "context.default.channel.close()\ndhcp.segments_with_namespace()"
+        )
+        stderr = self.create_host().attempt(sys.executable, "-c", script).stderr
+        assert stderr.endswith("Failure: the privileged helper has ended\n")
 
     @pytest.mark.parametrize(
         "call",
