@@ -1,5 +1,6 @@
 """Traffic between two guests of one security group, under each of the three pipelines in turns."""
 
+import itertools
 import json
 import socket
 import struct
@@ -18,10 +19,11 @@ from dpagent.lab.ovn import Ovn
 from dpagent.lab.stock import StockAgents
 from dpagent.lab.waiting import wait_for
 
-_ROUNDS, _SECONDS = 15, 1
+_ROUNDS, _SECONDS = 30, 1
 _CONNECTIONS, _SERVICES = 2000, range(5000, 5020)
 _FIRST_SOURCE = 20_000
 _ENDS = "p0", "p1"
+_STOCK_IP, _OVN_IP = "192.0.2.3", "192.0.2.4"
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
@@ -93,14 +95,15 @@ def _pipelines(lab: Lab, workload: Workload) -> dict[str, list[Guest]]:
     ours.agent.start()
     ours.agent.converge()
 
-    under_ovn = lab.add_host("ovn")
+    # The userspace switch polls every port for each packet, so all three get the same underlay.
+    under_ovn = lab.add_host("ovn", tunnel_address=f"{_OVN_IP}/24")
     under_ovn.switch.add_bridge("br-int", "fail_mode=secure")
-    ovn = Ovn(under_ovn, LOCAL_IP)
+    ovn = Ovn(under_ovn, _OVN_IP)
     ovn.configure(list(northbound(workload)))
     ovn.start_controller()
 
     cloud = lab.add_cloud()
-    stock = lab.add_host("stock", tunnel_address="192.0.2.3/24")
+    stock = lab.add_host("stock", tunnel_address=f"{_STOCK_IP}/24")
     StockAgents(stock, cloud.venv).start("openvswitch")
     cloud.await_agents(stock.name, 1)
     ids = create_in_neutron(cloud, workload, stock.name)
@@ -120,8 +123,9 @@ def packets() -> Iterator[Figure]:
         pipelines = _pipelines(lab, Workload(100, spares=0))
         for name, (client, server) in pipelines.items():
             _await_firewall(name, client, server)
-        for _ in range(_ROUNDS):
-            for name, (client, server) in pipelines.items():
+        for order in itertools.islice(itertools.cycle(itertools.permutations(pipelines)), _ROUNDS):
+            for name in order:
+                client, server = pipelines[name]
                 client.host.switch.drop_cached_flows()
                 client.host.switch.appctl("dpctl/flush-conntrack")
                 for what, (_, measure) in _MEASURES.items():
