@@ -9,6 +9,7 @@ from statistics import median
 import yaml
 
 from benchmarks.figure import Figure, Peer
+from benchmarks.loading import active_ports
 from benchmarks.rig import idle_percent, megabytes
 from benchmarks.workload import HOST, LOCAL_IP
 from dpagent.lab.host import Host
@@ -85,8 +86,7 @@ def dhcp_under_neutron() -> Iterator[Figure]:
             )
 
         def from_cold(services: str) -> None:
-            active = "/ports?status=ACTIVE&fields=id"
-            wait_for("the ports", lambda: len(cloud.api("GET", active)["ports"]) == _FEW, _SECONDS, 1)
+            wait_for("the ports", lambda: active_ports(cloud) == _FEW, _SECONDS, 1)
             host.agent.stop()
             host.agent.command("cleanup")
             host.agent.options["DEFAULT"]["services"] = services

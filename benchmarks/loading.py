@@ -48,6 +48,10 @@ def northbound(workload: Workload) -> Iterator[list[str]]:
             yield from allowing(group, rule)
 
 
+def active_ports(cloud: Cloud) -> int:
+    return len(cloud.api("GET", "/ports?status=ACTIVE&fields=id")["ports"])
+
+
 def create_in_neutron(cloud: Cloud, workload: Workload, host: str) -> dict[str, str]:
     """Returns each port's id by its name."""
     model, ids = workload.model, dict[str, str]()

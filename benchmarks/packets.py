@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from statistics import median
 
 from benchmarks.figure import Figure, Peer
-from benchmarks.loading import create_in_neutron, northbound
+from benchmarks.loading import active_ports, create_in_neutron, northbound
 from benchmarks.workload import HOST, LOCAL_IP, Workload
 from dpagent.lab.guest import Guest
 from dpagent.lab.host import Host
@@ -108,8 +108,7 @@ def _pipelines(lab: Lab, workload: Workload) -> dict[str, list[Guest]]:
     cloud.await_agents(stock.name, 1)
     ids = create_in_neutron(cloud, workload, stock.name)
     stock_guests = _guests(stock, workload, ids)
-    active = "/ports?status=ACTIVE&fields=id"
-    wait_for("Neutron's agent", lambda: len(cloud.api("GET", active)["ports"]) == len(_ENDS), 300, 1)
+    wait_for("Neutron's agent", lambda: active_ports(cloud) == len(_ENDS), 300, 1)
     return {
         "dpagent": _guests(ours, workload, {}),
         "ovn-controller": _guests(under_ovn, workload, {}),

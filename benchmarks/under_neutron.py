@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from benchmarks.churn import churn
 from benchmarks.figure import Figure, Peer
-from benchmarks.loading import create_in_neutron
+from benchmarks.loading import active_ports, create_in_neutron
 from benchmarks.observer import Observer
 from benchmarks.rig import flow_count, idle_percent, megabytes, pythons_on
 from benchmarks.workload import HOST, LOCAL_IP, Workload
@@ -41,8 +41,7 @@ def _fresh_switch(host: Host, workload: Workload, ids: dict[str, str]) -> None:
 
 
 def _await_active(cloud: Cloud, ports: int) -> None:
-    path = "/ports?status=ACTIVE&fields=id"
-    wait_for("the ports", lambda: len(cloud.api("GET", path)["ports"]) >= ports, _SECONDS, 5)
+    wait_for("the ports", lambda: active_ports(cloud) >= ports, _SECONDS, 5)
 
 
 def _stock(cloud: Cloud, host: Host, ports: int) -> _Stock:
