@@ -20,6 +20,14 @@ class _NoEventlet:
             raise ModuleNotFoundError("eventlet is available only with 'dpagent run --eventlet'", name=name)
 
 
+def _hide_eventlet() -> None:
+    from importlib.metadata import version
+
+    # Before 3.12, oslo.privsep can't be imported without it.
+    if [int(part) for part in version("oslo.privsep").split(".")[:2]] >= [3, 12]:
+        sys.meta_path.insert(0, _NoEventlet())
+
+
 def _seconds(text: str) -> float:
     try:
         if 0 <= float(text) < math.inf:
@@ -135,7 +143,7 @@ def make_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = make_parser().parse_args(argv)
     if arguments.command in ("cleanup", "doctor") or (arguments.command == "run" and not arguments.eventlet):
-        sys.meta_path.insert(0, _NoEventlet())
+        _hide_eventlet()
     if arguments.command == "run":
         # Until the daemon listens for these, there is nothing to reread and nothing to finish.
         signal.signal(signal.SIGHUP, signal.SIG_IGN)

@@ -29,6 +29,8 @@ class Daemon:
         self.config_file = folder / "dpagent.conf"
         self.log_file = folder / "dpagent.log"
         self.process: subprocess.Popen[str] | None = None
+        # Another installation's command may be put here.
+        self.program = COMMAND
         # For every start, such as --eventlet.
         self.arguments: list[str] = []
         self._node = node
@@ -44,7 +46,13 @@ class Daemon:
         self.write_config()
         with self.log_file.open("a") as log:
             self.process = self._node.spawn(
-                *COMMAND, "run", *self.arguments, *arguments, "--config-file", self.config_file, output=log
+                *self.program,
+                "run",
+                *self.arguments,
+                *arguments,
+                "--config-file",
+                self.config_file,
+                output=log,
             )
         return self.process
 
@@ -74,7 +82,7 @@ class Daemon:
         return self.converge()
 
     def command(self, name: str, *arguments: object) -> subprocess.CompletedProcess[str]:
-        return self._node.attempt(*COMMAND, name, "--config-file", self.config_file, *arguments)
+        return self._node.attempt(*self.program, name, "--config-file", self.config_file, *arguments)
 
     def status(self, *arguments: object) -> dict[str, Any]:
         result = self.command("status", "--json", *arguments)

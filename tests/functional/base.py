@@ -8,6 +8,7 @@ from ipaddress import ip_address, ip_network
 import pytest
 from scapy.packet import Padding
 
+from dpagent.lab.daemon import COMMAND
 from dpagent.lab.lab import Lab
 from dpagent.lab.waiting import wait_for
 from tests.functional.client import ModelClient
@@ -32,6 +33,7 @@ def address(number):
 class Scenario:
     # For `dpagent run`.
     run_arguments = ()
+    program = COMMAND
     lab_class = Lab
 
     @pytest.fixture(autouse=True)
@@ -54,6 +56,7 @@ class Scenario:
         if tunnel_address:
             self.client.create_host(name, tunnel_address.partition("/")[0])
         host = self.lab.add_host(name, tunnel_address=tunnel_address, physnets=physnets, **options)
+        host.agent.program = self.program
         host.agent.arguments += self.run_arguments
         return host
 
