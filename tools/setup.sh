@@ -56,6 +56,28 @@ set_up_cloud() {
     echo "$wanted" >"$cloud/installed"
 }
 
+# Other installations of the agent that tests run: each release, and this one on OpenStack's pinned libraries.
+set_up_other_agents() {
+    local release source constraints pinned install=(install --quiet --disable-pip-version-check)
+    while read -r release; do
+        [[ -d $venv/releases/$release/dpagent ]] && continue
+        echo "Installing release $release into $venv/releases" >&2
+        source=$(mktemp -d)
+        git -c safe.directory="$root" -C "$root" archive "$release" | tar -x -C "$source" ||
+            fail "The tests need commit $release; run: git fetch --unshallow"
+        "$venv/bin/pip" "${install[@]}" --no-deps --target "$venv/releases/$release" "$source" >&2
+        rm -r "$source"
+    done <"$root/tests/releases/releases.txt"
+    for constraints in "$root"/tests/constraints/*.txt; do
+        pinned=$venv-$(basename "$constraints" .txt)
+        cat "$root/setup.cfg" "$constraints" | cmp -s - "$pinned/installed" && continue
+        echo "Installing dpagent into $pinned" >&2
+        "$(find_python)" -m venv "$pinned"
+        "$pinned/bin/pip" "${install[@]}" --constraint "$constraints" --editable "${root}[eventlet,neutron]" >&2
+        cat "$root/setup.cfg" "$constraints" >"$pinned/installed"
+    done
+}
+
 # Takes a profile of bindep.txt: lab or test.
 set_up() {
     local profile=$1 target python
