@@ -73,7 +73,7 @@ function configure_dpagent {
 function start_dpagent {
     run_process dpagent "$(dpagent_command) run --config-file $DPAGENT_CONF" root root
     sudo "$(dpagent_command)" status --config-file "$DPAGENT_CONF" --wait "$SERVICE_TIMEOUT" ||
-        die "$LINENO" "dpagent did not start; see: journalctl --unit devstack@dpagent"
+        die "$LINENO" "dpagent is not ready; see: journalctl --unit devstack@dpagent"
 }
 
 # devstack does this only for q-l3 and OVN. It lets the host reach floating IPs, and guests get out.
