@@ -56,6 +56,21 @@ set_up_cloud() {
     echo "$wanted" >"$cloud/installed"
 }
 
+# Nova and Glance, in a third venv, and the guest that they boot.
+set_up_nova() {
+    local nova=${DPAGENT_NOVA_VENV:-$venv-nova} requirements
+    read -ra requirements <<<"${NOVA_REQUIREMENTS:-nova==34.* glance==33.*} libvirt-python pymysql"
+    set_up_cloud
+    install_packages nova
+    if [[ $(cat "$nova/installed" 2>/dev/null) != "${requirements[*]}" ]]; then
+        echo "Installing Nova into $nova" >&2
+        "$(find_python)" -m venv "$nova"
+        "$nova/bin/pip" install --quiet --disable-pip-version-check "${requirements[@]}" >&2
+        echo "${requirements[*]}" >"$nova/installed"
+    fi
+    cmp -s "$root/tools/guest-init" "$nova/guest/init" || "$root/tools/guest-image" "$nova/guest"
+}
+
 # Other installations of the agent that tests run: each release, and this one on OpenStack's pinned libraries.
 set_up_other_agents() {
     local release source constraints pinned install=(install --quiet --disable-pip-version-check)

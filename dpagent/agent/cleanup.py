@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from dpagent.agent import control, state
 from dpagent.agent.config.files import Configuration
 from dpagent.agent.config.settings import read_switch_settings
+from dpagent.agent.ovsdb_listener import reachable_connection
+from dpagent.agent.takeover.rivals import SwitchLock
 from dpagent.common.errors import Failure, explain
 from dpagent.dhcp.dnsmasq import Dnsmasq, segments_on_host
 from dpagent.extensions.agent_api import STATE_FOLDER
 from dpagent.l3.namespace import Namespace, routers_on_host
 from dpagent.l3.render import RouterSettings
-from dpagent.ovs import conntrack, messages
+from dpagent.ovs import conntrack, direct, messages
 from dpagent.ovs.bridge import Bridge
 from dpagent.ovs.flow import Role
 from dpagent.ovs.inventory import Inventory
@@ -23,7 +25,7 @@ from dpagent.ovs.rows import DeleteBridge, DeletePort
 from dpagent.ovs.wiring import SwitchSettings, Wiring, allows_openflow
 from dpagent.privileged import context, router
 from dpagent.privileged.dhcp import FOLDER, namespace_name
-from dpagent.sources.cache import cache_path, cloud_cache_path, extensions_cache_path
+from dpagent.sources import cache
 
 
 def cleanup(config: Configuration) -> list[str]:
@@ -31,9 +33,10 @@ def cleanup(config: Configuration) -> list[str]:
     switch = read_switch_settings(config)
     config.raise_if_wrong()
     state_path = config.state_path
+    SwitchLock(switch.rundir).take()
     state.lock(state_path)
     context.start_helper(config.raw("agent", "root_helper"), config.arguments)
-    removed = list(_clean_switch(switch))
+    removed = list(_clean_switch(switch, is_under_neutron=config.messaging_ini() is not None))
     for segment_id in sorted(segments_on_host(state_path)):
         Dnsmasq(segment_id, state_path).remove()
         removed.append(f"namespace {namespace_name(segment_id)}")
@@ -46,20 +49,33 @@ def cleanup(config: Configuration) -> list[str]:
     if (state_path / STATE_FOLDER).is_dir():
         shutil.rmtree(state_path / STATE_FOLDER)
         removed.append(f"extensions' state {state_path / STATE_FOLDER}")
-    paths = (path_in(state_path) for path_in in (cache_path, cloud_cache_path, extensions_cache_path))
+    paths = (
+        path_in(state_path)
+        for path_in in (cache.cache_path, cache.cloud_cache_path, cache.extensions_cache_path)
+    )
     caches = [path for path in paths if path.exists()]
     removed += [f"saved model {path}" for path in caches]
-    for path in (*caches, control.socket_path(state_path), state.lock_path(state_path)):
+    shutil.rmtree(cache.messaging_lock_path(state_path), ignore_errors=True)
+    for path in (
+        *caches,
+        cache.lease_reports_path(state_path),
+        control.socket_path(state_path),
+        state.lock_path(state_path),
+    ):
         path.unlink(missing_ok=True)
     return removed
 
 
-def _clean_switch(switch: SwitchSettings) -> Iterator[str]:
-    ovsdb, rows = read_once(switch.ovsdb_connection)
+def _clean_switch(switch: SwitchSettings, *, is_under_neutron: bool) -> Iterator[str]:
+    remote = reachable_connection(switch)
+    ovsdb, rows = read_once(remote)
     inventory = Inventory(switch.integration_bridge)
     inventory.apply(rows)
     zones = set(inventory.zone_owners())
 
+    if is_under_neutron:
+        # Neutron's agent starts with plain switching, and filters each port only later.
+        direct.park_ports(remote, sorted(_guests_ports(inventory)))
     in_other_use = set()
     wiring = Wiring(switch, inventory)
     for name, role in ({switch.tunnel_bridge: Role.TUNNEL} | wiring.bridges_to_program()).items():
@@ -73,6 +89,17 @@ def _clean_switch(switch: SwitchSettings) -> Iterator[str]:
     ovsdb.write(writes)
     yield from (f"port {write.interface.name}" for write in writes if isinstance(write, DeletePort))
     yield from (f"bridge {write.bridge.name}" for write in writes if isinstance(write, DeleteBridge))
+    if switch.ovsdb_listener:
+        # Not over the listener itself, which may go before it has answered.
+        yield from (f"listener {target}" for target in direct.remove_listeners(switch.local_connection))
+
+
+def _guests_ports(inventory: Inventory) -> set[str]:
+    """None unless the agent has wired this host, or a cleanup beside Neutron's agent would cut them off."""
+    if not inventory.stored_vlans:
+        return set()
+    plugged = {name for port_id in inventory.plugged_ids() for name in inventory.carriers(port_id)}
+    return plugged - inventory.made_by_us - inventory.on_trunks
 
 
 def _is_patched(bridge: str, inventory: Inventory) -> bool:

@@ -12,6 +12,8 @@ from typing import Any, NoReturn
 from dpagent.agent import log, state
 from dpagent.agent.config.files import Configuration
 from dpagent.agent.config.settings import Settings, read_settings
+from dpagent.agent.takeover import obstacles, rivals
+from dpagent.agent.takeover.guard import Guard, refuse
 from dpagent.common.errors import Failure, explain
 from dpagent.privileged import context
 
@@ -24,7 +26,7 @@ def run(config: Configuration, *, takeover: bool, is_patched: bool) -> NoReturn:
     settings = read_settings(config, takeover=takeover)
     log.set_up(debug=config.raw("DEFAULT", "debug"))
     notify_socket = os.environ.pop("NOTIFY_SOCKET", None)
-    state.lock(settings.state_path)
+    guard = _claim_host(config, settings)
     # These often go to the whole process group. The helper must end only when we do.
     for number in (signal.SIGHUP, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
@@ -33,13 +35,21 @@ def run(config: Configuration, *, takeover: bool, is_patched: bool) -> NoReturn:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     # A thread that parses a large model must not keep the loop waiting.
     sys.setswitchinterval(0.001)
-    status = asyncio.new_event_loop().run_until_complete(_serve(config, settings, notify_socket))
+    status = asyncio.new_event_loop().run_until_complete(_serve(config, settings, guard, notify_socket))
     logging.shutdown()
     # Threads may be waiting for a switch that is gone, and none holds anything that a start can't redo.
     os._exit(status)
 
 
-async def _serve(config: Configuration, settings: Settings, notify_socket: str | None) -> int:
+def _claim_host(config: Configuration, settings: Settings) -> Guard:
+    refuse(rivals.stock_processes(settings))
+    lock = rivals.SwitchLock(settings.switch.rundir)
+    lock.take()
+    state.lock(settings.state_path)
+    return Guard(settings, lock, list(obstacles.in_the_files(config, settings)) if settings.takeover else [])
+
+
+async def _serve(config: Configuration, settings: Settings, guard: Guard, notify_socket: str | None) -> int:
     # Imported after the fork, so that the helper holds none of this.
     from dpagent.agent import control_server
     from dpagent.agent.loop import Agent
@@ -55,7 +65,7 @@ async def _serve(config: Configuration, settings: Settings, notify_socket: str |
     stopping, helper_died = asyncio.Event(), asyncio.Event()
     context.when_helper_dies(lambda: loop.call_soon_threadsafe(helper_died.set))
     try:
-        agent = Agent(settings, extensions)
+        agent = Agent(settings, extensions, guard)
         control = await control_server.serve(agent, settings.state_path)
     except OSError as error:
         raise Failure(f"can't start: {explain(error)}") from None

@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
+from dpagent.agent.ovsdb_listener import OvsdbListener
 from dpagent.common.backoff import Backoff
 from dpagent.common.errors import Failure
 from dpagent.host.worker import Worker
 from dpagent.ovs.ovsdb import Ovsdb
 from dpagent.ovs.rows import Update, Write
+from dpagent.ovs.wiring import SwitchSettings
 
 
 class Database:
@@ -16,14 +18,17 @@ class Database:
 
     def __init__(
         self,
-        remote: str,
+        switch: SwitchSettings,
         on_update: Callable[[Update], None],
         plan: Callable[[], list[Write]],
         wake: Callable[[], None],
     ) -> None:
         self.is_connected = False
         self._problem: str | None = None
-        self._remote = remote
+        self._remote = switch.ovsdb_connection
+        self._listener = OvsdbListener(switch, wake)
+        # One that we don't need ourselves waits until the start is known to be harmless.
+        self._may_listen = switch.ovsdb_connection != switch.local_connection
         self._on_update = on_update
         self._plan = plan
         self._wake = wake
@@ -38,6 +43,14 @@ class Database:
     def is_idle(self) -> bool:
         return self.is_connected and self._writer.is_idle and not self._writer.error
 
+    @property
+    def is_listener_settled(self) -> bool:
+        return self._listener.is_idle
+
+    def open_listener(self) -> None:
+        self._may_listen = True
+        self._listener.check()
+
     async def connect(self) -> None:
         loop, backoff = asyncio.get_running_loop(), Backoff(0.05, 0.5)
 
@@ -49,6 +62,8 @@ class Database:
                 self._ovsdb = await asyncio.to_thread(Ovsdb, self._remote, publish)
             except Failure as error:
                 self._problem = str(error)
+                if self._may_listen:
+                    self._listener.check()
                 self._wake()
                 await asyncio.sleep(backoff.next_pause())
         self._wake()
@@ -56,6 +71,8 @@ class Database:
     def _updated(self, update: Update | None) -> None:
         self.is_connected = update is not None
         self._problem = None if update else f"the connection to ovsdb-server at {self._remote!r} is lost"
+        if self._may_listen and (update is None or update.is_whole):
+            self._listener.check()
         if update:
             self._on_update(update)
             if update.is_whole and self._writer.error:

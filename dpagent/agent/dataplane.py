@@ -75,7 +75,9 @@ class Dataplane:
         for name in roles.keys() - self.bridges.keys():
             bridge = self.bridges[name] = Bridge(name, roles[name], self._settings.switch.rundir, self._wake)
             bridge.evicts_foreign = self._is_taking_over
-            flows = base_flows(bridge.role, self._settings.permitted_ethertypes)
+            flows = base_flows(
+                bridge.role, self._settings.permitted_ethertypes, has_firewall=self._settings.enforces_groups
+            )
             bridge.flows.set(BASE, drops.counting(flows) if self._settings.metrics else flows)
 
     def end_takeover(self) -> None:

@@ -8,11 +8,12 @@ import shutil
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
-from dpagent.agent import control
 from dpagent.agent.config.files import Configuration
 from dpagent.agent.config.settings import Settings
+from dpagent.agent.findings import FAILED, OK, WARNING, Finding
+from dpagent.agent.ovsdb_listener import reachable_connection
+from dpagent.agent.takeover import preflight
 from dpagent.agent.underlay import device_with, underlay_warnings
 from dpagent.common.errors import Failure, explain
 from dpagent.common.programs import SEARCH_PATH
@@ -27,31 +28,24 @@ from dpagent.ovs.ovsdb import read_once
 from dpagent.ovs.wiring import Wiring
 from dpagent.sources.model_files import load_model
 
-OK, WARNING, FAILED = "ok", "warning", "failed"
 _OLDEST = {"Open vSwitch": (3, 0), "dnsmasq": (2, 81), "Linux": (5, 5)}
 _SECONDS = 10
-
-
-class Finding(NamedTuple):
-    check: str
-    result: str
-    detail: str
 
 
 def examine(config: Configuration, settings: Settings) -> Iterator[Finding]:
     yield from _programs(settings)
     yield from _privileges(config, settings)
-    inventory = Inventory(settings.switch.integration_bridge)
+    inventory, remote = Inventory(settings.switch.integration_bridge), reachable_connection(settings.switch)
     try:
-        inventory.apply(read_once(settings.switch.ovsdb_connection)[1])
+        inventory.apply(read_once(remote)[1])
     except Failure as error:
         yield Finding("ovsdb-server", FAILED, str(error))
     else:
-        yield Finding("ovsdb-server", OK, f"it answers at {settings.switch.ovsdb_connection}")
+        yield Finding("ovsdb-server", OK, f"it answers at {remote}")
         yield from _switch(settings)
         yield from _mappings(settings, inventory)
     yield from _model_and_mtus(settings, inventory)
-    yield from _agent(settings)
+    yield from preflight.examine(config, settings, inventory)
 
 
 def _version(check: str, name: str, text: str) -> Finding:
@@ -73,6 +67,8 @@ def _programs(settings: Settings) -> Iterator[Finding]:
         else []
     )
     needs += [("nft", "nftables", FAILED), ("radvd", "radvd", WARNING)] if settings.routing else []
+    if settings.neutron and settings.neutron.asks_for_hybrid_plugs:
+        needs.append(("iptables", "iptables", FAILED))
     for name, package, severity in needs:
         if not (path := shutil.which(name, path=SEARCH_PATH)):
             yield Finding(name, severity, f"it is not installed; install the package {package}")
@@ -214,13 +210,3 @@ def _model_and_mtus(settings: Settings, inventory: Inventory) -> Iterator[Findin
                     f"network {network.id} has the mtu {network.mtu}, "
                     f"but {nic} has {mtu}; lower the one or raise the other",
                 )
-
-
-def _agent(settings: Settings) -> Iterator[Finding]:
-    warnings = list(settings.warnings)
-    try:
-        warnings = control.ask(settings.state_path, {"command": "status"}, _SECONDS)["warnings"]
-        yield Finding("agent", OK, "it answers")
-    except Failure as error:
-        yield Finding("agent", WARNING, str(error))
-    yield from (Finding("agent", WARNING, text) for text in warnings)

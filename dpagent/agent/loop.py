@@ -7,13 +7,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from dpagent.agent.access import Access
+from dpagent.agent.arrivals import plan_reservations
 from dpagent.agent.config.settings import Settings
 from dpagent.agent.database import Database
 from dpagent.agent.dataplane import Dataplane
 from dpagent.agent.gate import Gate
 from dpagent.agent.marks import Marks, zone_of
 from dpagent.agent.source import make_source
-from dpagent.agent.takeover import Takeover
+from dpagent.agent.takeover.adoption import Takeover
+from dpagent.agent.takeover.guard import Guard
+from dpagent.agent.takeover.hybrid import HybridPorts
 from dpagent.agent.underlay import underlay_warnings
 from dpagent.common.backoff import Backoff
 from dpagent.common.names import ROUTER_PLUG
@@ -39,15 +42,13 @@ LOG = logging.getLogger(__name__)
 
 
 class Agent:
-    def __init__(self, settings: Settings, extensions: Sequence["Loaded"]) -> None:
+    def __init__(self, settings: Settings, extensions: Sequence["Loaded"], guard: Guard) -> None:
         self.settings = settings
         self.view = HostView(Locality(settings.host))
         self.inventory = Inventory(settings.switch.integration_bridge)
         self.marks = Marks(self.inventory)
         self.source, self._link = make_source(settings, self, self._model_changed, self.wake)
-        self.database = Database(
-            settings.switch.ovsdb_connection, self._switch_changed, self._plan, self.wake
-        )
+        self.database = Database(settings.switch, self._switch_changed, self._plan, self.wake)
         self.dataplane = Dataplane(settings, self.wake)
         self._metadata = self._make_metadata_proxy()
         listeners = Listeners(settings.state_path, self._metadata.converse if self._metadata else None)
@@ -59,6 +60,8 @@ class Agent:
         )
         self.wiring = Wiring(settings.switch, self.inventory)
         self._takeover = Takeover(settings.switch, self.inventory, self.wake) if settings.takeover else None
+        self._guard = guard
+        self._hybrid = HybridPorts(self.wake)
         # Called with the seconds that a port has waited for its flows.
         self.on_wired: Callable[[float], None] | None = None
         self._waiting_since: dict[str, float] = {}
@@ -73,6 +76,7 @@ class Agent:
         self._retry_backoff = Backoff(1, 60)
         self._is_stepping = False
         self._knows_switch = False
+        self._is_switch_new = False
         self._has_compiled = False
         self._has_committed = False
         self._is_wired = False
@@ -135,6 +139,8 @@ class Agent:
             and not (self._woken.is_set() or self._is_stepping or self._uncommitted)
             and not (self.view.awaits_vlans or self.inventory.without_ofport)
             and self.database.is_idle
+            and self.database.is_listener_settled
+            and self._hybrid.is_idle
             and self.dataplane.is_in_step
             and self.dhcp.is_idle
             and self.l3.is_idle
@@ -143,7 +149,7 @@ class Agent:
         )
 
     def why_not_wired(self) -> str | None:
-        if obstacle := self.database.problem or self.dataplane.outage:
+        if obstacle := self.database.problem or self._guard.problem or self.dataplane.outage:
             return obstacle
         if not self.source.has_model:
             return "there is no model yet"
@@ -199,7 +205,9 @@ class Agent:
     def warnings(self) -> Iterator[str]:
         yield from self.settings.warnings
         yield from self.source.warnings
-        yield from filter(None, (self.database.problem, self._access.problem))
+        yield from filter(
+            None, (self.database.problem, self._access.problem, self._guard.problem, self._hybrid.problem)
+        )
         yield from self.dataplane.warnings()
         yield from self._underlay_warnings
         yield from self._gate.warnings()
@@ -237,6 +245,7 @@ class Agent:
         self._start_clocks(port_ids - self._waiting_since.keys())
         for port_id in port_ids:
             self.view.set_plug(port_id, self.inventory.plug(port_id))
+        self._is_switch_new |= update.is_whole
         if not self._knows_switch:
             self._knows_switch = True
             self.view.vlans.restore(self.inventory.stored_vlans)
@@ -276,6 +285,7 @@ class Agent:
         own = self.dhcp.devices() | self._router_devices() if self._has_compiled else None
         writes = self.wiring.plan(self.view.vlans.allocations, own)
         if self._has_committed:
+            writes += plan_reservations(self.inventory, self.view)
             writes += self.marks.plan() + (self._takeover.plan() if self._takeover else [])
         return writes
 
@@ -291,12 +301,20 @@ class Agent:
 
     async def _step(self) -> None:
         settings, wiring = self.settings, self.wiring
-        if self._takeover:
-            await self._takeover.refuse_if_unsafe()
+        if self._is_switch_new:
+            self._is_switch_new = False
+            await self._guard.check(self.inventory, self._link.rpc if self._link else None)
+            self.database.open_listener()
         self.dataplane.set_bridges(wiring.bridges_to_program())
         reach = wiring.physnets(), wiring.tunnels()
         self.view.set_locality(
-            Locality(settings.host, settings.switch.local_ip, settings.serves_dhcp, *reach)
+            Locality(
+                settings.host,
+                settings.switch.local_ip,
+                settings.serves_dhcp,
+                *reach,
+                settings.enforces_groups,
+            )
         )
         has_model = self.source.has_model
         changes = self.view.refresh() if has_model else {}
@@ -401,6 +419,8 @@ class Agent:
             self.marks.record(port_id, self._uncommitted.pop(port_id))
             if local and self.on_wired and port_id in self._waiting_since:
                 self.on_wired(time.monotonic() - self._waiting_since.pop(port_id))
+            if local and not was_active:
+                self._hybrid.now_filtered(self.inventory.carriers(port_id))
             if was_active != bool(local):
                 verdict = self._gate.held.get(port_id) or self.view.verdicts.get(port_id)
                 LOG.info("port %s: %s", port_id, ": ".join(filter(None, verdict)) if verdict else "gone")

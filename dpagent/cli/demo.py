@@ -10,16 +10,21 @@ from rich.text import Text
 
 from dpagent.cli import tables
 from dpagent.cli.demo_neutron import NeutronDemo
+from dpagent.cli.demo_nova import NovaDemo
 from dpagent.cli.demo_script import Check, Demo
 from dpagent.common.errors import Failure
-from dpagent.lab.lab import Lab
+from dpagent.lab.nova_cloud import NovaLab
 
 
 def main(arguments: argparse.Namespace) -> int:
     progress = Console(stderr=True, markup=False, highlight=False)
     with contextlib.ExitStack() as stack:
-        lab = stack.enter_context(Lab(lasting=arguments.keep))
-        demo = (NeutronDemo if arguments.neutron else Demo)(lab, progress)
+        lab = stack.enter_context(NovaLab(lasting=arguments.keep))
+        demo = (
+            NovaDemo(lab, progress)
+            if arguments.nova
+            else (NeutronDemo if arguments.neutron else Demo)(lab, progress)
+        )
         checks = list(demo.run())
         statuses = [host.agent.converge() for host in lab.hosts.values()]
         if arguments.json:

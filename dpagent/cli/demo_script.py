@@ -135,7 +135,7 @@ class Demo:
         agent = self._lab.hosts["compute-1"].agent
         print(
             f"The lab is still up. Try:\n"
-            f"  sudo {folder}/on-web-1 ip address\n"
+            f"  sudo {folder}/on-{next(iter(self._guests))} ip address\n"
             f"  sudo {folder}/on-compute-1 ovs-ofctl -O OpenFlow14 dump-flows br-int\n"
             f"  sudo {' '.join(COMMAND)} status --config-file {agent.config_file}\n"
             f"  {self._how_to_change()}\n"

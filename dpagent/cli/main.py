@@ -123,8 +123,14 @@ def make_parser() -> argparse.ArgumentParser:
         "topology", "draw this host's bridges, segments, ports and namespaces", configured, reporting
     )
     topology.add_argument("--format", choices=("text", "dot", "svg"), default="text", help="default: text")
-    command(
-        "doctor", "check this host's switch, versions, mappings, MTUs and privileges", configured, reporting
+    doctor = command(
+        "doctor",
+        "check this host's switch, versions, mappings, MTUs, privileges and broker",
+        configured,
+        reporting,
+    )
+    doctor.add_argument(
+        "--takeover", action="store_true", help="also name all that stands in the way of 'run --takeover'"
     )
     install = command(
         "install", "install the systemd unit, its users, sudoers, rootwrap and a sample configuration"
@@ -136,6 +142,7 @@ def make_parser() -> argparse.ArgumentParser:
     demo = command("demo", "show two hosts and their guests in a throw-away lab", reporting)
     demo.add_argument("--keep", action="store_true", help="leave the lab up to explore")
     demo.add_argument("--neutron", action="store_true", help="run the hosts under a real neutron-server")
+    demo.add_argument("--nova", action="store_true", help="boot a guest through real Nova, and migrate it")
     command("cleanup", "remove all that the agent made, and nothing else", configured, reporting)
     return parser
 

@@ -2,8 +2,10 @@
 
 import argparse
 import gc
+import os
 import warnings
 
+from dpagent.cli.first_process import stay_behind_as_init
 from dpagent.common.errors import BadInput
 
 
@@ -21,6 +23,8 @@ def _patch_for_eventlet() -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    if os.getpid() == 1:
+        stay_behind_as_init()
     # The imports and a large model make many objects and hardly any garbage.
     gc.set_threshold(5000, 10, 10)
     # It must come before anything that makes a lock or looks for eventlet.

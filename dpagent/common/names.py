@@ -1,10 +1,13 @@
-"""What routers' namespaces and devices are called. The agent and its privileged helper must agree."""
+"""What programs, namespaces and devices are called, where several rooms must agree."""
 
 import base64
 import hashlib
 import re
 
-ROUTER_NAMESPACE = "qrouter-"
+OUR_BINARY = "dpagent"
+OVS_BINARY, DHCP_BINARY, L3_BINARY = "neutron-openvswitch-agent", "neutron-dhcp-agent", "neutron-l3-agent"
+
+DHCP_NAMESPACE, ROUTER_NAMESPACE = "qdhcp-", "qrouter-"
 # The ends of a router's veth pairs that are on the switch.
 ROUTER_PLUG = "rt"
 INTERFACE, GATEWAY = "qr-", "qg-"

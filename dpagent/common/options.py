@@ -1,7 +1,7 @@
 """Every configuration option. The privileged helper reads its own from the same files."""
 
 from collections.abc import Callable
-from ipaddress import IPv4Address, ip_address
+from ipaddress import IPv4Address, IPv6Address, ip_address
 
 from oslo_config import cfg, types
 
@@ -49,9 +49,65 @@ OVSDB_CONNECTION = _text(
     None,
     "`unix:PATH` or `tcp:ADDRESS:PORT`. The default is `db.sock` "
     "in `$OVS_RUNDIR`, else in `/run/openvswitch`. "
+    "If nothing listens at a loopback address, the agent has Open vSwitch listen there; under Neutron, "
+    "with this option unset, at `127.0.0.1:6640`, for Nova. "
     "The bridges' sockets are looked for in that default folder, or beside a `unix:` socket unless "
     "`$OVS_RUNDIR` holds a `db.sock`.",
 )
+
+_LONGEST_TIME = 2**31 - 1
+
+_DNSMASQ_OPTIONS = [
+    _number("dhcp_renewal_time", 0, 0, _LONGEST_TIME, "DHCP's T1, in seconds; 0 for half of the lease."),
+    _number("dhcp_rebinding_time", 0, 0, _LONGEST_TIME, "DHCP's T2, in seconds; 0 for 7/8 of the lease."),
+    _text("dnsmasq_txt_record", "", "A TXT record that every DHCP server answers for, as `name,text`."),
+    _text(
+        "dnsmasq_base_log_dir",
+        "",
+        "Log each segment's DHCP and DNS traffic to `<segment>/dhcp_dns_log` in this folder.",
+    ),
+]
+_ROUTER_OPTIONS = [
+    cfg.Opt(
+        "ipv6_gateway",
+        type=_checked_text(IPv6Address),
+        help="The link-local next hop of a gateway whose network has no IPv6 gateway. "
+        "With none, such a gateway heeds router advertisements.",
+    ),
+    _number("min_rtr_adv_interval", 30, 3, 1350, "The fewest seconds between router advertisements."),
+    _number("max_rtr_adv_interval", 100, 4, 1800, "The most seconds between router advertisements."),
+]
+_RPC_OPTIONS = [
+    _number("rpc_response_timeout", 60, 1, _LONGEST_TIME, "Seconds that a call to Neutron waits at first."),
+    _number(
+        "rpc_response_max_timeout",
+        600,
+        1,
+        _LONGEST_TIME,
+        "Each time that a call times out, the next of its kind waits twice as long, up to this.",
+    ),
+]
+_CONTROLLER_OPTIONS = [
+    _text("of_listen_address", "127.0.0.1", "Where Neutron's OVS agent listens, by which it is recognised."),
+    _number("of_listen_port", 6633, 1, 65535, "The port for `of_listen_address`."),
+]
+_FIREWALL_OPTIONS = [
+    _text(
+        "firewall_driver",
+        None,
+        "`openvswitch` (the default), `iptables_hybrid` or `noop`, or Neutron's class path of one. "
+        "The first two both filter in OpenFlow; the second also asks Nova for hybrid plugs.",
+    ),
+    _switch("enable_security_group", True, "With `false`, as with `noop`, no security group is enforced."),
+]
+# A file with one of these misspelt or misplaced has always been accepted, as Neutron accepts it.
+LENIENT_OPTIONS = [
+    *_DNSMASQ_OPTIONS,
+    *_ROUTER_OPTIONS,
+    *_RPC_OPTIONS,
+    *_CONTROLLER_OPTIONS,
+    *_FIREWALL_OPTIONS,
+]
 
 HELPER_OPTIONS: list[cfg.Opt] = [
     _text(
@@ -67,7 +123,12 @@ HELPER_OPTIONS: list[cfg.Opt] = [
         "dhcp_lease_duration", 86400, -1, 2**31 - 1, "Seconds, or -1 for no end. dnsmasq gives at least 120."
     ),
     _switch("dhcp_broadcast_reply", False, "Broadcast replies to clients with no address."),
-    _text("dnsmasq_config_file", "", "More dnsmasq settings. The system's own file is never read."),
+    _text(
+        "dnsmasq_config_file",
+        "",
+        "More dnsmasq settings, which only root need be able to read. The system's own file is never read.",
+    ),
+    *_DNSMASQ_OPTIONS,
     cfg.ListOpt(
         "dnsmasq_dns_servers",
         item_type=_checked_text(_upstream),
@@ -110,6 +171,8 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
     "DEFAULT": [
         *HELPER_OPTIONS,
         *_METADATA_OPTIONS,
+        *_ROUTER_OPTIONS,
+        *_RPC_OPTIONS,
         _text("host", None, "This host's id in the model. The default is the host's name."),
         _text(
             "model_file",
@@ -148,6 +211,7 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
             "patch-int",
             "The patch port on the tunnel bridge that leads to the integration bridge.",
         ),
+        *_CONTROLLER_OPTIONS,
     ],
     "agent": [
         _list("tunnel_types", "Any of `vxlan`, `geneve` and `gre`."),
@@ -177,10 +241,12 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
         _text(
             "root_helper",
             "sudo dpagent-rootwrap /etc/dpagent/rootwrap.conf",
-            "Starts the privileged helper when the agent is not root.",
+            "Starts the privileged helper when the agent is not root. "
+            "One that names `neutron-rootwrap` is Neutron's own, and is passed over.",
         ),
     ],
     "securitygroup": [
+        *_FIREWALL_OPTIONS,
         _list("permitted_ethertypes", "Other ethertypes that pass ports in a group, such as `0x8847`."),
         _number(
             "max_connections_per_port", 65536, 0, 2**31 - 1, "Each port's conntrack entries; 0 for no limit."

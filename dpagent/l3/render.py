@@ -25,6 +25,9 @@ _LOWEST_IPV6_MTU = 1280
 class RouterSettings(NamedTuple):
     random_ports: bool = True
     metadata_address: Address | None = None
+    ipv6_gateway: Address | None = None
+    # The fewest and the most seconds between router advertisements.
+    advert_intervals: tuple[int, int] = (30, 100)
 
 
 class Link(NamedTuple):
@@ -71,7 +74,7 @@ def render(
         ):
             addresses[devices[port_id]].append(str(ip_network(address)))
 
-    routes = _routes(router, added, problems)
+    routes = _routes(router, settings, added, problems)
     chains = list(_chains(router, settings, is_held))
     tables = {CORE_TABLE: nftables.table(chains, devices, is_core=True)}
     tables |= {table_name(name): parts[TABLE] for name, parts in added.items() if parts.get(TABLE)}
@@ -85,7 +88,7 @@ def render(
         tables,
         nftables.translations(chains)
         + [each for parts in added.values() for each in parts.get(TRANSLATIONS, ())],
-        "".join(map(_adverts, router.interfaces)),
+        "".join(_adverts(port, *settings.advert_intervals) for port in router.interfaces),
         tuple(problems),
     )
 
@@ -117,7 +120,7 @@ def _chains(router: RouterInfo, settings: RouterSettings, is_held: bool) -> Iter
 
 
 def _routes(
-    router: RouterInfo, added: Mapping[str, Parts], problems: list[str]
+    router: RouterInfo, settings: RouterSettings, added: Mapping[str, Parts], problems: list[str]
 ) -> dict[str, list[tuple[str | None, str]]]:
     routes: dict[Prefix, list[tuple[str | None, str]]] = {}
     for port in router.ports:
@@ -127,6 +130,8 @@ def _routes(
         for subnet in gateway._subnets:
             if subnet.gateway_ip and _EVERYWHERE[subnet.cidr.version] not in routes:
                 routes[_EVERYWHERE[subnet.cidr.version]] = [(str(subnet.gateway_ip), gateway.device)]
+        if settings.ipv6_gateway:
+            routes.setdefault(_EVERYWHERE[6], [(str(settings.ipv6_gateway), gateway.device)])
     connected = {cidr for port in router.ports for cidr in port.cidrs}
 
     def add(wanted: list[Route], taken: set[Prefix], whose: str) -> None:
@@ -150,7 +155,7 @@ def _routes(
     return {str(destination): sorted(set(hops), key=str) for destination, hops in routes.items()}
 
 
-def _adverts(port: RouterPort) -> str:
+def _adverts(port: RouterPort, shortest: int, longest: int) -> str:
     subnets = [subnet for subnet in port._subnets if subnet.cidr.version == 6]
     if not subnets or port.mtu < _LOWEST_IPV6_MTU:
         return ""
@@ -161,8 +166,8 @@ def _adverts(port: RouterPort) -> str:
 
     lines = [
         "AdvSendAdvert on;",
-        "MinRtrAdvInterval 30;",
-        "MaxRtrAdvInterval 100;",
+        f"MinRtrAdvInterval {shortest};",
+        f"MaxRtrAdvInterval {longest};",
         f"AdvLinkMTU {port.mtu};",
         f"AdvManagedFlag {switch(Ipv6Mode.STATEFUL in modes)};",
         f"AdvOtherConfigFlag {switch(bool(modes & {Ipv6Mode.STATEFUL, Ipv6Mode.STATELESS}))};",
@@ -173,5 +178,5 @@ def _adverts(port: RouterPort) -> str:
             lines.append(f"prefix {subnet.cidr} {{ AdvOnLink on; AdvAutonomous {switch(is_autonomous)}; }};")
     servers = [ip for each in subnets if each.ipv6_ra_mode is Ipv6Mode.SLAAC for ip in each.dns_nameservers]
     if servers := [ip for ip in dict.fromkeys(servers) if not ip.is_unspecified][:_MOST_NAME_SERVERS]:
-        lines.append(f"RDNSS {' '.join(map(str, servers))} {{ AdvRDNSSLifetime 300; }};")
+        lines.append(f"RDNSS {' '.join(map(str, servers))} {{ AdvRDNSSLifetime {3 * longest}; }};")
     return f"interface {port.device} {{\n" + "".join(f"    {line}\n" for line in lines) + "};\n"

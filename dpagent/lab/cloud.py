@@ -122,7 +122,7 @@ class Cloud(Node):
         self.run("mariadb", "--no-defaults", f"--socket={path}", "--execute=create database neutron")
         self.run("neutron-db-manage", "--config-file", self.folder / "neutron.conf", "upgrade", "heads")
         self._await("broker", lambda: self._accepts(BROKER_PORT))
-        application = ["--module", "neutron.wsgi.api:application", "--http-socket", f"127.0.0.1:{API_PORT}"]
+        application = ["--module", "neutron.wsgi.api:application", "--http-socket", f":{API_PORT}"]
         start_time = ["--set", f"start-time={int(os.stat(path).st_mtime)}"]
         self._launch(
             "api",

@@ -88,15 +88,20 @@ class Guest(Node):
             client.settimeout(seconds)
             return client.connect_ex((address, port)) == 0
 
+    def fetch_through(self, address: str, url: str) -> str:
+        """What the guest of real Nova at this address gets from the URL."""
+        return self.run("busybox", "wget", "-qO-", f"http://{address}/cgi-bin/fetch?{url}")
+
     @contextlib.contextmanager
-    def pinging(self, target: "Guest") -> Iterator[PingStream]:
+    def pinging(self, target: "Guest | str") -> Iterator[PingStream]:
         """Ping every 10 ms for the length of the block."""
-        if not self.reaches(target):
-            raise Failure(f"{self.name} does not reach {target.name}")
+        address = target if isinstance(target, str) else target.address
+        if not self.reaches(address):
+            raise Failure(f"{self.name} does not reach {address}")
         stream = PingStream()
-        log = self._script.with_name(f"ping-{self.name}-{target.name}.log")
+        log = self._script.with_name(f"ping-{self.name}-{address}.log")
         with log.open("w") as output:
-            ping = self.spawn("ping", "-n", "-i", 0.01, "-c", 30_000, target.address, output=output)
+            ping = self.spawn("ping", "-n", "-i", 0.01, "-c", 30_000, address, output=output)
         try:
             yield stream
             # The path keeps its order, so this answer comes after those to all earlier pings.

@@ -30,6 +30,7 @@ class Host(Node):
         folder.mkdir()
         self.folder = folder
         self.state_path = folder / "state"
+        self.management_address = ""
         self.switch = Switch(self, folder / "ovs", datapath_type)
         options: dict[str, dict[str, object]] = {
             "DEFAULT": {"host": name, "state_path": self.state_path, "model_file": model_file},

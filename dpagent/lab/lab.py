@@ -82,7 +82,7 @@ class Lab:
             self.connect(host, bridge, physnet)
         host.agent.options["ovs"]["bridge_mappings"] = ",".join(map(":".join, mappings.items()))
         if self.cloud:
-            self._join_management(host, len(self.hosts))
+            host.management_address = self._join_management(host, len(self.hosts))
             defaults = host.agent.options["DEFAULT"]
             del defaults["model_file"]
             defaults |= {
@@ -126,10 +126,11 @@ class Lab:
         self.cloud.boot()
         return self.cloud
 
-    def _join_management(self, node: Node, number: int) -> None:
+    def _join_management(self, node: Node, number: int) -> str:
         node.cable_to_wire(MANAGEMENT_DEVICE, *self._wire("management"))
         address = ip_address(cloud.ADDRESS) + number
         node.ip(f"address add {address}/24 dev {MANAGEMENT_DEVICE}", f"link set {MANAGEMENT_DEVICE} up")
+        return str(address)
 
     def write_stop_script(self, path: Path) -> None:
         """For a lasting lab. It ends the first process only while that number still is this lab's."""

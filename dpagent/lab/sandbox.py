@@ -17,7 +17,10 @@ from dpagent.lab.waiting import SLOWNESS
 
 CLONE_NEWPID = 0x2000_0000
 
-_PRIVATE_MOUNTS = "mount -t proc proc /proc && mount -t sysfs sysfs /sys && mount -t tmpfs tmpfs /run"
+_PRIVATE_MOUNTS = " && ".join(
+    f"mount -t {kind} {kind} {path}"
+    for kind, path in (("proc", "/proc"), ("sysfs", "/sys"), ("tmpfs", "/run"), ("tmpfs", "/dev/shm"))
+)
 _COMMAND_SECONDS = 120 * SLOWNESS
 
 

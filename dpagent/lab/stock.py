@@ -35,10 +35,10 @@ class StockAgents:
                     "metadata_address": options["DEFAULT"]["metadata_address"],
                 },
                 "oslo_concurrency": {"lock_path": host.folder / "neutron-locks"},
-                "ovs": options["ovs"] | {"ovsdb_connection": f"unix:{host.switch.folder}/db.sock"},
+                "ovs": {"ovsdb_connection": f"unix:{host.switch.folder}/db.sock"} | options["ovs"],
                 "agent": options["agent"]
                 | {"root_helper": "env", "l2_population": l2_population, "report_interval": 30},
-                "securitygroup": {"firewall_driver": "openvswitch"},
+                "securitygroup": {"firewall_driver": "openvswitch"} | options["securitygroup"],
             },
         )
 

@@ -29,6 +29,7 @@ class Switch:
     def start(self, daemon: str) -> None:
         if daemon == DATABASE:
             arguments = [str(self.folder / "conf.db"), f"--remote=punix:{self.folder}/db.sock"]
+            arguments.append("--remote=db:Open_vSwitch,Open_vSwitch,manager_options")
         else:
             arguments = [] if self.datapath_type == "system" else ["--disable-system"]
             arguments += ["--enable-dummy=override"] if self.datapath_type == "dummy" else []

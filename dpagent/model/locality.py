@@ -29,6 +29,8 @@ class Plug(NamedTuple):
     ofport: int | None
     problem: str | None = None
     is_on_a_trunk: bool = False
+    # The ofport that it will get once its device exists.
+    reserved_ofport: int | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -60,6 +62,7 @@ class Locality:
     serves_dhcp: bool = True
     physnets: Mapping[str, Uplink] = field(default_factory=dict)
     tunnels: Mapping[NetworkType, Uplink] = field(default_factory=dict)
+    enforces_groups: bool = True
 
     def uplink(self, segment: Segment) -> Uplink:
         """A segment is served here if its uplink has no problem."""

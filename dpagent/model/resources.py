@@ -105,6 +105,8 @@ class Network:
     dns_domain: str | None = None
     project_id: str | None = None
     admin_state_up: bool = True
+    # False for one that Neutron has disabled, which stops its DHCP and nothing else.
+    wants_dhcp: bool = True
 
     @property
     def is_routed(self) -> bool:
@@ -163,6 +165,9 @@ class Port:
     @property
     def macs(self) -> set[str]:
         return {self.mac_address, *(pair.mac_address for pair in self.allowed_address_pairs)}
+
+    def is_arriving_at(self, host: str) -> bool:
+        return host in self.other_hosts
 
 
 class Service(NamedTuple):

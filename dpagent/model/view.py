@@ -1,5 +1,6 @@
 """HostView: the model and the host's facts in, the values that changed out."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
@@ -234,15 +235,19 @@ class HostView:
             return Verdict(
                 PortState.WAITING, f"no interface on the integration bridge has iface-id={port.id}"
             )
-        if plug.ofport is None:
+        # Nova makes a migrating guest's device only after it has heard that the port is ready.
+        ofport = plug.ofport or (plug.reserved_ofport if port.is_arriving_at(self.locality.host) else None)
+        if ofport is None:
             detail = f": {plug.problem}" if plug.problem else " yet"
             return Verdict(PortState.WAITING, f"interface {plug.name} has no ofport{detail}")
+        if not self.locality.enforces_groups:
+            port = dataclasses.replace(port, security_groups=None)
         if self.blocked:
             needed = [Key(Kind.GROUP, group) for group in port.security_groups or ()]
             for key in (Key(Kind.PORT, port.id), Key(Kind.SEGMENT, segment.id), *needed):
                 if key in self.blocked:
                     return Verdict(PortState.ERROR, self.blocked[key])
-        return self._wire(port, segment, plug.ofport)
+        return self._wire(port, segment, ofport)
 
     def _wire(self, port: Port, segment: Segment, ofport: int) -> LocalPort | Verdict:
         try:
@@ -340,7 +345,7 @@ class HostView:
     def _refresh_dhcp(self, network_id: str) -> None:
         servers: dict[Key, Value] = {}
         network = self.store.networks.get(network_id)
-        if network and network.admin_state_up and self.locality.serves_dhcp:
+        if network and network.admin_state_up and network.wants_dhcp and self.locality.serves_dhcp:
             ports, is_routed = self.store.ports_on(network_id).values(), network.is_routed
             routers = frozenset(
                 ip for port in ports if "router" in port.device_owner for ip in port.fixed_ips

@@ -19,6 +19,8 @@ LOCAL_VLAN = "dpagent-vlan-"
 MADE_FOR = "dpagent-extension"
 # On the integration bridge, followed by what an extension was given the number for.
 EXTENSION_ID = "dpagent-id-"
+# Open vSwitch gives these out only on request. Extensions' ports are above them.
+RESERVED_OFPORTS = range(32_768, 60_000)
 _TRUNK_BRIDGE = "tbr-"
 
 
@@ -32,6 +34,8 @@ class Inventory:
         self.stored_ids: dict[str, int] = {}
         # Ours, and those on the integration bridge, that ovs-vswitchd has not dealt with yet.
         self.without_ofport: set[str] = set()
+        # Those with a port's id that it could not add, as when their device does not exist.
+        self.without_device: set[str] = set()
         self._integration_bridge = integration_bridge
         self._carriers: defaultdict[str, set[str]] = defaultdict(set)
 
@@ -53,6 +57,7 @@ class Inventory:
             self.made_by_us.discard(name)
             self.on_trunks.discard(name)
             self.without_ofport.discard(name)
+            self.without_device.discard(name)
             if port_id := self.port_id(self.interfaces.pop(name, None)):
                 port_ids.add(port_id)
                 self._carriers[port_id].remove(name)
@@ -66,6 +71,8 @@ class Inventory:
                 self._carriers[port_id].add(name)
                 if row.bridge != self._integration_bridge:
                     self.on_trunks.add(name)
+                if row.ofport == -1:
+                    self.without_device.add(name)
             if MADE_BY_US in row.external_ids:
                 self.made_by_us.add(name)
             if row.ofport is None and (port_id or name in self.made_by_us):
@@ -95,7 +102,16 @@ class Inventory:
 
     def plug(self, port_id: str) -> Plug | None:
         row = self.winner(port_id)
-        return row and Plug(row.name, row.valid_ofport, row.error, row.name in self.on_trunks)
+        if row is None:
+            return None
+        reserved = row.ofport_request if not row.valid_ofport and self._has_reservation(row) else None
+        return Plug(row.name, row.valid_ofport, row.error, row.name in self.on_trunks, reserved)
+
+    def _has_reservation(self, row: InterfaceRow) -> bool:
+        return (row.ofport_request or 0) in RESERVED_OFPORTS and not any(
+            other is not row and row.ofport_request in (other.ofport, other.ofport_request)
+            for other in self.interfaces.values()
+        )
 
     def _read_numbers(self, prefix: str) -> dict[str, int]:
         bridge = self.bridges.get(self._integration_bridge)

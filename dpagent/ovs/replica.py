@@ -144,6 +144,7 @@ class Replica(idl.Idl):  # type: ignore[misc]
                     _optional(row, "error"),
                     _map(row, "options"),
                     _map(row, "external_ids"),
+                    _optional(row, "ofport_request"),
                 )
         self._gone, self._touched_ports, self._touched_interfaces = set(), set(), set()
         return changed

@@ -36,6 +36,7 @@ class InterfaceRow(NamedTuple):
     error: str | None
     options: Mapping[str, str]
     external_ids: Mapping[str, str]
+    ofport_request: int | None = None
 
     @property
     def valid_ofport(self) -> int | None:

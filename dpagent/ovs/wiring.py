@@ -6,6 +6,7 @@ from pathlib import Path
 
 from dpagent.model.locality import TunnelPath, Uplink
 from dpagent.model.resources import Address, NetworkType
+from dpagent.ovs.endpoints import Endpoint
 from dpagent.ovs.flow import Role
 from dpagent.ovs.inventory import (
     EXTENSION_ID,
@@ -50,6 +51,16 @@ class SwitchSettings:
     dont_fragment: bool = True
     tunnel_csum: bool | None = None
     tunnel_tos: str | None = None
+    # On loopback. ovsdb-server is made to listen there.
+    ovsdb_listener: Endpoint | None = None
+    # Where Neutron's OVS agent would listen for the switch.
+    stock_controller: Endpoint = ("127.0.0.1", 6633)
+
+    @property
+    def local_connection(self) -> str:
+        """The Unix socket, which answers before any listener exists."""
+        is_unix = self.ovsdb_connection.startswith("unix:")
+        return self.ovsdb_connection if is_unix else f"unix:{self.rundir / 'db.sock'}"
 
     @property
     def underlay_version(self) -> int:

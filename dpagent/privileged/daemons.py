@@ -11,7 +11,7 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from oslo_config import cfg
 
@@ -24,6 +24,7 @@ from dpagent.privileged import netns
 _CAPABILITIES = "-all,+net_admin,+net_raw,+net_bind_service"
 _SECONDS_TO_START = 20
 _SECONDS_TO_STOP = 2
+_LONGEST_COMPLAINT = 2000
 
 
 class Process(NamedTuple):
@@ -58,6 +59,10 @@ def inspect(pid: int) -> Process | None:
     return Process(pid, parent, arguments)
 
 
+def everyone() -> Iterator[Process]:
+    return filter(None, (inspect(int(name)) for name in os.listdir("/proc") if name.isdigit()))
+
+
 def is_marked(process: Process | None, name: str, mark: str) -> bool:
     """`mark` is an argument that names a file in our state folder, which nobody else's daemon would."""
     return (
@@ -79,11 +84,10 @@ def find(name: str, mark: str) -> list[Process]:
 
 def naming(name: str, text: str) -> Iterator[tuple[int, str]]:
     """Someone else's daemons of this name, each with its argument that holds `text`."""
-    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-        process = inspect(pid)
-        for argument in process.arguments if process else ():
+    for process in everyone():
+        for argument in process.arguments:
             if text in argument and is_marked(process, name, argument):
-                yield pid, argument
+                yield process.pid, argument
 
 
 def send(pid: int, name: str, mark: str, number: signal.Signals, wait_seconds: float = 0) -> bool:
@@ -110,8 +114,29 @@ def stop(name: str, mark: str) -> None:
             send(process.pid, name, mark, signal.SIGKILL, _SECONDS_TO_STOP)
 
 
-def start(namespace: str, folder: Path, command: Sequence[str]) -> None:
-    """Run a command that forks into the background once it is ready. It gets to read `folder`."""
+@contextlib.contextmanager
+def _opened_log(path: Path | None) -> Iterator[IO[bytes]]:
+    """At its end. Others may own the folder, so no link that they planted is followed."""
+    if path is None:
+        with open(os.memfd_create("errors"), "w+b") as scratch:
+            yield scratch
+        return
+    path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
+    flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
+    with open(os.open(path, flags, 0o640), "a+b") as file:
+        status = os.fstat(file.fileno())
+        if not stat.S_ISREG(status.st_mode) or status.st_nlink != 1:
+            raise Failure(f"the log {path} is not a plain file; remove it")
+        yield file
+
+
+def start(
+    namespace: str, folder: Path, command: Sequence[str], *, feed: str = "", log: Path | None = None
+) -> None:
+    """Run a command that forks into the background once it is ready.
+
+    It gets to read `folder`, with `feed` as its standard input and `log` as its standard error.
+    """
     account = user()
     # A program run from privsep would regain every capability.
     confined = [
@@ -124,30 +149,31 @@ def start(namespace: str, folder: Path, command: Sequence[str]) -> None:
         *command,
     ]
 
-    def run() -> subprocess.CompletedProcess[str]:
+    def run(errors: IO[bytes]) -> int:
         with netns.inside(namespace):
             _make_reachable(folder, account)
             return subprocess.run(
                 confined,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                errors="replace",
+                input=feed.encode(),
+                stdout=subprocess.DEVNULL,
+                stderr=errors,
                 env={"PATH": SEARCH_PATH},
                 start_new_session=True,
                 umask=0o022,
                 timeout=_SECONDS_TO_START,
                 check=False,
-            )
+            ).returncode
 
     # A thread of its own, since it may leave our mount namespace for good.
-    with ThreadPoolExecutor(1) as thread:
+    with _opened_log(log) as errors, ThreadPoolExecutor(1) as thread:
+        earlier = errors.tell()
         try:
-            result = thread.submit(run).result()
+            status = thread.submit(run, errors).result()
         except subprocess.TimeoutExpired:
             raise Failure(f"{command[0]} did not start within {_SECONDS_TO_START} seconds") from None
-    if result.returncode:
-        raise Failure(f"{command[0]} did not start: {' '.join(result.stderr.split()) or result.returncode}")
+        if status:
+            complaint = os.pread(errors.fileno(), _LONGEST_COMPLAINT, earlier).decode(errors="replace")
+            raise Failure(f"{command[0]} did not start: {' '.join(complaint.split()) or status}")
 
 
 def _make_reachable(folder: Path, account: pwd.struct_passwd) -> None:

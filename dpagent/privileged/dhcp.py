@@ -15,12 +15,13 @@ from dpagent.common.errors import Failure
 from dpagent.privileged import addressing, daemons, links, netns
 from dpagent.privileged.checks import ADDRESS, ID, MAC, checked, state_path
 from dpagent.privileged.context import default
+from dpagent.privileged.dnsmasq_settings import own_settings, released_arguments
 
 # Not "dhcp", which Neutron's agent uses: the two may be given one state_path.
 FOLDER = "dhcp-segments"
 HOSTS, OPTIONS, NAMES, LEASES = "hosts", "opts", "names", "leases"
 
-_PREFIX = "qdhcp-"
+_PREFIX = names.DHCP_NAMESPACE
 _DNSMASQ = "dnsmasq"
 _STOCK_DEVICE = re.compile(r"tap[0-9a-f]{8}-[0-9a-f]{2}")
 _DOMAIN = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
@@ -49,13 +50,13 @@ def _mark(segment_id: str) -> str:
     return f"--dhcp-leasefile={_folder(segment_id) / LEASES}"
 
 
-def _command(segment_id: str, cidrs: Sequence[str], domain: str) -> list[str]:
+def _command(segment_id: str, cidrs: Sequence[str], domain: str, settings: list[str]) -> list[str]:
     folder, conf = _folder(segment_id), cfg.CONF
     lease = "infinite" if conf.dhcp_lease_duration < 0 else f"{conf.dhcp_lease_duration}s"
     # Not authoritative: that would refuse a client that chose the segment's other server.
     command = [
         daemons.program(_DNSMASQ, "dnsmasq-base"),
-        f"--conf-file={conf.dnsmasq_config_file or '/dev/null'}",
+        *settings,
         "--pid-file=",
         "--no-hosts",
         "--local-service",
@@ -119,11 +120,9 @@ def ensure_namespace(
 def find_server(segment_id: str, cidrs: Sequence[str], domain: str) -> int | None:
     """The pid of the segment's server, if it runs as it would be started now."""
     processes = daemons.find(_DNSMASQ, _mark(segment_id))
-    return (
-        processes[0].pid
-        if processes and processes[0].arguments == _command(segment_id, cidrs, domain)
-        else None
-    )
+    ways = filter(None, (own_settings(segment_id).arguments, released_arguments()))
+    commands = (_command(segment_id, cidrs, domain, settings) for settings in ways)
+    return processes[0].pid if processes and processes[0].arguments in commands else None
 
 
 @default.entrypoint
@@ -137,7 +136,9 @@ def start_server(segment_id: str, cidrs: Sequence[str], domain: str) -> int:
     if not netns.is_ours(name):
         raise Failure(f"namespace {name} is not the agent's")
     daemons.hand_over(state_path(), Path(FOLDER, segment_id, LEASES))
-    daemons.start(name, folder, _command(segment_id, cidrs, domain))
+    settings = own_settings(segment_id)
+    command = _command(segment_id, cidrs, domain, settings.arguments)
+    daemons.start(name, folder, command, feed=settings.text, log=settings.log)
     if processes := daemons.find(_DNSMASQ, _mark(segment_id)):
         return processes[0].pid
     raise Failure("dnsmasq ended as soon as it had started")

@@ -31,6 +31,14 @@ def extensions_cache_path(state_path: Path) -> Path:
     return state_path / "last-good-extensions"
 
 
+def lease_reports_path(state_path: Path) -> Path:
+    return state_path / "leases-reported.json"
+
+
+def messaging_lock_path(state_path: Path) -> Path:
+    return state_path / "messaging-locks"
+
+
 def save(path: Path, files: Sequence[tuple[str, bytes]]) -> None:
     """A line of JSON, and then the model's files as they were."""
     body = b"".join(data for _, data in files)

@@ -27,7 +27,7 @@ class Configuration:
     def __init__(self, conf: cfg.ConfigOpts, paths: Sequence[tuple[str, Path]]) -> None:
         """`paths` are the command line's ("--config-file" or "--config-dir", path) pairs, in order."""
         self._conf = conf
-        self._errors: list[str] = []
+        self.errors: list[str] = []
         self._settings: dict[tuple[str, str], Setting] = {}
         self._known = dict(_KNOWN)
         self._foreign: dict[tuple[str, str], Setting] = {}
@@ -63,7 +63,7 @@ class Configuration:
                 self._settings[key] = self._foreign.pop(key)
                 self._apply(setting)
             elif key[0] == section and (reason := foreign.typing_error(setting, options)):
-                self._errors.append(f"{setting}: {reason}")
+                self.errors.append(f"{setting}: {reason}")
         for option in options:
             if option.required and self.raw(section, option.dest) is None:
                 self.fail(section, option.dest, "is not set, and the extension needs it")
@@ -73,6 +73,9 @@ class Configuration:
         key = setting.section, setting.name
         if key not in _KNOWN:
             self._foreign[key] = setting
+            return
+        # Neutron's rootwrap runs Neutron's venv, which lacks our helper.
+        if key == ("agent", "root_helper") and "neutron-rootwrap" in setting.value:
             return
         if key == _UNION and key in self._settings:
             setting = setting._replace(value=f"{self._settings[key].value},{setting.value}".strip(","))
@@ -89,12 +92,12 @@ class Configuration:
         elif not value:
             return
         elif not value.isprintable():
-            self._errors.append(f"{setting}: the value holds a line break or a control character; remove it")
+            self.errors.append(f"{setting}: the value holds a line break or a control character; remove it")
             return
         group = None if setting.section == "DEFAULT" else setting.section
         for name in _VARIABLE.findall(value.replace("$$", "")):
             if name == setting.name or ("DEFAULT", name) not in _KNOWN:
-                self._errors.append(
+                self.errors.append(
                     f"{setting}: ${'...' if is_secret else name} is not an option; write $$ for a dollar sign"
                 )
                 return
@@ -103,7 +106,7 @@ class Configuration:
             self.raw(setting.section, setting.name)
         except (ValueError, cfg.Error, RecursionError) as error:
             self._conf.clear_override(setting.name, group)
-            self._errors.append(f"{setting}: {error}")
+            self.errors.append(f"{setting}: {error}")
 
     def raw(self, section: str, name: str) -> Any:
         return (self._conf if section == "DEFAULT" else self._conf[section])[name]
@@ -127,7 +130,7 @@ class Configuration:
 
     def fail(self, section: str, name: str, message: str) -> None:
         setting = self._settings.get((section, name))
-        self._errors.append(f"{f'{setting.place}: ' if setting else ''}[{section}] {name}: {message}")
+        self.errors.append(f"{f'{setting.place}: ' if setting else ''}[{section}] {name}: {message}")
 
     def messaging_ini(self) -> str | None:
         """The settings that are oslo.messaging's to read, if there is a transport_url."""
@@ -144,16 +147,20 @@ class Configuration:
         return "\n".join(lines) + "\n"
 
     def refuse_unsupported(self) -> None:
-        self._errors += [
+        self.errors += [
             f"{each}: {reason}" for each in self._foreign.values() if (reason := foreign.refusal(each))
         ]
+
+    def foreign_value(self, section: str, name: str) -> str:
+        setting = self._foreign.get((section, name))
+        return setting.value if setting else ""
 
     def warnings(self) -> list[str]:
         return [f"{each}: {reason}" for each in self._foreign.values() if (reason := foreign.warning(each))]
 
     def raise_if_wrong(self) -> None:
-        if self._errors:
-            raise BadInput("\n".join(self._errors))
+        if self.errors:
+            raise BadInput("\n".join(self.errors))
 
 
 def _files_in(folder: Path) -> list[Path]:

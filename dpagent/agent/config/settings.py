@@ -1,10 +1,13 @@
 """The checked settings of a running agent."""
 
+import contextlib
 import os
 import re
 import socket
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
-from ipaddress import IPv4Address
+from enum import Enum
+from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +17,28 @@ from dpagent.host.metadata_settings import MetadataSettings
 from dpagent.l3.render import RouterSettings
 from dpagent.model import values
 from dpagent.model.resources import TUNNEL_TYPES, NetworkType
+from dpagent.ovs.endpoints import Endpoint, endpoint_of
 from dpagent.ovs.wiring import SwitchSettings
 from dpagent.sources.neutron.settings import NeutronSettings
 
 _SERVICES = ("l2", "dhcp", "l3")
-_NEUTRONS_NAMES = {"fwaas_v2": "fwaas"}
+NEUTRONS_NAMES = {"fwaas_v2": "fwaas"}
 _DATAPATH_TYPES = ("system", "netdev", "dummy")
 _DEVICE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
 # The pipeline deals with these itself: IPv4, ARP, IPv6 and VLAN tags.
 _OWN_ETHERTYPES = (0x0800, 0x0806, 0x86DD, 0x8100, 0x88A8)
+# In Neutron's files these name other projects' extensions, which its API drives. Ours follow a model file.
+_NAMESAKES = {"sfc": "networking-sfc", "bgpvpn": "networking-bgpvpn"}
+# Where os-vif looks for the switch, unless Nova is told otherwise.
+_NOVAS_OVSDB = "tcp:127.0.0.1:6640"
+
+
+class FirewallDriver(Enum):
+    """Each value is Neutron's short name, and the class at the end of its path."""
+
+    OPENFLOW = "openvswitch", "OVSFirewallDriver"
+    HYBRID = "iptables_hybrid", "OVSHybridIptablesFirewallDriver"
+    NONE = "noop", "NoopFirewallDriver"
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +57,7 @@ class Settings:
     # None when standalone.
     metadata: MetadataSettings | None
     dns_domain: str
+    enforces_groups: bool
     permitted_ethertypes: tuple[int, ...]
     max_connections_per_port: int
     switch: SwitchSettings
@@ -52,6 +69,13 @@ class Settings:
 
 def read_settings(config: Configuration, *, takeover: bool = False) -> Settings:
     """Raises BadInput with every fault found."""
+    settings = draft_settings(config, takeover=takeover)
+    config.raise_if_wrong()
+    return settings
+
+
+def draft_settings(config: Configuration, *, takeover: bool = False) -> Settings:
+    """Leaves each fault in `config.errors`, and goes on without that setting."""
     config.refuse_unsupported()
     model_file = config.raw("DEFAULT", "model_file")
     messaging = config.messaging_ini()
@@ -68,6 +92,10 @@ def read_settings(config: Configuration, *, takeover: bool = False) -> Settings:
         for option in ("extensions", "firewall_bypass_extensions")
     )
     switch = read_switch_settings(config)
+    driver = config.get("securitygroup", "firewall_driver", _firewall_driver)
+    enforces_groups = (
+        config.raw("securitygroup", "enable_security_group") and driver is not FirewallDriver.NONE
+    )
     neutron = None
     if messaging:
         neutron = NeutronSettings(
@@ -81,18 +109,25 @@ def read_settings(config: Configuration, *, takeover: bool = False) -> Settings:
             extensions,
             "l3" in services,
             config.raw("DEFAULT", "handle_internal_only_routers"),
+            driver is FirewallDriver.HYBRID,
+            config.raw("DEFAULT", "rpc_response_timeout"),
+            config.raw("DEFAULT", "rpc_response_max_timeout"),
         )
     metadata = _read_metadata_settings(config) if messaging else None
-    routing = RouterSettings(
-        config.raw("agent", "use_random_fully"),
-        metadata.address if metadata and metadata.in_routers else None,
-    )
+    routing = _read_router_settings(config, metadata)
     unused = [
         f"{name} is not in effect: metadata is served only under Neutron"
         for name in ("enable_isolated_metadata", "force_metadata")
         if config.raw("DEFAULT", name) and not messaging
     ]
-    settings = Settings(
+    if not enforces_groups:
+        cause = (
+            "firewall_driver is noop" if driver is FirewallDriver.NONE else "enable_security_group is false"
+        )
+        unused.append(f"security groups are not enforced on this host: [securitygroup] {cause}")
+    if messaging and not model_file:
+        unused += undriven_extensions(extensions, ())
+    return Settings(
         config.get("DEFAULT", "host", values.identifier) or socket.gethostname(),
         config.state_path,
         Path(model_file).absolute() if model_file else None,
@@ -104,6 +139,7 @@ def read_settings(config: Configuration, *, takeover: bool = False) -> Settings:
         routing if "l3" in services else None,
         metadata,
         config.get("DEFAULT", "dns_domain", values.dns_domain) or "",
+        enforces_groups,
         tuple(config.each("securitygroup", "permitted_ethertypes", _ethertype)),
         config.raw("securitygroup", "max_connections_per_port"),
         switch,
@@ -113,8 +149,28 @@ def read_settings(config: Configuration, *, takeover: bool = False) -> Settings:
         tuple(config.warnings() + unused),
         takeover,
     )
-    config.raise_if_wrong()
-    return settings
+
+
+def undriven_extensions(extensions: Iterable[str], sections: Container[str]) -> list[str]:
+    """For a host under Neutron, whose model file has these sections."""
+    return [
+        f"the extension {name} is dpagent's own, not that of {_NAMESAKES[name]}, and Neutron's API does not "
+        "drive it; give it a section in a model_file, or keep this host on Neutron's agent"
+        for name in extensions
+        if name in _NAMESAKES and name not in sections
+    ]
+
+
+def _read_router_settings(config: Configuration, metadata: MetadataSettings | None) -> RouterSettings:
+    shortest, longest = (config.raw("DEFAULT", f"{end}_rtr_adv_interval") for end in ("min", "max"))
+    if shortest > 0.75 * longest:
+        config.fail("DEFAULT", "min_rtr_adv_interval", "may be at most 3/4 of max_rtr_adv_interval")
+    return RouterSettings(
+        config.raw("agent", "use_random_fully"),
+        metadata.address if metadata and metadata.in_routers else None,
+        config.get("DEFAULT", "ipv6_gateway", IPv6Address),
+        (shortest, longest),
+    )
 
 
 def _read_metadata_settings(config: Configuration) -> MetadataSettings:
@@ -139,7 +195,9 @@ def _read_metadata_settings(config: Configuration) -> MetadataSettings:
 
 def read_switch_settings(config: Configuration) -> SwitchSettings:
     rundir = Path(os.environ.get("OVS_RUNDIR") or "/run/openvswitch").absolute()
-    connection = config.get("ovs", "ovsdb_connection", _ovsdb_connection) or f"unix:{rundir / 'db.sock'}"
+    named = config.get("ovs", "ovsdb_connection", _ovsdb_connection)
+    listener = named or (_NOVAS_OVSDB if config.messaging_ini() else "")
+    connection = named or f"unix:{rundir / 'db.sock'}"
     if connection.startswith("unix:"):
         database = rundir / connection.removeprefix("unix:")
         connection = f"unix:{database}"
@@ -182,7 +240,26 @@ def read_switch_settings(config: Configuration) -> SwitchSettings:
         config.raw("agent", "dont_fragment"),
         config.raw("agent", "tunnel_csum"),
         "inherit" if config.raw("agent", "dscp_inherit") else str(dscp << 2) if dscp else None,
+        _loopback_endpoint(listener),
+        (config.raw("ovs", "of_listen_address"), config.raw("ovs", "of_listen_port")),
     )
+
+
+def _loopback_endpoint(connection: str) -> Endpoint | None:
+    with contextlib.suppress(ValueError):
+        address, port = endpoint_of(connection)
+        address = "127.0.0.1" if address == "localhost" else address
+        if ip_address(address).is_loopback:
+            return address, port
+    return None
+
+
+def _firewall_driver(text: str) -> FirewallDriver:
+    name = re.split("[.:]", text.lower())[-1]
+    for driver in FirewallDriver:
+        if name in map(str.lower, driver.value):
+            return driver
+    raise ValueError("is not supported; use openvswitch, iptables_hybrid or noop")
 
 
 def _one_of(text: str, choices: "tuple[str, ...] | list[NetworkType]") -> str:
@@ -192,7 +269,7 @@ def _one_of(text: str, choices: "tuple[str, ...] | list[NetworkType]") -> str:
 
 
 def _extension(text: str) -> str:
-    name = values.identifier(_NEUTRONS_NAMES.get(text, text))
+    name = values.identifier(NEUTRONS_NAMES.get(text, text))
     try:
         registry.find(name)
     except LookupError as error:

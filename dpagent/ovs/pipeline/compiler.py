@@ -21,9 +21,16 @@ from dpagent.ovs.pipeline import classify, drops, firewall, forwarding, rules, s
 BASE = Key(Kind.BASE, "pipeline")
 
 
-def base_flows(role: Role, permitted_ethertypes: Collection[int]) -> Iterator[Flow]:
+def base_flows(
+    role: Role, permitted_ethertypes: Collection[int], *, has_firewall: bool = True
+) -> Iterator[Flow]:
     if role is Role.INTEGRATION:
-        return chain(classify.base(), spoofing.base(), firewall.base(permitted_ethertypes), forwarding.base())
+        return chain(
+            classify.base(),
+            spoofing.base(has_firewall),
+            firewall.base(permitted_ethertypes),
+            forwarding.base(),
+        )
     if role is Role.EXTENSION:
         return iter(())
     return tunnels.base() if role is Role.TUNNEL else forwarding.physnet_bridge()

@@ -24,10 +24,12 @@ _UNSPECIFIED = 0
 _PASS = goto(FROM_PORT.entry)
 
 
-def base() -> Iterator[Flow]:
+def base(has_firewall: bool) -> Iterator[Flow]:
+    """With no firewall, as under Neutron's agent, only MACs, ARP and neighbour discovery are checked."""
     yield Flow(SOURCE_ADDRESS, Priority.MISS, match(), [_PASS])
-    for kind in (ARP, *IP.values()):
-        yield Flow(SOURCE_ADDRESS, Priority.CLASS, match(**kind), [])
+    yield Flow(SOURCE_ADDRESS, Priority.CLASS, match(**ARP), [])
+    for kind in IP.values():
+        yield Flow(SOURCE_ADDRESS, Priority.CLASS, match(**kind), [] if has_firewall else [goto(ADVERTS)])
     before_having_an_address = [
         headers.DHCP_REQUEST[4] | {"ipv4_src": _UNSPECIFIED},
         headers.ARP_REQUEST | {"arp_spa": _UNSPECIFIED},
@@ -41,7 +43,8 @@ def base() -> Iterator[Flow]:
 
     yield Flow(ADVERTS, Priority.MISS, match(), [goto(SENDER)])
     # Clients take a DHCP reply from any source port.
-    for kind in (*headers.TO_DHCP_CLIENT.values(), headers.ROUTER_ADVERT, headers.ANY_NEIGHBOUR_ADVERT):
+    as_a_server = (*headers.TO_DHCP_CLIENT.values(), headers.ROUTER_ADVERT) if has_firewall else ()
+    for kind in (*as_a_server, headers.ANY_NEIGHBOUR_ADVERT):
         yield Flow(ADVERTS, Priority.CLASS, match(**kind), [])
     # OVS reports a malformed solicitation, with two link-layer options say, as one with no target.
     yield Flow(ADVERTS, Priority.CLASS, match(**NEIGHBOUR_SOLICIT, ipv6_nd_target=_UNSPECIFIED), [])

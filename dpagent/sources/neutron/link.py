@@ -16,7 +16,7 @@ class Link:
         self.pins: dict[str, str] = {}
         # Called on the loop when all topics are heard again, or a new one is.
         self.on_resync: Callable[[], None] = lambda: None
-        self._rpc = rpc
+        self.rpc = rpc
         self._is_connected = is_connected
         self._sync = sync
         self._resync = resync
@@ -27,10 +27,10 @@ class Link:
         return self._is_connected()
 
     def call(self, topic: str, version: str, method: str, arguments: Record, *, wait: bool) -> Any:
-        return (self._rpc.call if wait else self._rpc.cast)(topic, version, method, arguments)
+        return (self.rpc.call if wait else self.rpc.cast)(topic, version, method, arguments)
 
     def listen(self, topic: str, name: str, handler: Callable[[str, Record], Any]) -> None:
-        self._rpc.route(topic, name, handler)
+        self.rpc.route(topic, name, handler)
         self._loop.call_soon_threadsafe(self._sync)
 
     def pin(self, resource_type: str, version: str) -> None:

@@ -1,4 +1,7 @@
-"""Telling Neutron which ports pass traffic and have their leases ready. Only differences are sent."""
+"""Telling Neutron which ports pass traffic.
+
+Each report can become an event for Nova, which acts on it, so only real changes are sent.
+"""
 
 import asyncio
 from collections.abc import Callable, Mapping
@@ -11,7 +14,6 @@ from dpagent.sources.source import HostReport
 
 # The server takes up to a third of a second for each, and a newly plugged port should not wait for many.
 _PORTS_PER_CALL = 5
-_LEASES_PER_CALL = 50
 
 
 class Progress:
@@ -19,27 +21,49 @@ class Progress:
         self._host = host
         self._report = report
         self._ports = ports
-        # What we said of each port, and at which of its revisions. A newer one may wait for our word again.
+        # What we said of each port bound here, and at which revision. A newer one may need our word again.
         self._said: dict[str, tuple[bool, int]] = {}
-        self._said_ready: dict[str, int] = {}
+        # Plugged ports that have been bound here. Once bound elsewhere, they would look as if they arrived.
+        self._leaving: set[str] = set()
+        # Ports that are migrating here, and have been reported.
+        self._arrived: set[str] = set()
+        self._is_starting = True
         self._due: dict[str, bool] = {}
 
     def forget(self) -> None:
-        self._said, self._said_ready = {}, {}
+        self._said = {}
+
+    def _forget_ended_stays(self, ports: Mapping[str, Record]) -> None:
+        plugged = self._report.plugged_ids()
+        here = {name: port for name, port in ports.items() if self._host in records.hosts_of(port)}
+        bound = {name for name, port in here.items() if records.active_host(port) == self._host}
+        if self._is_starting:
+            # With no memory, only Nova's own word tells a migration's target from its source.
+            self._leaving, self._is_starting = set(here), False
+        self._leaving = {
+            name
+            for name in (self._leaving | bound) & here.keys()
+            if name in plugged and records.migration_target(here[name]) != self._host
+        }
+        self._arrived = {name for name in (self._arrived & here.keys()) - bound if name in plugged}
+        self._said = {name: said for name, said in self._said.items() if name in bound}
 
     def _needs_saying(self, port: Record, is_up: bool) -> bool:
-        said_up, revision = self._said.get(port["id"], (None, -1))
         if records.active_host(port) != self._host:
-            # On a migration's target, this is what lets Nova go on.
-            return is_up and not said_up
-        # What we said before may yet change the status that we see.
+            # On a migration's target, this is what lets Nova move the guest.
+            return is_up and port["id"] not in self._leaving and port["id"] not in self._arrived
+        if is_up and records.migration_target(port) not in (None, self._host):
+            # Nova would take our report for the target's.
+            return False
+        said_up, revision = self._said.get(port["id"], (None, -1))
+        # Our last report may still be in flight, so Neutron's status can't be trusted yet.
         if said_up is not None and said_up != is_up:
             return True
         return bool((port["status"] == ACTIVE) != is_up and revision != port["revision"])
 
     def _next_batch(self) -> dict[str, bool]:
         ports = dict(self._ports())
-        self._said = {name: said for name, said in self._said.items() if name in ports}
+        self._forget_ended_stays(ports)
         due = {
             name: is_up
             for name, port in ports.items()
@@ -53,31 +77,16 @@ class Progress:
         }
         return dict(list(self._due.items())[:_PORTS_PER_CALL])
 
-    def _ready_leases(self) -> dict[str, int]:
+    async def send_some(self, rpc: Rpc) -> bool:
+        """Says whether there was anything to send."""
+        if not (batch := self._next_batch()):
+            return False
         ports = self._ports()
-        self._said_ready = {name: revision for name, revision in self._said_ready.items() if name in ports}
-        ready = {}
-        for client in self._report.dhcp_clients():
-            port = ports.get(client.id)
-            if port and port["status"] != ACTIVE and self._said_ready.get(client.id) != port["revision"]:
-                served = client.mac_address, sorted(map(str, client.fixed_ips))
-                if served == (port["mac_address"], sorted(address for address, _ in port["fixed_ips"])):
-                    ready[client.id] = port["revision"]
-        return dict(list(ready.items())[:_LEASES_PER_CALL])
-
-    async def send(self, rpc: Rpc) -> None:
-        while True:
-            if ready := self._ready_leases():
-                await asyncio.to_thread(rpc.plugin, "dhcp_ready_on_ports", "1.5", port_ids=list(ready))
-                self._said_ready |= ready
-            if batch := self._next_batch():
-                await self._send_states(rpc, batch)
-            elif not ready:
-                return
-
-    async def _send_states(self, rpc: Rpc, batch: dict[str, bool]) -> None:
-        ports = self._ports()
-        said = {name: (is_up, ports[name]["revision"]) for name, is_up in batch.items() if name in ports}
+        revisions = {
+            name: ports[name]["revision"]
+            for name in batch
+            if name in ports and records.active_host(ports[name]) == self._host
+        }
         reply = await asyncio.to_thread(
             rpc.plugin,
             "update_device_list",
@@ -89,10 +98,12 @@ class Progress:
             refresh_tunnels=False,
         )
         failed = reply["failed_devices_up"] + reply["failed_devices_down"]
-        self._said |= {name: entry for name, entry in said.items() if name not in failed}
+        self._said |= {name: (batch[name], revisions[name]) for name in revisions.keys() - failed}
+        self._arrived |= batch.keys() - revisions.keys() - set(failed)
         if failed:
             # They go to the back of the queue.
             self._due = {name: up for name, up in self._due.items() if name not in failed} | dict.fromkeys(
                 failed, True
             )
             raise Failure(f"neutron-server could not record the state of port {failed[0]}")
+        return True

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from dpagent.model.resources import DHCP_OWNER
+from dpagent.model.resources import DHCP_OWNER, GATEWAY_OWNER
 
 Record = dict[str, Any]
 
@@ -58,7 +58,6 @@ def port(fields: Record) -> Record:
         bindings[binding["host"]] = _pick(binding, "status", "vif_type", "vnic_type") | {
             "segment": segments.get(binding["host"]),
             "migrating_to": profile.get("migrating_to"),
-            "is_hybrid": bool(details.get("ovs_hybrid_plug")),
             "is_trunk": str(details.get("bridge_name")).startswith("tbr-"),
         }
     plain = ("id", "network_id", "mac_address", "admin_state_up", "device_id", "device_owner", "status")
@@ -78,6 +77,7 @@ def port(fields: Record) -> Record:
         "dns_name": data(fields.get("dns")).get("dns_name"),
         "qos_policy_id": fields.get("qos_policy_id"),
         "project_id": fields.get("project_id"),
+        "unbuilt": ["hints"] if embedded_json(data(fields.get("hints")).get("hints")) else [],
     }
 
 
@@ -85,6 +85,23 @@ def hosts_of(record: Record) -> set[str]:
     """Where a port is bound, or is migrating to."""
     bindings = record["bindings"]
     return set(filter(None, [*bindings, *(binding["migrating_to"] for binding in bindings.values())]))
+
+
+def migration_target(record: Record) -> str | None:
+    """The host that Nova says it is moving the port to."""
+    binding = record["bindings"].get(active_host(record))
+    return binding["migrating_to"] if binding else None
+
+
+def qos_policy_id(record: Record, its_network: Record) -> str | None:
+    owner = record["device_owner"] or ""
+    takes_networks = not owner.startswith(("network:", "neutron:")) or owner == GATEWAY_OWNER
+    # A copy saved by an earlier version has no policies.
+    return record.get("qos_policy_id") or (its_network.get("qos_policy_id") if takes_networks else None)
+
+
+def is_unicast(mac: str) -> bool:
+    return not int(mac[:2], 16) & 1
 
 
 def is_held_dhcp_port(record: Record) -> bool:
@@ -103,6 +120,7 @@ def network(fields: Record, subnets: list[Record]) -> Record:
     return _pick(fields, "id", "mtu", "admin_state_up", "project_id", "dns_domain", "qos_policy_id") | {
         "segments": [_segment(segment) for segment in segments],
         "subnets": sorted(map(_subnet, subnets), key=lambda subnet: subnet["id"]),
+        "unbuilt": [name for name in ("pvlan", "qinq", "vlan_transparent") if fields.get(name)],
     }
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from dpagent.common.errors import Failure
+from dpagent.common.names import OUR_BINARY, OVS_BINARY
 from dpagent.model.locality import Locality
 from dpagent.sources.neutron import records
 from dpagent.sources.neutron.mirror import Mirror
@@ -30,18 +31,21 @@ class Registration:
         """Blocks. Says whether the server had lost sight of us."""
         settings, reach = self._settings, self.reach(locality)
         # The server maps segments to this host only on the very report that has both the change and the flag.
-        common = {"binary": "dpagent", "host": locality.host} | (
+        common = {"binary": OUR_BINARY, "host": locality.host} | (
             {"start_flag": True} if reach != self._accepted else {}
         )
         l2 = {
             "agent_type": L2_AGENT,
             "topic": "N/A",
+            # Only for this name does the server remove a deleted agent's tunnel endpoint.
+            "binary": OVS_BINARY if reach["tunnel_types"] else OUR_BINARY,
             "resource_versions": {**pins, **records.PINNED_VERSIONS},
             "configurations": reach
             | {
                 "integration_bridge": settings.integration_bridge,
                 "datapath_type": settings.datapath_type,
-                "ovs_hybrid_plug": False,
+                "ovs_hybrid_plug": settings.asks_for_hybrid_plugs,
+                "implementation": OUR_BINARY,
                 "enable_distributed_routing": False,
                 "extensions": list(settings.extensions),
             },

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from dpagent.model import values
 from dpagent.model.resources import FloatingIp, Route, Router, RouterInterface
+from dpagent.sources.neutron import records, unbuilt
 from dpagent.sources.neutron.records import ACTIVE, Record
 from dpagent.sources.neutron.rpc import Rpc
 
@@ -15,7 +16,7 @@ _PLUGIN = "q-l3-plugin"
 _ROUTERS_PER_CALL = 16
 
 
-def _record(fields: Record) -> Record:
+def record_of(fields: Record) -> Record:
     floating = [*fields.get("_floatingips", ()), *fields.get("_pf_floatingips", ())]
     return {
         "id": fields["id"],
@@ -29,7 +30,15 @@ def _record(fields: Record) -> Record:
             for each in floating
         ),
         "routes": sorted([route["destination"], route["nexthop"]] for route in fields.get("routes") or ()),
+        "unbuilt": unbuilt.asked_of_router(fields),
+        "floating_ips_with_qos": sorted(each["id"] for each in floating if each.get("qos_policy_id")),
     }
+
+
+def fetch_routers(rpc: Rpc, host: str, router_ids: list[str]) -> dict[str, Record]:
+    """Blocks. The server also binds their ports to the host."""
+    reply = rpc.call(_PLUGIN, "1.0", "sync_routers", {"host": host, "router_ids": router_ids})
+    return {fields["id"]: fields for fields in reply}
 
 
 def port_ids(record: Record) -> list[str]:
@@ -50,7 +59,7 @@ def router(record: Record, host: str) -> Router:
             for name, address, port_id, fixed in record["floating_ips"]
         ),
         tuple(Route(values.prefix(to), values.address(via)) for to, via in record["routes"]),
-        problem if record["kind"] else None,
+        problem if record["kind"] else unbuilt.router_problem(record),
     )
 
 
@@ -87,12 +96,15 @@ class RouterFeed:
         elif method in ("router_deleted", "router_removed_from_agent"):
             router_id = arguments.get("payload", arguments)["router_id"]
             self._loop.call_soon_threadsafe(self._suspect_if_ours, router_id)
+        elif method == "push":
+            for item in arguments["resource_list"]:
+                self._loop.call_soon_threadsafe(self._suspect_if_ours, records.data(item).get("router_id"))
         elif method == "agent_updated":
             self._loop.call_soon_threadsafe(self.fetch_all)
 
-    def _suspect_if_ours(self, router_id: str) -> None:
+    def _suspect_if_ours(self, router_id: str | None) -> None:
         # Every agent hears of every deletion. An answer that is on its way may hold the router too.
-        if router_id in self._statuses or self.is_working:
+        if router_id and (router_id in self._statuses or self.is_working):
             self._suspect([router_id])
 
     def _suspect(self, router_ids: Iterable[str]) -> None:
@@ -122,18 +134,16 @@ class RouterFeed:
             self.is_working = False
 
     async def _fetch_some(self, router_ids: list[str]) -> None:
-        arguments = {"host": self._host, "router_ids": router_ids}
-        reply = await asyncio.to_thread(self._rpc.call, _PLUGIN, "1.0", "sync_routers", arguments)
-        fetched = {fields["id"]: fields for fields in reply}
-        records = {name: _record(fetched[name]) if name in fetched else None for name in router_ids}
-        for name, record in records.items():
+        fetched = await asyncio.to_thread(fetch_routers, self._rpc, self._host, router_ids)
+        cut_down = {name: record_of(fetched[name]) if name in fetched else None for name in router_ids}
+        for name, record in cut_down.items():
             earlier = self._statuses.pop(name, {})
             if record:
                 statuses = {each["id"]: each["status"] for each in fetched[name].get("_floatingips", ())}
                 self._statuses[name] = statuses
                 if earlier.keys() - statuses.keys():
                     self._owed.add(name)
-        self._deliver({"fetched": records, "only": None})
+        self._deliver({"fetched": cut_down, "only": None})
 
     async def report(self, states: Iterable[tuple[str, Mapping[str, bool]]]) -> None:
         for router_id, working in list(states):

@@ -1,18 +1,22 @@
 """The wire: calls to neutron-server, and what it sends us. Every method blocks."""
 
-import logging
 import os
+import time
 from collections.abc import Callable
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 import oslo_messaging
+from oslo_concurrency import lockutils
 from oslo_config import cfg
 
 from dpagent.common.errors import BadInput, Failure, explain
 from dpagent.common.options import HELPER_OPTIONS
 from dpagent.sources.neutron import records
+from dpagent.sources.neutron.broker_log import BrokerLog, without_password
 from dpagent.sources.neutron.records import Record
+from dpagent.sources.neutron.settings import NeutronSettings
 
 L2_AGENT, DHCP_AGENT, DHCP_TOPIC = "Open vSwitch agent", "DHCP agent", "dhcp_agent"
 L3_AGENT, L3_TOPIC = "L3 agent", "l3_agent"
@@ -21,7 +25,10 @@ L3_AGENT, L3_TOPIC = "L3 agent", "l3_agent"
 _CONTEXT = {"is_admin": True, "roles": ["admin"]}
 _NOTIFIER_TOPICS = ("tunnel-update", "tunnel-delete", "port_binding-activate", "port_binding-deactivate")
 _SECONDS_FOR_A_HEARTBEAT = 10
-_PULLED_VERSIONS = records.PINNED_VERSIONS | {"Agent": "1.1"}
+# A lost heartbeat delays the return from an outage by this much at most.
+_MOST_SECONDS_FOR_A_HEARTBEAT = 60
+# Only a network's newest version shows pvlan, which bears on security. An older server gets the pinned one.
+_PULLED_VERSIONS = records.PINNED_VERSIONS | {"Agent": "1.1", "Network": records.VERSIONS["Network"][-1]}
 
 # The core's handler, which sorts before any extension's.
 CORE = ""
@@ -31,6 +38,10 @@ Handler = Callable[[str, Record], Any]
 
 
 class Unreachable(Failure):
+    pass
+
+
+class TimedOut(Unreachable):
     pass
 
 
@@ -57,43 +68,47 @@ class _Endpoint:
         return take
 
 
-class _BrokerTrouble(logging.Handler):
-    """oslo.messaging reconnects by itself, and tells only its log, though pushes are lost meanwhile."""
-
-    def __init__(self, report: Callable[[], None]) -> None:
-        super().__init__(logging.ERROR)
-        self._report = report
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._report()
+def _transport(settings: NeutronSettings, host: str, lock_path: Path | None) -> Any:
+    # The queue manager numbers reply queues by this name. Two that shared it would get each other's replies.
+    own = f"processname = dpagent-{host}" if lock_path else "use_queue_manager = false"
+    if lock_path:
+        # It looks for its lock in oslo.config's global options, not in those that it is given.
+        lockutils.set_defaults(str(lock_path).replace("$", "$$"))
+    conf = cfg.ConfigOpts()
+    # Its options may refer to $state_path.
+    conf.register_opts(HELPER_OPTIONS)
+    # Kept open, since oslo.config may read its files again.
+    ini = os.memfd_create("messaging")
+    os.write(ini, f"{settings.messaging}[oslo_messaging_rabbit]\n{own}\n".encode())
+    oslo_messaging.set_transport_defaults("neutron")
+    try:
+        conf(["--config-file", f"/proc/self/fd/{ini}"], default_config_dirs=[], use_env=False)
+        return oslo_messaging.get_rpc_transport(conf)
+    except (oslo_messaging.MessagingException, cfg.Error, ValueError, RuntimeError) as error:
+        cause = type(error).__name__ if "://" in str(error) else explain(error)
+        raise BadInput(f"transport_url or [oslo_messaging_rabbit] is not usable: {cause}") from None
 
 
 class Rpc:
-    def __init__(self, messaging_ini: str, host: str, on_broker_trouble: Callable[[], None]) -> None:
+    def __init__(
+        self, settings: NeutronSettings, host: str, lock_path: Path | None, on_outage: Callable[[str], None]
+    ) -> None:
+        """Only the daemon has a `lock_path`. A command that looks once must leave its queues alone."""
         self.calls_made = 0
+        self._settings = settings
         self._host = host
         self._topics: list[str] = []
         self._routes: dict[str, dict[str, Handler]] = {}
-        conf = cfg.ConfigOpts()
-        # Its options may refer to $state_path.
-        conf.register_opts(HELPER_OPTIONS)
-        # Kept open, since oslo.config may read its files again.
-        ini = os.memfd_create("messaging")
-        os.write(ini, messaging_ini.encode())
-        oslo_messaging.set_transport_defaults("neutron")
-        try:
-            conf(["--config-file", f"/proc/self/fd/{ini}"], default_config_dirs=[], use_env=False)
-            self._transport = oslo_messaging.get_rpc_transport(conf)
-        except (oslo_messaging.MessagingException, cfg.Error, ValueError, RuntimeError) as error:
-            cause = type(error).__name__ if "://" in str(error) else explain(error)
-            raise BadInput(f"transport_url or [oslo_messaging_rabbit] is not usable: {cause}") from None
-        logging.getLogger("oslo.messaging").propagate = logging.getLogger("oslo_messaging").propagate = False
-        for name in ("oslo.messaging", "oslo_messaging"):
-            logging.getLogger(name).addHandler(logging.NullHandler())
-        logging.getLogger("oslo.messaging._drivers.impl_rabbit").addHandler(_BrokerTrouble(on_broker_trouble))
+        # By method, for those that have timed out.
+        self._timeouts: dict[str, float] = {}
+        self._versions = dict(_PULLED_VERSIONS)
+        BrokerLog(on_outage)
+        self._transport = _transport(settings, host, lock_path)
 
     def listen(self, deliver: Callable[[Notice], None], *, for_dhcp: bool) -> None:
         """Returns once the broker has been reached. `deliver` is called on other threads."""
+        # The server may have been upgraded meanwhile.
+        self._versions = dict(_PULLED_VERSIONS)
         topics = [
             f"neutron-vo-{kind}-{version}"
             for kind, versions in records.VERSIONS.items()
@@ -123,7 +138,17 @@ class Rpc:
     def await_listeners(self) -> None:
         """After an outage, return once each listener has its queues again."""
         for topic in self._topics:
-            self.call(topic, "1.0", "are_you_there", {}, _SECONDS_FOR_A_HEARTBEAT, server=self._host)
+            self._call(topic, "1.0", "are_you_there", {}, _SECONDS_FOR_A_HEARTBEAT, self._host)
+
+    def is_answered(self, topic: str, seconds: float) -> bool:
+        """Whether any process takes this host's messages on the topic. A refusal shows that too."""
+        try:
+            self._call(topic, "1.0", "are_you_there", {}, seconds, self._host)
+        except TimedOut:
+            return False
+        except Refused:
+            pass
+        return True
 
     def _guarded(self, action: Callable[[], Any]) -> Any:
         try:
@@ -133,24 +158,39 @@ class Rpc:
                 f"neutron-server answered {error.exc_type}: {explain(Exception(error.value))[:300]}"
             ) from None
         except oslo_messaging.MessagingTimeout:
-            raise Unreachable("neutron-server does not answer") from None
+            raise TimedOut("neutron-server does not answer") from None
         except (oslo_messaging.MessagingException, OSError) as error:
-            raise Unreachable(f"the broker can't be reached: {type(error).__name__}") from None
+            raise Unreachable(f"the broker can't be reached: {without_password(explain(error))}") from None
         except Exception as error:
             # Built-in exceptions come back from the server as themselves.
             raise Refused(f"neutron-server answered {type(error).__name__}: {explain(error)[:300]}") from None
 
-    def call(
+    def call(self, topic: str, version: str, method: str, arguments: Record) -> Any:
+        limits = self._settings.first_timeout, self._settings.longest_timeout
+        return self._call_patiently(topic, version, method, arguments, *limits)
+
+    def _call_patiently(
+        self, topic: str, version: str, method: str, arguments: Record, first: float, longest: float
+    ) -> Any:
+        """With a fixed time-out, an answer that always takes longer would never arrive."""
+        seconds = self._timeouts.get(method, first)
+        try:
+            return self._call(topic, version, method, arguments, seconds)
+        except TimedOut:
+            self._timeouts[method] = max(min(2 * seconds, longest), first)
+            raise
+
+    def _call(
         self,
         topic: str,
         version: str,
         method: str,
         arguments: Record,
-        seconds: float | None = None,
-        server: str | None = None,
+        seconds: float,
+        host: str | None = None,
     ) -> Any:
         self.calls_made += 1
-        target = oslo_messaging.Target(topic=topic, version=version, server=server)
+        target = oslo_messaging.Target(topic=topic, version=version, server=host)
         client = oslo_messaging.get_rpc_client(self._transport, target, timeout=seconds, retry=0)
         return self._guarded(lambda: client.call(dict(_CONTEXT), method, **arguments))
 
@@ -163,16 +203,30 @@ class Rpc:
         return self.call("q-plugin", version, method, arguments)
 
     def pull(self, kind: str, **filters: object) -> list[Record]:
-        reply = self.plugin(
-            "bulk_pull", "1.1", resource_type=kind, version=_PULLED_VERSIONS[kind], filter_kwargs=filters
-        )
+        version = self._versions[kind]
+        try:
+            reply = self.plugin(
+                "bulk_pull", "1.1", resource_type=kind, version=version, filter_kwargs=filters
+            )
+        except Refused:
+            pinned = records.PINNED_VERSIONS.get(kind, version)
+            if version == pinned:
+                raise
+            reply = self.plugin("bulk_pull", "1.1", resource_type=kind, version=pinned, filter_kwargs=filters)
+            self._versions[kind] = pinned
         return [records.data(item) for item in reply]
 
     def report(self, state: Record, interval: float) -> str:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%f")
         arguments = {"agent_state": {"agent_state": state}, "time": now}
-        seconds = max(interval, _SECONDS_FOR_A_HEARTBEAT)
-        return str(self.call("q-reports-plugin", "1.4", "report_state", arguments, seconds))
+        first, started = max(interval, _SECONDS_FOR_A_HEARTBEAT), time.monotonic()
+        answer = self._call_patiently(
+            "q-reports-plugin", "1.4", "report_state", arguments, first, _MOST_SECONDS_FOR_A_HEARTBEAT
+        )
+        # Heartbeats are how an outage is noticed, so a quick one ends the patience.
+        if time.monotonic() - started < first / 2:
+            self._timeouts.pop("report_state", None)
+        return str(answer)
 
     def tunnel_ips(self) -> dict[str, str | None]:
         """Each L2 agent's host, with its tunnel address."""

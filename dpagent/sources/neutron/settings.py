@@ -17,3 +17,6 @@ class NeutronSettings:
     extensions: tuple[str, ...]
     serves_routers: bool
     handles_internal_only_routers: bool
+    asks_for_hybrid_plugs: bool
+    first_timeout: float
+    longest_timeout: float

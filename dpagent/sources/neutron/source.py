@@ -18,6 +18,7 @@ from dpagent.model.resources import Model
 from dpagent.model.store import Delta, difference
 from dpagent.sources import cache
 from dpagent.sources.neutron import dhcp_ports, records
+from dpagent.sources.neutron.lease_reports import LeaseReports
 from dpagent.sources.neutron.link import Link
 from dpagent.sources.neutron.mirror import Mirror
 from dpagent.sources.neutron.progress import Progress
@@ -30,8 +31,9 @@ from dpagent.sources.source import HostReport
 
 LOG = logging.getLogger(__name__)
 
-
 _NOTICES_THAT_WAIT = 200
+# A change to a router's helpers or forwardings comes only as a push.
+_ROUTER_TOPICS = L3_TOPIC, "neutron-vo-ConntrackHelper-1.0", "neutron-vo-PortForwarding-1.3"
 
 
 class NeutronSource:
@@ -54,10 +56,13 @@ class NeutronSource:
         self._report = report
         self._apply = apply
         self._on_idle = on_idle
-        self._rpc = Rpc(settings.messaging, host, self._broker_trouble)
+        self._rpc = Rpc(settings, host, cache.messaging_lock_path(state_path), self._broker_trouble)
         self._registration = Registration(settings)
         self._mirror = Mirror(host)
         self._progress = Progress(host, report, lambda: self._mirror.ports)
+        self._lease_reports = LeaseReports(
+            host, report, lambda: self._mirror.ports, cache.lease_reports_path(state_path)
+        )
         self._translation: Translation | None = None
         self._notices: collections.deque[Notice] = collections.deque()
         self._locality: Locality | None = None
@@ -79,7 +84,8 @@ class NeutronSource:
         # Apart from the other notices, since a resync of the rest does not replace these.
         self._fetched_routers: collections.deque[records.Record] = collections.deque()
         if settings.serves_routers:
-            self._rpc.route(L3_TOPIC, CORE, self._routers.take)
+            for topic in _ROUTER_TOPICS:
+                self._rpc.route(topic, CORE, self._routers.take)
 
     @property
     def has_model(self) -> bool:
@@ -136,10 +142,10 @@ class NeutronSource:
         self._fetched_routers.append(fetched)
         self._sync_due.set()
 
-    def _broker_trouble(self) -> None:
+    def _broker_trouble(self, cause: str) -> None:
         def note() -> None:
             self._lost_broker = True
-            self._go_offline("the broker can't be reached")
+            self._go_offline(f"the broker can't be reached: {cause}")
 
         self._loop.call_soon_threadsafe(note)
 
@@ -197,7 +203,7 @@ class NeutronSource:
                 raise ValueError(f"it is of host {mirror.host}")
             if not self._settings.serves_routers:
                 mirror.routers, mirror.knows_routers = {}, False
-            return mirror, Translation(mirror)
+            return mirror, Translation(mirror, extensions=self._settings.extensions)
 
         try:
             if restored := await asyncio.to_thread(cache.load_cloud, self._cache, restore):
@@ -226,7 +232,8 @@ class NeutronSource:
     async def _send_progress(self) -> None:
         if self.is_connected:
             await self._routers.report(self._report.floating_ip_states())
-            await self._progress.send(self._rpc)
+            while any([await each.send_some(self._rpc) for each in (self._progress, self._lease_reports)]):
+                pass
 
     async def _fetch_routers(self) -> None:
         if self.is_connected:
@@ -305,7 +312,7 @@ class NeutronSource:
         if not mirror.has_changed:
             return None
         mirror.has_changed = False
-        translation = Translation(mirror, self._translation)
+        translation = Translation(mirror, self._translation, self._settings.extensions)
         try:
             cache.save_cloud(self._cache, mirror.stored_form())
             self._remarks["cache"] = []
@@ -316,6 +323,9 @@ class NeutronSource:
     async def _adopt(self, translation: Translation) -> None:
         old = self._translation.model if self._translation else Model()
         delta = await asyncio.to_thread(difference, old, translation.model)
-        self._translation, self._remarks["model"] = translation, translation.warnings
+        self._translation, self._remarks["model"] = (
+            translation,
+            [*translation.warnings, *(gap.text for gap in translation.gaps)],
+        )
         self.has_routers |= translation.has_routers
         self._apply(delta)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TypeVar
 
 from dpagent.common.text import quote
@@ -10,7 +10,6 @@ from dpagent.model import protocols, values
 from dpagent.model.resources import (
     ANY_HOST,
     DHCP_OWNER,
-    GATEWAY_OWNER,
     HIGHEST_SEGMENTATION_ID,
     AddressGroup,
     AddressPair,
@@ -31,7 +30,7 @@ from dpagent.model.resources import (
     Service,
     Subnet,
 )
-from dpagent.sources.neutron import records, routers
+from dpagent.sources.neutron import records, routers, unbuilt
 from dpagent.sources.neutron.mirror import Mirror
 from dpagent.sources.neutron.records import Record
 
@@ -59,7 +58,9 @@ def segment(record: Record) -> Segment | None:
 
 
 class Translation:
-    def __init__(self, mirror: Mirror, earlier: "Translation | None" = None) -> None:
+    def __init__(
+        self, mirror: Mirror, earlier: "Translation | None" = None, extensions: Collection[str] = ()
+    ) -> None:
         self.warnings: list[str] = []
         self._mirror = mirror
         self._networks = {
@@ -102,6 +103,9 @@ class Translation:
         self.warnings += [
             f"router {each.id}: {each.problem}" for each in self.model.routers.values() if each.problem
         ]
+        local = [port for port in on_known_networks if port["id"] in ports and mirror.is_local(port)]
+        served = [mirror.routers[each.id] for each in self.model.routers.values() if not each.problem]
+        self.gaps = list(unbuilt.gaps(local, mirror.networks, served, extensions))
 
     def _usable(self, kind: str, items: Iterable[Record], convert: Callable[[Record], _T]) -> Iterator[_T]:
         for item in items:
@@ -122,7 +126,7 @@ class Translation:
             _number(record["mtu"] or 1500, 65535),
             next(domain, None),
             record["project_id"],
-            record["admin_state_up"],
+            wants_dhcp=record["admin_state_up"],
         )
 
     def _with_dhcp_servers(self) -> dict[str, Network]:
@@ -194,13 +198,11 @@ class Translation:
 
         is_secured = record["is_secured"] and not is_service
         groups = tuple(record["groups"]) if is_local and is_secured else None
-        problem = self._problem(binding, groups or (), is_service) if is_local else None
+        problem = unbuilt.network_problem(mirror.networks[network.id]) if is_local else None
+        problem = problem or (self._problem(binding, groups or (), is_service) if is_local else None)
         if problem:
             self.warnings.append(f"port {record['id']}: {problem}")
         names = self._usable("the DNS name of port", [record] if record["dns_name"] else [], _dns_name)
-        # A copy saved by an earlier version has no policies.
-        network_policy = mirror.networks[network.id].get("qos_policy_id")
-        takes_network_policy = not owner.startswith(("network:", "neutron:")) or owner == GATEWAY_OWNER
         return Port(
             values.identifier(record["id"]),
             network.id,
@@ -212,7 +214,7 @@ class Translation:
             tuple(
                 AddressPair(values.prefix(ip), values.mac(mac))
                 for ip, mac in record["pairs"]
-                if _is_unicast(mac)
+                if records.is_unicast(mac)
             ),
             record["admin_state_up"],
             next(names, None),
@@ -224,7 +226,7 @@ class Translation:
             owner if is_service else "",
             (ANY_HOST,) if owner in _ROAMING_OWNERS else tuple(sorted(records.hosts_of(record) - {host})),
             problem,
-            record.get("qos_policy_id") or (network_policy if takes_network_policy else None),
+            records.qos_policy_id(record, mirror.networks[network.id]),
             record["device_id"] or "",
             record.get("project_id") or "",
         )
@@ -234,8 +236,6 @@ class Translation:
             return "trunk ports are not supported; remove the trunk, or use a host with Neutron's agent"
         if binding.get("vnic_type") not in (None, "normal"):
             return f"vnic_type {quote(binding['vnic_type'])} (hardware offload) is not supported"
-        if binding.get("is_hybrid") and not is_service:
-            return "it was bound for the hybrid iptables firewall, which is not supported; bind it again"
         if binding.get("vif_type") == "binding_failed" and not is_service:
             return "Neutron failed to bind it; check that this host reaches a segment of its network"
         if missing := [group for group in groups if group not in self._groups]:
@@ -251,10 +251,6 @@ def _number(value: object, highest: int) -> int:
 
 def _host(record: Record) -> Host:
     return Host(record["id"], values.address(record["tunnel_ip"]))
-
-
-def _is_unicast(mac: str) -> bool:
-    return not int(mac[:2], 16) & 1
 
 
 def _domain(record: Record) -> str:

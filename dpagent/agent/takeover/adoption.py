@@ -1,16 +1,13 @@
 """Adopting a host that Neutron's own agents have been running."""
 
 import asyncio
-import contextlib
 import logging
-import socket
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 
-from dpagent.common.errors import Failure
+from dpagent.agent.takeover.rivals import controllers
 from dpagent.host.worker import Worker
 from dpagent.ovs.inventory import MADE_BY_US, Inventory
-from dpagent.ovs.rows import ControllerRow, DeletePort, Edit, InterfaceRow, Write
+from dpagent.ovs.rows import DeletePort, Edit, InterfaceRow, Write
 from dpagent.ovs.wiring import SwitchSettings
 from dpagent.privileged import dhcp as verbs
 
@@ -19,24 +16,12 @@ LOG = logging.getLogger(__name__)
 _TUNNEL_PORT_TYPES = ("vxlan", "geneve", "gre", "ip6gre")
 
 
-def _is_listening(target: str) -> bool:
-    """OVSDB's own `is_connected` lags by seconds."""
-    kind, _, endpoint = target.partition(":")
-    address, _, port = endpoint.rpartition(":")
-    with contextlib.suppress(OSError, ValueError):
-        if kind in ("tcp", "ssl"):
-            socket.create_connection((address.strip("[]"), int(port)), timeout=1).close()
-            return True
-    return False
-
-
 class Takeover:
-    """The flows are swapped by the first commit. This does what comes before and after."""
+    """The flows are swapped by the first commit. This does what comes after."""
 
     def __init__(self, settings: SwitchSettings, inventory: Inventory, wake: Callable[[], None]) -> None:
         self._settings = settings
         self._inventory = inventory
-        self._is_checked = False
         self._displaced: list[InterfaceRow] = []
         self._evicted: set[str] = set()
         self._evictor = Worker("takeover of DHCP", self._evict, wake)
@@ -45,31 +30,6 @@ class Takeover:
     @property
     def is_idle(self) -> bool:
         return self._evictor.is_idle
-
-    def _controllers(self) -> Iterator[ControllerRow]:
-        settings = self._settings
-        for name in (settings.integration_bridge, settings.tunnel_bridge, *settings.bridge_mappings.values()):
-            if bridge := self._inventory.bridges.get(name):
-                yield from bridge.controllers
-
-    async def refuse_if_unsafe(self) -> None:
-        if self._is_checked:
-            return
-        self._is_checked = True
-        for target in {controller.target for controller in self._controllers()}:
-            if await asyncio.to_thread(_is_listening, target):
-                raise Failure(
-                    f"can't take over: an agent still listens at {target!r}; stop neutron-openvswitch-agent"
-                )
-        for name in [*self._inventory.interfaces, *(path.name for path in Path("/run/netns").glob("*"))]:
-            if name.startswith("qvo"):
-                raise Failure(
-                    f"can't take over: {name!r} is a hybrid-plugged port; migrate its guest away first"
-                )
-            if name.startswith(("fg-", "sg-", "fip-", "snat-")):
-                raise Failure(
-                    f"can't take over: {name!r} shows that this host uses DVR, which is not supported"
-                )
 
     def _replaced(self, devices: dict[str, str | None]) -> list[InterfaceRow]:
         winners = {port_id: self._inventory.winner(port_id) for port_id in devices}
@@ -113,5 +73,9 @@ class Takeover:
             )
         ]
         # Removing a bridge's last controller would empty its flow table. Aiming it at nothing does not.
-        stale = (controller for controller in self._controllers() if controller.target != self._no_controller)
+        stale = (
+            each
+            for each in controllers(self._settings, self._inventory)
+            if each.target != self._no_controller
+        )
         return writes + [Edit(controller, {"target": self._no_controller}) for controller in stale]

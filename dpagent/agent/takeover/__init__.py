@@ -1,0 +1,1 @@
+"""Starting on a host that other agents run, or have run."""

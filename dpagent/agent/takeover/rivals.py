@@ -1,0 +1,117 @@
+"""Finding another agent that runs this host. Two would undo each other's work."""
+
+import contextlib
+import fcntl
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from dpagent.agent.config.settings import Settings
+from dpagent.agent.findings import FAILED, Finding
+from dpagent.common.errors import Failure
+from dpagent.common.files import opened
+from dpagent.common.names import DHCP_BINARY, L3_BINARY, OVS_BINARY
+from dpagent.ovs.endpoints import Endpoint, endpoint_of, is_listening
+from dpagent.ovs.inventory import Inventory
+from dpagent.ovs.rows import ControllerRow
+from dpagent.ovs.wiring import SwitchSettings
+from dpagent.privileged import daemons
+
+_INTERPRETER = re.compile(r"python[\d.]*|(ba|da)?sh")
+
+
+def replaced_binaries(settings: Settings) -> list[str]:
+    jobs = ((OVS_BINARY, True), (DHCP_BINARY, settings.serves_dhcp), (L3_BINARY, settings.routing))
+    return [binary for binary, is_ours in jobs if is_ours]
+
+
+def live_agent(binary: str, evidence: str) -> Finding:
+    return Finding(binary, FAILED, f"{binary} {evidence}; stop {binary}, and disable it")
+
+
+def program_name(arguments: list[str]) -> str:
+    """Of a script, its own name. Neutron's agents also retitle themselves, as "name: master process"."""
+    words = [Path(word).name.rstrip(":") for word in " ".join(arguments).split() if not word.startswith("-")]
+    if len(words) > 1 and _INTERPRETER.fullmatch(words[0]):
+        return words[1]
+    return words[0] if words else ""
+
+
+def _network_namespace(process: object) -> int | None:
+    # Unlike ns/net, anyone may look at this file, and each namespace has its own.
+    with contextlib.suppress(OSError):
+        return os.stat(f"/proc/{process}/net/dev").st_ino
+    return None
+
+
+def stock_processes(settings: Settings) -> Iterator[Finding]:
+    binaries, here = replaced_binaries(settings), _network_namespace("self")
+    for process in daemons.everyone():
+        if (name := program_name(process.arguments)) in binaries and _network_namespace(process.pid) == here:
+            binaries.remove(name)
+            yield live_agent(name, f"is running, as process {process.pid}")
+
+
+def controllers(switch: SwitchSettings, inventory: Inventory) -> Iterator[ControllerRow]:
+    for name in (switch.integration_bridge, switch.tunnel_bridge, *switch.bridge_mappings.values()):
+        if bridge := inventory.bridges.get(name):
+            yield from bridge.controllers
+
+
+def controller_endpoints(switch: SwitchSettings, inventory: Inventory) -> set[Endpoint]:
+    endpoints = set()
+    for controller in controllers(switch, inventory):
+        with contextlib.suppress(ValueError):
+            endpoints.add(endpoint_of(controller.target))
+    return endpoints
+
+
+def listening_controllers(settings: Settings, inventory: Inventory) -> Iterator[Finding]:
+    """Blocks. It finds Neutron's OVS agent in another container too. A takeover displaces any controller."""
+    for endpoint in controller_endpoints(settings.switch, inventory):
+        if (settings.takeover or endpoint == settings.switch.stock_controller) and is_listening(endpoint):
+            yield live_agent(OVS_BINARY, "still listens for the switch at {}:{}".format(*endpoint))
+
+
+def _switch_is_taken(rundir: Path) -> str:
+    return f"another dpagent is already running on the switch in {str(rundir)!r}; stop it first"
+
+
+def other_dpagent(rundir: Path) -> Iterator[Finding]:
+    with contextlib.suppress(OSError), opened(rundir, os.O_RDONLY) as folder:
+        try:
+            fcntl.flock(folder, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            yield Finding("dpagent", FAILED, _switch_is_taken(rundir))
+
+
+class SwitchLock:
+    """A lock on the switch's run folder, which every agent of that switch sees, from any container."""
+
+    def __init__(self, rundir: Path) -> None:
+        self._rundir = rundir
+        self._descriptor: int | None = None
+        # A forked helper would keep the lock for a moment after our end.
+        os.register_at_fork(after_in_child=self._close)
+
+    def take(self) -> None:
+        """Call it again whenever the switch has started, since that may make the folder anew."""
+        try:
+            descriptor = os.open(self._rundir, os.O_RDONLY)
+        except OSError:
+            return
+        if self._descriptor is not None and os.path.sameopenfile(descriptor, self._descriptor):
+            os.close(descriptor)
+            return
+        self._close()
+        self._descriptor = descriptor
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Failure(_switch_is_taken(self._rundir)) from None
+
+    def _close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None

@@ -1,0 +1,85 @@
+"""The verb that takes hybrid-plugged ports out of the rules of Neutron's iptables firewall."""
+
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator, Sequence, Set
+
+from dpagent.common.errors import Failure
+from dpagent.common.programs import SEARCH_PATH
+from dpagent.privileged.checks import checked
+from dpagent.privileged.context import default
+
+# Nova names a port's devices after the first 11 characters of its id, and Neutron its chains after 10.
+DEVICE = re.compile(r"qvo[0-9a-f]{8}-[0-9a-f]{2}")
+
+_STOCK = "neutron-openvswi-"
+_FORWARD = f"{_STOCK}FORWARD"
+# It stands in Neutron's own chain, which Neutron's agent rewrites if it comes back.
+_PASS_BRIDGED = f"-A {_FORWARD} -i qbr+ -o qbr+ -j ACCEPT"
+_SECONDS = 60
+
+
+def commands(saved: str, ids: Set[str]) -> Iterator[str]:
+    """For `iptables-restore --noflush`, from the output of `iptables-save` and the ports' short ids."""
+    chains = {f"{_STOCK}{kind}{short[:10]}" for short in ids for kind in "ios"}
+    marks = chains | {prefix + short for short in ids for prefix in ("tap", "qvb", "qbr")}
+    for table, body in re.findall(r"(?ms)^\*(\w+)\n(.*?)^COMMIT", saved):
+        lines = body.splitlines()
+        present = sorted(chains & {line[1:].split()[0] for line in lines if line.startswith(":")})
+        rules = (line for line in lines if line.startswith(f"-A {_STOCK}") and line.split()[1] not in chains)
+        changes = [f"-D{rule[2:]}" for rule in rules if not marks.isdisjoint(rule.split())]
+        changes += [f"-{verb} {chain}" for verb in "FX" for chain in present]
+        if table == "filter":
+            changes += _past_the_hosts_firewall(lines)
+        if changes:
+            yield from (f"*{table}", *changes, "COMMIT")
+
+
+def _past_the_hosts_firewall(lines: list[str]) -> Iterator[str]:
+    """Neutron's rules also accepted the guests' frames, which Docker's or the host's own might drop."""
+    others = (line for line in lines if line.startswith("-A FORWARD ") and "-j neutron-" not in line)
+    if _PASS_BRIDGED in lines or not (any(others) or any(line.startswith(":FORWARD DROP") for line in lines)):
+        return
+    if not any(line.startswith(f":{_FORWARD} ") for line in lines):
+        yield from (f"-N {_FORWARD}", f"-I FORWARD -j {_FORWARD}")
+    yield _PASS_BRIDGED
+
+
+def _run(program: str, *arguments: str, feed: str = "") -> str:
+    result = subprocess.run(
+        [program, *arguments],
+        input=feed,
+        capture_output=True,
+        text=True,
+        errors="surrogateescape",
+        env={"PATH": SEARCH_PATH},
+        timeout=_SECONDS,
+        check=False,
+    )
+    if result.returncode:
+        raise Failure(f"{program} failed: {' '.join(result.stderr.split())[:300]}")
+    return result.stdout
+
+
+def _programs() -> Iterator[str]:
+    """The kernel has two sets of tables, and Neutron's agent may have used either."""
+    for family in ("iptables", "ip6tables"):
+        both = [
+            name for name in (f"{family}-nft", f"{family}-legacy") if shutil.which(name, path=SEARCH_PATH)
+        ]
+        if not (both or shutil.which(family, path=SEARCH_PATH)):
+            raise Failure(f"{family} is not installed; install the package iptables")
+        yield from both or [family]
+
+
+@default.entrypoint
+def release_ports(devices: Sequence[str]) -> int:
+    """Each table changes in one step. Returns how many rules that led to these ports were removed."""
+    ids = {checked(DEVICE, device).removeprefix("qvo") for device in devices}
+    removed = 0
+    for program in _programs():
+        if lines := list(commands(_run(f"{program}-save"), ids)):
+            _run(f"{program}-restore", "--noflush", "--wait", feed="\n".join([*lines, ""]))
+            removed += sum(line.startswith("-D") for line in lines)
+    return removed

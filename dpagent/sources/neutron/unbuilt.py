@@ -1,0 +1,122 @@
+"""What Neutron asks for and this agent does not do. None of it is dropped without a word.
+
+What bears on security blocks its port or router. Anything else is a gap, which `status` shows.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
+
+from dpagent.sources.neutron import records
+from dpagent.sources.neutron.records import Record
+
+
+class Gap(NamedTuple):
+    text: str
+    # Whether traffic that passes under Neutron's own agents would not pass here.
+    cuts_traffic: bool
+
+
+# By Neutron's name for the field: what is missing, and whether that cuts traffic.
+_NETWORK_GAPS = {
+    "vlan_transparent": ("guests' tagged frames are dropped", True),
+    "qinq": ("guests' tagged frames are dropped", True),
+}
+_ROUTER_GAPS = {
+    "conntrack_helpers": ("related connections, as of FTP and TFTP, don't pass NAT", True),
+    "external_gateways": ("only the first gateway is used", True),
+    "prefix_delegation": ("its subnet gets no prefix", True),
+    "address_scopes": ("subnets in the gateway's address scope are translated by SNAT all the same", True),
+    "enable_default_route_ecmp": ("it has one default route", False),
+    "enable_default_route_bfd": ("its gateway is not watched", False),
+    "qos_policy_id": ("its gateway has no QoS policy apart from that of the gateway's port", False),
+}
+_ROUTER_BLOCKS = {
+    "mixed_address_scopes": "its subnets are in different address scopes, and address_scopes is not "
+    "supported; put them in one scope, or move the router to Neutron's L3 agent",
+    "enable_ndp_proxy": "enable_ndp_proxy is not supported, and all its IPv6 addresses would be reachable "
+    "from outside; switch that off, or move the router to Neutron's L3 agent",
+}
+
+
+def _has_version(port: Record, version: int) -> bool:
+    return any((":" in each["ip_address"]) == (version == 6) for each in port.get("fixed_ips") or ())
+
+
+def asked_of_router(fields: Record) -> list[str]:
+    """From an answer to `sync_routers`, the keys of the tables above that apply."""
+    gateway, interfaces = fields.get("gw_port") or {}, fields.get("_interfaces") or []
+    ports = [*interfaces, gateway]
+    scopes = {
+        version: {
+            (port.get("address_scopes") or {}).get(str(version))
+            for port in ports
+            if _has_version(port, version)
+        }
+        for version in (4, 6)
+    }
+    subnets = [subnet for port in interfaces for subnet in port.get("subnets") or ()]
+    has_snat = _has_version(gateway, 4) and interfaces and fields.get("enable_snat", True)
+    facts = fields | {
+        "mixed_address_scopes": any(len(each) > 1 for each in scopes.values()),
+        "address_scopes": has_snat and None not in scopes[4] and len(scopes[4]) == 1,
+        "enable_ndp_proxy": fields.get("enable_ndp_proxy") and gateway,
+        "external_gateways": len(fields.get("external_gateways") or ()) > 1,
+        "prefix_delegation": any(subnet.get("subnetpool_id") == "prefix_delegation" for subnet in subnets),
+    }
+    return [name for name in (*_ROUTER_BLOCKS, *_ROUTER_GAPS) if facts.get(name)]
+
+
+def router_problem(router: Record) -> str | None:
+    return next((_ROUTER_BLOCKS[name] for name in router.get("unbuilt", ()) if name in _ROUTER_BLOCKS), None)
+
+
+def network_problem(network: Record) -> str | None:
+    if "pvlan" in network.get("unbuilt", ()):
+        return "its network is a private VLAN (pvlan), which is not supported; switch that off"
+    return None
+
+
+def gaps(
+    local_ports: Collection[Record],
+    networks: Mapping[str, Record],
+    routers: Collection[Record],
+    extensions: Collection[str],
+) -> Iterator[Gap]:
+    for name in sorted({port["network_id"] for port in local_ports} & networks.keys()):
+        yield from _listed("network", networks[name], _NETWORK_GAPS)
+    for port in local_ports:
+        if "hints" in port.get("unbuilt", ()):
+            yield Gap(f"port {port['id']}: hints is not supported, and has no effect", False)
+        for address, mac in port["pairs"]:
+            if not records.is_unicast(mac):
+                text = f"its address pair for {address} is skipped: {mac} is a multicast MAC"
+                yield Gap(f"port {port['id']}: {text}", True)
+    if "qos" not in extensions:
+        yield from _idle_policies(local_ports, networks)
+    for router in routers:
+        yield from _listed("router", router, _ROUTER_GAPS)
+        for name in router.get("floating_ips_with_qos", ()):
+            text = "qos_policy_id is not supported: its QoS policy has no effect"
+            yield Gap(f"floating IP {name} of router {router['id']}: {text}", False)
+        if "port_forwarding" not in extensions and any(not each[3] for each in router["floating_ips"]):
+            text = "its port_forwardings have no effect; add port_forwarding to [agent] extensions"
+            yield Gap(f"router {router['id']}: {text}", True)
+
+
+def _listed(kind: str, record: Record, table: Mapping[str, tuple[str, bool]]) -> Iterator[Gap]:
+    for name in record.get("unbuilt", ()):
+        if name in table:
+            consequence, cuts_traffic = table[name]
+            yield Gap(f"{kind} {record['id']}: {name} is not supported: {consequence}", cuts_traffic)
+
+
+def _idle_policies(ports: Collection[Record], networks: Mapping[str, Record]) -> Iterator[Gap]:
+    holders = defaultdict(list)
+    for port in ports:
+        if policy := records.qos_policy_id(port, networks.get(port["network_id"], {})):
+            holders[policy].append(port["id"])
+    for policy, names in sorted(holders.items()):
+        others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        text = f"qos_policy_id {policy} has no effect; add qos to [agent] extensions"
+        yield Gap(f"port {min(names)}{others}: {text}", False)
