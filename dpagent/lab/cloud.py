@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,7 @@ class Cloud(Node):
         super().__init__(sandbox, "cloud", machine=True)
         folder.mkdir()
         self.folder = folder
+        self.api_port = API_PORT
         self.processes: dict[str, subprocess.Popen[str]] = {}
         self.environment |= {
             "PATH": f"{self.venv}/bin:{SEARCH_PATH}",
@@ -122,25 +124,29 @@ class Cloud(Node):
         self.run("mariadb", "--no-defaults", f"--socket={path}", "--execute=create database neutron")
         self.run("neutron-db-manage", "--config-file", self.folder / "neutron.conf", "upgrade", "heads")
         self._await("broker", lambda: self._accepts(BROKER_PORT))
-        application = ["--module", "neutron.wsgi.api:application", "--http-socket", f":{API_PORT}"]
-        start_time = ["--set", f"start-time={int(os.stat(path).st_mtime)}"]
-        self._launch(
-            "api",
-            "uwsgi",
-            *application,
-            *start_time,
-            "--enable-threads",
-            "--threads",
-            4,
-            "--need-app",
-            "--add-header",
-            "Connection: close",
-        )
-        self.start_rpc_server()
-        self._await("api", lambda: self._accepts(API_PORT) and self.api("GET", "/networks"))
+        self.start_neutron()
 
-    def start_rpc_server(self) -> None:
-        self._launch("rpc", "neutron-rpc-server", "--config-file", self.folder / "neutron.conf")
+    def start_neutron(self, suffix: str = "", port: int = API_PORT, *more_files: str) -> None:
+        """With arguments, a further API and RPC server on the same database. `api` then talks to that."""
+        self.api_port = port
+        self._launch(
+            f"api{suffix}",
+            "uwsgi",
+            *("--module", "neutron.wsgi.api:application", "--http-socket", f":{port}"),
+            *("--set", f"start-time={int(time.time())}"),
+            *("--env", f"OS_NEUTRON_CONFIG_FILES={';'.join(['neutron.conf', *more_files])}"),
+            *("--enable-threads", "--threads", 4, "--need-app", "--add-header", "Connection: close"),
+        )
+        self.start_rpc_server(suffix, *more_files)
+        self._await(f"api{suffix}", lambda: self._accepts(port) and self.api("GET", "/networks"))
+
+    def start_rpc_server(self, suffix: str = "", *more_files: str) -> None:
+        files = (f"--config-file={self.folder / name}" for name in ("neutron.conf", *more_files))
+        self._launch(f"rpc{suffix}", "neutron-rpc-server", *files)
+
+    def define_in_broker(self, definitions: Path) -> None:
+        """Adds the virtual hosts, users and policies of a file in RabbitMQ's own format."""
+        self.run(_RABBITMQ.with_name("rabbitmqctl"), "import_definitions", definitions)
 
     def start_broker(self) -> None:
         self._launch("broker", _RABBITMQ)
@@ -177,7 +183,7 @@ class Cloud(Node):
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
     def api(self, method: str, path: str, body: object = None) -> Any:
-        connection = http.client.HTTPConnection("127.0.0.1", API_PORT, timeout=600)
+        connection = http.client.HTTPConnection("127.0.0.1", self.api_port, timeout=600)
         try:
             with self.entered():
                 connection.connect()

@@ -33,6 +33,8 @@ class Daemon:
         self.program = COMMAND
         # For every start, such as --eventlet.
         self.arguments: list[str] = []
+        # Read before `config_file`, by every command.
+        self.earlier_files: list[str] = []
         self._node = node
 
     @property
@@ -42,17 +44,14 @@ class Daemon:
     def write_config(self) -> None:
         write_ini(self.config_file, self.options)
 
+    def _files(self) -> list[str]:
+        return [f"--config-file={path}" for path in (*self.earlier_files, self.config_file)]
+
     def start(self, *arguments: object) -> subprocess.Popen[str]:
         self.write_config()
         with self.log_file.open("a") as log:
             self.process = self._node.spawn(
-                *self.program,
-                "run",
-                *self.arguments,
-                *arguments,
-                "--config-file",
-                self.config_file,
-                output=log,
+                *self.program, "run", *self.arguments, *arguments, *self._files(), output=log
             )
         return self.process
 
@@ -82,7 +81,7 @@ class Daemon:
         return self.converge()
 
     def command(self, name: str, *arguments: object) -> subprocess.CompletedProcess[str]:
-        return self._node.attempt(*self.program, name, "--config-file", self.config_file, *arguments)
+        return self._node.attempt(*self.program, name, *self._files(), *arguments)
 
     def status(self, *arguments: object) -> dict[str, Any]:
         result = self.command("status", "--json", *arguments)

@@ -9,6 +9,7 @@ from dpagent.agent.config.files import Configuration
 from dpagent.agent.config.settings import read_settings
 from dpagent.common.errors import BadInput
 from dpagent.common.options import OPTIONS
+from tests.installers import FILES, FOLDER, INSTALLERS
 from tests.unit.models import ROOT
 
 CLEAN = """\
@@ -95,7 +96,9 @@ enable_security_group = True
     ("extra", "complaint"),
     [
         ("[agent]\nenable_distributed_routing = True", "1.conf:2: .*enable_distributed_routing.*DVR"),
-        ("[securitygroup]\nfirewall_driver = iptables_hybrid", "firewall_driver = 'iptables_hybrid'"),
+        ("[securitygroup]\nfirewall_driver = iptables", "firewall_driver: 'iptables' is not supported"),
+        ("[ovs]\nresource_provider_bandwidths = br-p1:1:1", "resource_provider_bandwidths.*not supported"),
+        ("[DEFAULT]\nmin_rtr_adv_interval = 90", "min_rtr_adv_interval: may be at most"),
         ("[ovs]\nbridge_mapping = p1:br-p1", "did you mean 'bridge_mappings'"),
         ("[agent]\nlocal_ip = 192.0.2.1", r"belongs in \[ovs\]"),
         ("[ovss]\nlocal_ip = 192.0.2.1", r"did you mean \[ovs\]"),
@@ -145,6 +148,61 @@ def test_management_sockets_are_beside_the_databases(load, monkeypatch):
 def test_sample_loads_and_what_is_generated_is_current(load):
     assert load(reference.sample()).model_file == Path("/etc/dpagent/model.yaml")
     assert load(re.sub(r"(?m)^#(?=\w)", "", reference.sample())) == load(reference.sample())
-    for name, text in (("etc/dpagent.conf", reference.sample()), ("docs/options.md", reference.page())):
+    for name, text in (
+        ("etc/dpagent.conf", reference.sample()),
+        ("docs/options.md", reference.page()),
+        ("docs/neutron-options.md", reference.neutron_page()),
+    ):
         assert (ROOT / name).read_text() == text, "run tools/generate"
     assert all(option.help for options in OPTIONS.values() for option in options)
+
+
+@pytest.mark.parametrize("installer", INSTALLERS)
+def test_an_installers_files_load_unchanged(load, installer):
+    settings = load(*((FOLDER / installer / name).read_text() for name in FILES))
+    assert (str(settings.switch.local_ip), settings.switch.bridge_mappings) == ("192.0.2.1", {"p1": "br-p1"})
+    assert settings.neutron.asks_for_hybrid_plugs == (installer != "install-guide")
+    assert settings.enforces_groups
+    assert [text for text in settings.warnings if "log_dir" not in text] == []
+
+
+def test_neutrons_rootwrap_never_starts_our_helper():
+    paths = [("--config-file", FOLDER / "puppet-neutron" / name) for name in FILES]
+    assert "dpagent-rootwrap" in Configuration(cfg.ConfigOpts(), paths).raw("agent", "root_helper")
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ("firewall_driver = noop", "firewall_driver is noop"),
+        ("firewall_driver = neutron.agent.firewall.NoopFirewallDriver", "firewall_driver is noop"),
+        ("enable_security_group = False", "enable_security_group is false"),
+    ],
+)
+def test_a_firewall_that_is_switched_off_is_warned_of(load, setting, cause):
+    settings = load(CLEAN, f"[securitygroup]\n{setting}")
+    [warning] = settings.warnings
+    assert (settings.enforces_groups, cause in warning) == (False, True)
+
+
+@pytest.mark.parametrize("name", ["sfc", "bgpvpn"])
+def test_an_extension_that_neutron_does_not_drive_is_warned_of(load, name):
+    [warning] = load(f"[DEFAULT]\ntransport_url = rabbit://192.0.2.9/\n[agent]\nextensions = {name}").warnings
+    assert f"networking-{name}" in warning
+    assert load(CLEAN, f"[agent]\nextensions = {name}").warnings == ()
+
+
+@pytest.mark.parametrize(
+    ("connection", "listener"),
+    [
+        ("", ("127.0.0.1", 6640)),
+        ("tcp:127.0.0.1:6641", ("127.0.0.1", 6641)),
+        ("tcp:[::1]:6640", ("::1", 6640)),
+        ("tcp:192.0.2.1:6640", None),
+        ("unix:/x/db.sock", None),
+    ],
+)
+def test_ovsdb_is_made_to_listen_only_on_loopback(load, connection, listener):
+    text = f"[DEFAULT]\ntransport_url = rabbit://192.0.2.9/\n[ovs]\novsdb_connection = {connection}"
+    assert load(text).switch.ovsdb_listener == listener
+    assert load(CLEAN).switch.ovsdb_listener is None

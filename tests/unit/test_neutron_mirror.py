@@ -1,6 +1,5 @@
 """The order and absence of messages, which a real server can't be made to get wrong on demand."""
 
-import asyncio
 import json
 from ipaddress import ip_network
 
@@ -9,7 +8,6 @@ import pytest
 from dpagent.common.errors import Failure
 from dpagent.model.resources import RemoteSet
 from dpagent.sources.neutron.mirror import Mirror
-from dpagent.sources.neutron.progress import Progress
 from dpagent.sources.neutron.translate import Translation
 from tests.unit.neutron import Server, port, push, synced, wrap
 
@@ -95,22 +93,6 @@ def test_stored_form_gives_the_same_model():
     mirror = synced(Server(port(1), port(2, "there"), rules=[{"id": "r", "remote_group_id": "web"}]))
     restored = Mirror.from_stored_form(json.loads(json.dumps(mirror.stored_form())))
     assert Translation(restored).model == Translation(mirror).model
-
-
-def test_only_ports_whose_status_differs_are_reported_and_only_once():
-    server = Server(
-        port(1), port(2, status="ACTIVE"), port(3, status="ACTIVE"), port(4), port(5, status="ACTIVE")
-    )
-    mirror = synced(server)
-
-    class Host:
-        passes_traffic = {"p1": True, "p2": True, "p3": False, "p4": False, "p5": None}.get
-        dhcp_clients = tuple
-
-    progress = Progress("here", Host, lambda: mirror.ports)
-    for _ in range(2):
-        asyncio.run(progress.send(server))
-    assert server.sent == [(["p1"], ["p3"])]
 
 
 def test_port_of_another_agent_on_this_host_is_not_ours_to_report():

@@ -10,6 +10,7 @@ from typing import Any
 import oslo_messaging
 from oslo_concurrency import lockutils
 from oslo_config import cfg
+from oslo_messaging import opts
 
 from dpagent.common.errors import BadInput, Failure, explain
 from dpagent.common.options import HELPER_OPTIONS
@@ -81,6 +82,9 @@ def _transport(settings: NeutronSettings, host: str, lock_path: Path | None) -> 
     ini = os.memfd_create("messaging")
     os.write(ini, f"{settings.messaging}[oslo_messaging_rabbit]\n{own}\n".encode())
     oslo_messaging.set_transport_defaults("neutron")
+    # Older versions declare some of its options only in oslo.config's global object.
+    for group, options in opts.list_opts():
+        conf.register_opts(options, group)
     try:
         conf(["--config-file", f"/proc/self/fd/{ini}"], default_config_dirs=[], use_env=False)
         return oslo_messaging.get_rpc_transport(conf)

@@ -20,7 +20,7 @@ class NetworkClient:
 
     def __init__(self, node):
         self._node = node
-        endpoint = f"http://127.0.0.1:{cloud.API_PORT}"
+        endpoint = f"http://127.0.0.1:{node.api_port}"
         connection = openstack.connect(
             auth_type="none", network_endpoint_override=endpoint, load_yaml_config=False, load_envvars=False
         )
@@ -38,6 +38,21 @@ class NetworkClient:
                 return list(result) if hasattr(result, "__next__") else result
 
         return call
+
+
+def build_hybrid_plug(guest, port_id):
+    """As os-vif does it. Returns the device that goes into br-int."""
+    host = guest.host
+    tap, bridge, inner, outer = (prefix + port_id[:11] for prefix in ("tap", "qbr", "qvb", "qvo"))
+    host.cable(inner, host, outer)
+    host.ip(
+        f"link set {guest.tap} down", f"link set {guest.tap} name {tap}", f"link add {bridge} type bridge"
+    )
+    host.ip(f"link set {tap} master {bridge}", f"link set {inner} master {bridge}")
+    for device in (tap, bridge, inner, outer):
+        host.make_silent(device)
+    guest.tap = outer
+    return outer
 
 
 @pytest.mark.xdist_group("cloud")
@@ -90,8 +105,9 @@ class CloudScenario(Scenario):
             self.await_connection(host)
         return host
 
-    def add_stock_host(self, *, l2_population=True, use_veth=False, **options):
+    def add_stock_host(self, *, l2_population=True, use_veth=False, firewall="openvswitch", **options):
         host = self.add_host(start=False, **options)
+        host.agent.options["securitygroup"]["firewall_driver"] = firewall
         self.stock.append(StockAgents(host, self.cloud.venv, l2_population=l2_population, use_veth=use_veth))
         self.stock[-1].start("openvswitch", "dhcp")
         self.cloud.await_agents(host.name, 2)
@@ -132,7 +148,9 @@ class CloudScenario(Scenario):
         guest = self.guests[guest_name or name] = host.add_guest(
             guest_name or name, self.ports[name].mac_address
         )
-        host.plug(guest.tap, self.ports[name].id, guest.mac)
+        port = self.neutron.get_port(self.ports[name])
+        is_hybrid = port.binding_vif_details.get("ovs_hybrid_plug")
+        host.plug(build_hybrid_plug(guest, port.id) if is_hybrid else guest.tap, port.id, guest.mac)
         return guest
 
     def add_server(self, name, network, host, *, lease=False, **fields):

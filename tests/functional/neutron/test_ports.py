@@ -23,7 +23,7 @@ class TestPorts(CloudScenario):
         self.await_status("a", "ACTIVE")
         lease = a.try_lease(tries=1)
         assert (lease["ip"], lease["mtu"]) == (port.fixed_ips[0]["ip_address"], "1450")
-        assert {agent.binary for agent in self.neutron.agents(host=host.name)} == {"dpagent"}
+        assert self.agent_of(host, "Open vSwitch agent").configuration["implementation"] == "dpagent"
 
         self.neutron.update_port(port, is_admin_state_up=False)
         self.await_status("a", "DOWN")

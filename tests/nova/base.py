@@ -1,0 +1,66 @@
+"""Scenarios under real Nova, os-vif and libvirt, with guests in QEMU."""
+
+from collections import Counter
+
+import pytest
+
+from dpagent.lab.compute import Compute, Server, register
+from dpagent.lab.nova_cloud import METADATA_OPTIONS
+from dpagent.lab.stock import StockAgents
+from tests.functional.neutron.test_routers import RouterScenario
+
+SECONDS_TO_BOOT = 180
+PLUGGED, UNPLUGGED = "plugged", "unplugged"
+# The server unplugs a port when Nova names its target. Then the target is wired, and then it is bound.
+MIGRATION = UNPLUGGED, PLUGGED, PLUGGED
+
+
+@pytest.mark.timeout(3600)
+class NovaScenario(RouterScenario):
+    # Whether os-vif makes the tap before the guest exists, as on the kernel's datapath under Neutron 29.
+    creates_taps = False
+
+    @pytest.fixture(autouse=True)
+    def _computes(self, _lab):
+        self.computes, self.servers, self._events_seen = [], [], Counter()
+        yield
+        for server in self.servers:
+            server.delete()
+        for compute in self.computes:
+            compute.stop()
+        for service in self.cloud.nova("GET", "/os-services?binary=nova-compute")["services"]:
+            self.cloud.nova("DELETE", f"/os-services/{service['id']}")
+
+    def add_compute(self, firewall="openvswitch", *, is_stock=False, services="l2", **options):
+        host = self.add_host(start=False, **({"tunnels": True} | options))
+        host.agent.options["DEFAULT"] |= METADATA_OPTIONS | {"services": services}
+        host.agent.options["securitygroup"]["firewall_driver"] = firewall
+        if is_stock:
+            self.stock.append(StockAgents(host, self.cloud.venv))
+            self.stock[-1].start("openvswitch")
+            host.switch.vsctl("set-manager", "ptcp:6640:127.0.0.1")
+        else:
+            host.agent.start()
+        self.cloud.await_agents(host.name, len(services.split(",")))
+        self.computes.append(Compute(host, self.cloud, creates_taps=self.creates_taps))
+        return host
+
+    def boot(self, name, network, host=None, **fields):
+        register(self.cloud, *self.computes)
+        self.resolve_underlay()
+        port = self.ports[name] = self.neutron.create_port(network_id=network.id, **fields)
+        self.servers.append(Server(self.cloud, name, port.id, host))
+        return self.servers[-1]
+
+    def address_of(self, name):
+        return self.ports[name].fixed_ips[0]["ip_address"]
+
+    def expect_events(self, name, *expected):
+        """Since the last call, Nova has heard these of the port, in any order, and no others."""
+
+        def new():
+            return self.cloud.events(self.ports[name].id)[self._events_seen[name] :]
+
+        self.eventually(f"the events {expected}", lambda: len(new()) >= len(expected))
+        assert sorted(new()) == sorted(expected)
+        self._events_seen[name] += len(expected)
