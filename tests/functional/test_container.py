@@ -20,6 +20,7 @@ class TestContainer(Routing, Scenario):
             "n1", "2001:db8:1::/64", gateway_ip="2001:db8:1::1", ipv6_address_mode="slaac"
         )
         self.router["interfaces"].append("n1-1")
+        self.client.model["networks"]["n1"]["subnets"]["n1-0"]["dhcp_servers"] = {"h1": "198.18.1.2"}
         self.host.run("sh", "-c", "mkdir /run/netns && mount -t tmpfs tmpfs /run/netns")
         if shares_namespaces:
             self.host.run("mount", "--make-shared", "/run/netns")
