@@ -28,7 +28,13 @@ PHYSNETS = ("p1", "p2", "rack1", "rack2")
 
 _RABBITMQ = Path("/usr/lib/rabbitmq/bin/rabbitmq-server")
 # These need the service role, which nobody has without Keystone.
-_NOVAS_RULES = ("create_port_binding", "delete_port_binding", "activate", "create_port:binding:profile")
+_NOVAS_RULES = (
+    "create_port_binding",
+    "delete_port_binding",
+    "activate",
+    "create_port:binding:profile",
+    "update_port:binding:profile",
+)
 _FIREWALL_DRIVER = "neutron_fwaas.services.firewall.service_drivers.agents.agents.FirewallAgentDriver"
 _SECONDS_TO_START = 240
 

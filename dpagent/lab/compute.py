@@ -11,7 +11,7 @@ from dpagent.common.errors import Failure
 from dpagent.common.programs import SEARCH_PATH
 from dpagent.lab.daemon import write_ini
 from dpagent.lab.host import Host
-from dpagent.lab.nova_cloud import FLAVOR, NOVA_OPTIONS, NovaCloud
+from dpagent.lab.nova_cloud import FLAVOR, MEMORY_MIB, NOVA_OPTIONS, NovaCloud
 from dpagent.lab.plugin_cloud import Options, merged
 from dpagent.lab.waiting import wait_for
 
@@ -27,11 +27,25 @@ stdio_handler = "file"
 cgroup_controllers = []
 namespaces = []
 """
+# Before 9.0, an emulating QEMU loses a migrating guest's writes if its memory is a multiple of 256 KiB.
+# libvirt allows only whole MiB, so this adds 8 KiB behind its back.
+_MEMORY = MEMORY_MIB << 20
+_QEMU = f"""\
+#!/bin/bash
+exec /usr/bin/qemu-system-x86_64 "${{@/:{_MEMORY}/:{_MEMORY + 8192}}}" -m {_MEMORY + 8192}B
+"""
+# The userspace switch makes a new tap promiscuous with stale flags, which can undo libvirt's "up".
+_RAISING_TAPS = r"""ip -oneline monitor link |
+sed -un 's/^[0-9]*: \(tap[^:@]*\): <BROADCAST,MULTICAST,PROMISC>.*/link set \1 up/p' | ip -force -batch -"""
 # Neutron has os-vif make the tap only on the kernel's datapath. This has it do so on any.
 _CREATING_TAPS = """\
 from nova.cmd import compute
-from nova.network import model
-model.VIF_DETAILS_OVS_CREATE_TAP = model.VIF_DETAILS_PORT_FILTER
+from nova.network import os_vif_util
+convert = os_vif_util.nova_to_osvif_vif
+def convert_with_a_tap(vif):
+    vif["details"]["ovs_create_tap"] = not vif.is_hybrid_plug_enabled()
+    return convert(vif)
+os_vif_util.nova_to_osvif_vif = convert_with_a_tap
 compute.main()
 """
 
@@ -46,6 +60,7 @@ class Compute:
         host.sysctl("ipv6/conf/default/disable_ipv6", 1)
         host.sysctl("ipv4/conf/default/arp_ignore", 1)
         host.run("mkdir", "-p", f"{_STATE}/instances")
+        self._launch("taps", "sh", "-c", _RAISING_TAPS)
         self._start_libvirt()
         self.start_nova()
 
@@ -62,18 +77,20 @@ class Compute:
             "passwd": "root:x:0:0::/:/bin/sh\nlibvirt-qemu:x:64055:64055::/:/bin/false\n",
             "group": "root:x:0:\nlibvirt-qemu:x:64055:\n",
             "hosts": f"{host.management_address} {host.name}\n",
+            "libvirt/qemu-system-x86_64": _QEMU,
             "libvirt/qemu.conf": _QEMU_SETTINGS,
             "libvirt/libvirtd.conf": f'{_LIBVIRT_SETTINGS}host_uuid = "{uuid.uuid4()}"\n',
         }
         (etc / "libvirt").mkdir(parents=True)
         for name, text in files.items():
             (etc / name).write_text(text)
+        (etc / "libvirt/qemu-system-x86_64").chmod(0o755)
         script = [
             shlex.join(["hostname", host.name]),
             *(f"mount -t tmpfs tmpfs /var/{name}" for name in ("cache", "lib", "log")),
             shlex.join(["mount", "--bind", str(etc), "/etc"]),
             # The shell stays, to reap each QEMU that libvirtd has probed.
-            "{ libvirtd --listen & wait; }",
+            "{ PATH=/etc/libvirt:$PATH libvirtd --listen & wait; }",
         ]
         namespaces = ("--mount", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child")
         self._launch("libvirtd", "unshare", *namespaces, "sh", "-c", " && ".join(script))

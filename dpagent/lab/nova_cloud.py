@@ -26,6 +26,7 @@ from dpagent.lab.sandbox import Sandbox
 GLANCE_PORT, METADATA_PORT = 9292, 8775
 METADATA_SECRET = "lab-only"
 FLAVOR = "tiny"
+MEMORY_MIB = 160
 # What an agent needs to serve this cloud's metadata.
 METADATA_OPTIONS = {"nova_metadata_host": ADDRESS, "metadata_proxy_shared_secret": METADATA_SECRET}
 
@@ -112,7 +113,8 @@ class NovaCloud(PluginCloud):
             "raw",
             kernel_id=self._upload((guest / "kernel").read_bytes(), "aki"),
             ramdisk_id=self._upload((guest / "initramfs").read_bytes(), "ari"),
-            os_command_line="console=ttyS0 quiet pti=on",
+            # On a busy host, the emulated timer fails the kernel's check.
+            os_command_line="console=ttyS0 quiet no_timer_check",
         )
 
     def _upload(self, content: bytes, kind: str, **properties: str) -> str:
@@ -144,7 +146,7 @@ class NovaCloud(PluginCloud):
             self._launch(service, programs / service, "--config-file", config)
         self._serve_from_novas_venv("nova-api", "nova.wsgi.osapi_compute", NOVA_PORT)
         self._serve_from_novas_venv("nova-metadata", "nova.wsgi.metadata", METADATA_PORT)
-        flavor = {"id": FLAVOR, "name": FLAVOR, "ram": 160, "vcpus": 1, "disk": 1}
+        flavor = {"id": FLAVOR, "name": FLAVOR, "ram": MEMORY_MIB, "vcpus": 1, "disk": 1}
         self.nova("POST", "/flavors", {"flavor": flavor})
 
     def manage_nova(self, *arguments: str) -> None:

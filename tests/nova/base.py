@@ -24,6 +24,9 @@ class NovaScenario(RouterScenario):
     def _computes(self, _lab):
         self.computes, self.servers, self._events_seen = [], [], Counter()
         yield
+        for compute in self.computes:
+            for console in compute.host.path("/run/nova/instances").glob("*/console.log"):
+                print(f"--- a guest's console on {compute.host.name}\n{console.read_text()[-3000:]}")
         for server in self.servers:
             server.delete()
         for compute in self.computes:
@@ -53,7 +56,8 @@ class NovaScenario(RouterScenario):
         return self.servers[-1]
 
     def address_of(self, name):
-        return self.ports[name].fixed_ips[0]["ip_address"]
+        # A port on a routed network gets its address only once it is bound.
+        return self.neutron.get_port(self.ports[name].id).fixed_ips[0]["ip_address"]
 
     def expect_events(self, name, *expected):
         """Since the last call, Nova has heard these of the port, in any order, and no others."""

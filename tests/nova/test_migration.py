@@ -20,6 +20,10 @@ class MigrationScenario(NovaScenario):
         source = server.host_name
         with self.client_guest.pinging(self.address_of("vm")) as stream:
             assert server.migrate(target), f"from {source} to {target.name}"
+            if not target.agent.is_running:
+                # Neutron 29's agent takes the source's old binding for a new migration, and leaves the port
+                # down until it is told of the port again.
+                self.neutron.update_port(self.ports["vm"].id, description=f"from {source}")
             assert self.client_guest.reaches(self.address_of("vm"), seconds=60)
         print(f"{source} to {target.name}: {stream.lost} of {stream.sent} pings lost")
 

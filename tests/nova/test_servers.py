@@ -25,11 +25,11 @@ class TestServers(NovaScenario):
         self.expect_events("vm", PLUGGED)
 
         server.act("os-stop", "SHUTOFF")
-        # A stopped guest's tap goes, but the devices of a hybrid plug stay.
-        self.expect_events("vm", *([UNPLUGGED] if firewall == "openvswitch" else []))
+        # Nova leaves a stopped guest's interface in the switch, and plugs it anew at the start.
+        self.expect_events("vm")
         server.act("os-start")
         assert client.reaches(self.address_of("vm"), seconds=SECONDS_TO_BOOT)
-        self.expect_events("vm", *([] if firewall == "openvswitch" else [UNPLUGGED]), PLUGGED)
+        self.expect_events("vm", UNPLUGGED, PLUGGED)
 
         server.act("reboot", type="HARD")
         assert client.reaches(self.address_of("vm"), seconds=SECONDS_TO_BOOT)

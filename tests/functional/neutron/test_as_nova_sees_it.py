@@ -57,7 +57,7 @@ class TestAsNovaSeesIt(CloudScenario):
         target.agent.send_signal(signal.SIGSTOP)
         self.cloud.api("POST", f"/ports/{port.id}/bindings", {"binding": {"host": target.name}})
         self.neutron.update_port(port.id, binding_profile={"migrating_to": target.name})
-        target.plug("tap2", port.id, port.mac_address)
+        target.plug(future_tap := "tap3", port.id, port.mac_address)
         self.await_reports(source, network)
         # The server has set it DOWN, and the source's word would make it ACTIVE.
         assert self.neutron.get_port(port).status == "DOWN"
@@ -67,6 +67,7 @@ class TestAsNovaSeesIt(CloudScenario):
         # The agent must not be needed when the guest arrives.
         target.agent.send_signal(signal.SIGSTOP)
         moved = self.guests["moved"] = target.add_guest("moved", port.mac_address)
+        assert moved.tap == future_tap
         moved.configure(f"{self.guests.pop('a').address}/24")
         self.eventually("an allowed frame", lambda: self.receivers(b, udp(b, moved, 7)) == ["moved"])
         assert self.receivers(b, udp(b, moved, 9)) == []

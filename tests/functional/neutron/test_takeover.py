@@ -101,6 +101,7 @@ class TestTakeover(CloudScenario):
             with self.session(r, a, 22) as ends, r.pinging(a) as stream:
                 assert_talks(*ends)
                 self.stock[0].stop()
+                host.agent.write_config()
                 assert obstacles(host, "--takeover") == {}
                 host.agent.start("--takeover")
                 self.await_connection(host)
@@ -141,9 +142,9 @@ class TestTakeover(CloudScenario):
         host.agent.stop()
         host.switch.vsctl("set-controller", "br-int", "tcp:127.0.0.1:6633")
         host.switch.add_bridge("tbr-1234")
+        tap = host.add_guest("parent", "02:00:00:00:00:01").tap
         host.switch.vsctl(
-            *("add-port", "tbr-1234", host.add_guest("parent", "02:00:00:00:00:01").tap),
-            *("--", "set", "Interface", "tap2", "external_ids:iface-id=parent"),
+            "add-port", "tbr-1234", tap, "--", "set", "Interface", tap, "external_ids:iface-id=parent"
         )
         host.agent.options["ovs"]["bridge_mappings"] = ""
         host.agent.options["agent"] |= {"extensions": "sfc", "enable_distributed_routing": True}
