@@ -8,11 +8,11 @@ from dpagent.ovs.rows import Write, edit_ids
 
 
 def zone_of(local: LocalPort | None) -> int | None:
-    return local.ofport if local and local.filtering is Filtering.STATEFUL else None
+    return local.zone if local and local.filtering is Filtering.STATEFUL else None
 
 
 def _zone_mark(local: LocalPort) -> str | None:
-    return f"{local.ofport}:{local.port.id}" if zone_of(local) else None
+    return f"{local.zone}:{local.port.id}" if zone_of(local) else None
 
 
 class Marks:

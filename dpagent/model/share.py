@@ -71,6 +71,10 @@ class LocalPort:
     # Those of its MACs that another port may use too, so that only traffic tells where they are.
     roaming_macs: frozenset[str]
 
+    @property
+    def zone(self) -> int:
+        return self.ofport
+
 
 @dataclass(frozen=True, slots=True)
 class RemotePort:
