@@ -30,7 +30,9 @@ def run(config: Configuration, *, takeover: bool, is_patched: bool) -> NoReturn:
     # These often go to the whole process group. The helper must end only when we do.
     for number in (signal.SIGHUP, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
-    context.start_helper(config.raw("agent", "root_helper"), config.arguments, may_fork=not is_patched)
+    context.start_helper(
+        config.raw("agent", "root_helper"), config.arguments, may_fork=not is_patched, takeover=takeover
+    )
     # Each DHCP server costs a descriptor.
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     # A thread that parses a large model must not keep the loop waiting.

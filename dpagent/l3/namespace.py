@@ -66,8 +66,8 @@ class Namespace:
         self._last: Result | None = None
         self._record: dict[str, Any] | None = None
 
-    def create(self, *, adopt: bool) -> None:
-        verbs.ensure_router(self._id, adopt)
+    def create(self) -> None:
+        verbs.ensure_router(self._id)
 
     def remove(self) -> None:
         self._last = self._record = None

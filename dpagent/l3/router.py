@@ -30,7 +30,6 @@ class HostedRouter:
         state_path: Path,
         settings: RouterSettings,
         listeners: Listeners,
-        adopts: bool,
         wake: Callable[[], None],
     ) -> None:
         self.wanted: RouterInfo | None = None
@@ -43,7 +42,6 @@ class HostedRouter:
         self.namespace = Namespace(router_id, state_path, settings)
         self._listeners = listeners
         self._serves_metadata = settings.metadata_address is not None
-        self._adopts = adopts
         self._wish: tuple[RouterInfo, Guidance] | None = None
         self._endings: list[Json] = []
         self._waiters: list[Callable[[], None]] = []
@@ -147,7 +145,7 @@ class HostedRouter:
         is_suspect, self._is_suspect = self._is_suspect or self.worker.error is not None, False
         if is_suspect or not self.has_namespace:
             self.namespace.distrust()
-            await off_loop(self.namespace.create, adopt=self._adopts)
+            await off_loop(self.namespace.create)
             self.has_namespace = self.wanted is not None
         if self._wish is None:
             return

@@ -39,7 +39,6 @@ class RouterService:
             state_path=state_path,
             settings=settings or RouterSettings(),
             listeners=listeners,
-            adopts=adopts,
             wake=wake,
         )
         self._locality: Locality | None = None

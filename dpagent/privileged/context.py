@@ -1,10 +1,14 @@
 """The privsep context, and the life of its helper process."""
 
+import asyncio
+import contextlib
 import gc
+import logging
 import os
 import shlex
 import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -14,10 +18,18 @@ from oslo_privsep import capabilities, priv_context
 from dpagent.common.errors import Failure, explain
 from dpagent.common.options import HELPER_OPTIONS
 
+LOG = logging.getLogger(__name__)
+
 cfg.CONF.register_opts(HELPER_OPTIONS)
 
 # Python's default, not the agent's: each netlink socket leaves cycles behind.
 _GC_THRESHOLD = 700, 10, 10
+_SECONDS_BETWEEN_PINGS, _SECONDS_TO_ANSWER = 4, 10
+
+# In the helper: whether it was started for a takeover.
+_is_takeover: bool | None = None
+# In the agent: when the ping that is still unanswered was sent.
+_pinged_at: float | None = None
 
 
 class _Context(priv_context.PrivContext):
@@ -46,6 +58,24 @@ default = _Context(
 )
 
 
+@default.entrypoint
+def begin(takeover: bool) -> None:
+    """The first call, made before the agent has read anything from the network. No later one counts."""
+    global _is_takeover
+    if _is_takeover is not None:
+        raise Failure("the privileged helper refuses that once it has begun")
+    _is_takeover = takeover
+
+
+def is_takeover() -> bool:
+    return _is_takeover is True
+
+
+@default.entrypoint
+def ping() -> int:
+    return os.getpid()
+
+
 def _own_configuration() -> list[str]:
     """The arguments that give a helper our settings exactly, which root may do without a file of its own."""
     values = {option.dest: cfg.CONF[option.dest] for option in HELPER_OPTIONS}
@@ -62,7 +92,9 @@ def _own_configuration() -> list[str]:
     return ["--config-file", f"/proc/{os.readlink('/proc/self')}/fd/{ini}"]
 
 
-def start_helper(root_helper: str, config_arguments: Sequence[str], *, may_fork: bool = True) -> None:
+def start_helper(
+    root_helper: str, config_arguments: Sequence[str], *, may_fork: bool = True, takeover: bool = False
+) -> None:
     """Call before any thread exists. pyroute2 fails in a fork of a process that eventlet has patched."""
     try:
         if os.geteuid() == 0 and may_fork:
@@ -70,14 +102,15 @@ def start_helper(root_helper: str, config_arguments: Sequence[str], *, may_fork:
             gc.freeze()
             os.register_at_fork(after_in_child=lambda: gc.set_threshold(*_GC_THRESHOLD))
             default.start(priv_context.Method.FORK)
-            return
-        if os.geteuid() == 0:
-            root_helper, config_arguments = "", _own_configuration()
-        helper = Path(sys.executable).with_name("privsep-helper")
-        program = "privsep-helper" if "rootwrap" in root_helper or not helper.exists() else str(helper)
-        command = shlex.join([*shlex.split(root_helper), program, *config_arguments])
-        cfg.CONF.set_override("helper_command", command.replace("$", "$$"), group=default.cfg_section)
-        default.start(priv_context.Method.ROOTWRAP)
+        else:
+            if os.geteuid() == 0:
+                root_helper, config_arguments = "", _own_configuration()
+            helper = Path(sys.executable).with_name("privsep-helper")
+            program = "privsep-helper" if "rootwrap" in root_helper or not helper.exists() else str(helper)
+            command = shlex.join([*shlex.split(root_helper), program, *config_arguments])
+            cfg.CONF.set_override("helper_command", command.replace("$", "$$"), group=default.cfg_section)
+            default.start(priv_context.Method.ROOTWRAP)
+        begin(takeover)
     except Exception as error:
         raise Failure(
             f"can't start the privileged helper: {explain(error)}; "
@@ -86,20 +119,30 @@ def start_helper(root_helper: str, config_arguments: Sequence[str], *, may_fork:
 
 
 def when_helper_dies(callback: Callable[[], object]) -> None:
-    """`callback` runs on another thread."""
-    channel, report = default.channel, threading.excepthook
+    """Call once, on the event loop. It also starts the pings that `helper_problem` goes by."""
+    asyncio.get_running_loop().add_reader(os.pidfd_open(ping()), callback)
+    threading.excepthook = _log_thread_failure
+    threading.Thread(target=_keep_pinging, name="helper-ping", daemon=True).start()
 
-    def report_unless_reader(failure: threading.ExceptHookArgs) -> None:
-        # A helper that dies with a request unread resets the connection, which privsep doesn't expect.
-        if not (
-            channel and failure.thread is channel.reader_thread and failure.exc_type is ConnectionResetError
-        ):
-            report(failure)
 
-    def wait() -> None:
-        if channel:
-            channel.reader_thread.join()
-        callback()
+def helper_problem() -> str | None:
+    """Never blocks."""
+    if (since := _pinged_at) is None or time.monotonic() - since < _SECONDS_TO_ANSWER:
+        return None
+    return "the privileged helper does not answer, so routers and DHCP servers can't be changed or checked"
 
-    threading.excepthook = report_unless_reader
-    threading.Thread(target=wait, name="helper-watch", daemon=True).start()
+
+def _keep_pinging() -> None:
+    global _pinged_at
+    with contextlib.suppress(Failure, OSError):
+        while True:
+            time.sleep(_SECONDS_BETWEEN_PINGS)
+            _pinged_at = time.monotonic()
+            ping()
+            _pinged_at = None
+
+
+def _log_thread_failure(failure: threading.ExceptHookArgs) -> None:
+    # A helper that dies with a request unread resets the connection. That is no bug, so it gets no traceback.
+    cause = None if failure.exc_type is ConnectionResetError else failure.exc_value
+    LOG.error("thread %s: %s", failure.thread and failure.thread.name, failure.exc_value, exc_info=cause)

@@ -82,14 +82,6 @@ def find(name: str, mark: str) -> list[Process]:
     return sorted(found, key=lambda process: (process.parent in pids, process.pid))
 
 
-def naming(name: str, text: str) -> Iterator[tuple[int, str]]:
-    """Someone else's daemons of this name, each with its argument that holds `text`."""
-    for process in everyone():
-        for argument in process.arguments:
-            if text in argument and is_marked(process, name, argument):
-                yield process.pid, argument
-
-
 def send(pid: int, name: str, mark: str, number: signal.Signals, wait_seconds: float = 0) -> bool:
     """Signal the process only if it still is that daemon. Says whether it has gone."""
     try:

@@ -1,21 +1,21 @@
 """The verbs that run a segment's DHCP server."""
 
-import contextlib
 import re
 import signal
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from ipaddress import ip_address, ip_interface, ip_network
 from pathlib import Path
 
 from oslo_config import cfg
 
-from dpagent.common import linux, names
+from dpagent.common import names
 from dpagent.common.errors import Failure
 from dpagent.privileged import addressing, daemons, links, netns
 from dpagent.privileged.checks import ADDRESS, ID, MAC, checked, state_path
 from dpagent.privileged.context import default
 from dpagent.privileged.dnsmasq_settings import own_settings, released_arguments
+from dpagent.privileged.takeover import evict_stock_server as evict_stock_server
 
 # Not "dhcp", which Neutron's agent uses: the two may be given one state_path.
 FOLDER = "dhcp-segments"
@@ -23,7 +23,6 @@ HOSTS, OPTIONS, NAMES, LEASES = "hosts", "opts", "names", "leases"
 
 _PREFIX = names.DHCP_NAMESPACE
 _DNSMASQ = "dnsmasq"
-_STOCK_DEVICE = re.compile(r"tap[0-9a-f]{8}-[0-9a-f]{2}")
 _DOMAIN = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
 # Addresses are only ever reserved ones, so the model bounds the leases. dnsmasq's own limit is 1,000.
 _MOST_LEASES = 2**24
@@ -174,29 +173,3 @@ def remove_namespace(segment_id: str) -> None:
         with netns.netlink() as ip:
             links.remove(ip, _device_prefix(segment_id))
     netns.remove(name)
-
-
-@default.entrypoint
-def evict_stock_server(device: str) -> None:
-    """For a takeover: remove Neutron's DHCP namespace that holds this device, with its dnsmasq."""
-    checked(_STOCK_DEVICE, device)
-    for path in netns.FOLDER.glob(f"{_PREFIX}*"):
-        if not netns.is_live(path.name) or netns.is_ours(path.name):
-            continue
-        with netns.inside(path.name):
-            # It is the device itself, or with ovs_use_veth its peer.
-            inner = {device, device.replace("tap", "ns-")} & {name for _, name in socket.if_nameindex()}
-        if not inner:
-            continue
-        for pid, mark in _stock_servers(inner.pop(), path.name.removeprefix(_PREFIX)):
-            daemons.send(pid, _DNSMASQ, mark, signal.SIGKILL, wait_seconds=2)
-        linux.unmount(path)
-        path.unlink()
-
-
-def _stock_servers(device: str, network_id: str) -> Iterator[tuple[int, str]]:
-    """The dnsmasq processes that keep this network's leases and see this device."""
-    for pid, mark in daemons.naming(_DNSMASQ, f"/{network_id}/{LEASES}"):
-        with contextlib.suppress(OSError):
-            if f"{device}:" in Path(f"/proc/{pid}/net/dev").read_text().split():
-                yield pid, mark

@@ -6,9 +6,11 @@ import subprocess
 from collections.abc import Iterator, Sequence, Set
 
 from dpagent.common.errors import Failure
+from dpagent.common.names import OVS_BINARY
 from dpagent.common.programs import SEARCH_PATH
 from dpagent.privileged.checks import checked
 from dpagent.privileged.context import default
+from dpagent.privileged.takeover import refuse_beside
 
 # Nova names a port's devices after the first 11 characters of its id, and Neutron its chains after 10.
 DEVICE = re.compile(r"qvo[0-9a-f]{8}-[0-9a-f]{2}")
@@ -77,6 +79,7 @@ def _programs() -> Iterator[str]:
 def release_ports(devices: Sequence[str]) -> int:
     """Each table changes in one step. Returns how many rules that led to these ports were removed."""
     ids = {checked(DEVICE, device).removeprefix("qvo") for device in devices}
+    refuse_beside(OVS_BINARY)
     removed = 0
     for program in _programs():
         if lines := list(commands(_run(f"{program}-save"), ids)):

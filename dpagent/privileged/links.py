@@ -40,10 +40,14 @@ def _find(ip: Any, name: str) -> Any:
 
 
 def sysctl(name: str, value: int) -> None:
-    # A kernel without IPv6 lacks that half of the settings.
-    with contextlib.suppress(FileNotFoundError):
-        if (path := Path("/proc/sys/net", name)).read_text().strip() != str(value):
-            path.write_text(str(value))
+    path = Path("/proc/sys/net", name)
+    try:
+        # A kernel without IPv6 lacks that half of the settings.
+        with contextlib.suppress(FileNotFoundError):
+            if path.read_text().strip() != str(value):
+                path.write_text(str(value))
+    except OSError as error:
+        raise Failure(f"can't set {path} to {value}: {error.strerror}") from None
 
 
 def _compute_checksums(device: str) -> None:
@@ -53,11 +57,11 @@ def _compute_checksums(device: str) -> None:
         fcntl.ioctl(control, _SIOCETHTOOL, struct.pack("16sP16x", device.encode(), command.buffer_info()[0]))
 
 
-def _named(prefix: str) -> dict[int, str]:
+def _named(prefix: str | tuple[str, ...]) -> dict[int, str]:
     return {index: name for index, name in socket.if_nameindex() if name.startswith(prefix)}
 
 
-def remove(ip: Any, prefix: str, spare: Iterable[str] = ()) -> None:
+def remove(ip: Any, prefix: str | tuple[str, ...], spare: Iterable[str] = ()) -> None:
     """The veths whose names start so, in the namespace of both `ip` and the calling thread."""
     for index, name in _named(prefix).items():
         if name not in spare and ip.link("get", index=index)[0].get(("linkinfo", "kind")) == "veth":

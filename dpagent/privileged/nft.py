@@ -13,6 +13,7 @@ from dpagent.privileged.checks import ID, checked
 
 Json = dict[str, Any]
 
+CORE_TABLE = "dpagent"
 _FAMILY = "inet"
 # None of these reaches beyond the namespace, as `log` or `queue` would.
 _STATEMENTS = {"match", "accept", "drop", "reject", "return", "jump", "snat", "dnat"}

@@ -8,15 +8,15 @@ from ipaddress import ip_address, ip_interface, ip_network
 from pathlib import Path
 from typing import Any
 
-from dpagent.common import linux, names
+from dpagent.common import names
 from dpagent.common.errors import Failure
-from dpagent.privileged import addressing, announcements, conntrack, daemons, links, netns, nft
+from dpagent.privileged import addressing, announcements, conntrack, daemons, links, netns, nft, takeover
 from dpagent.privileged.checks import ADDRESS, ID, MAC, checked, state_path
 from dpagent.privileged.context import default
 
 FOLDER = "routers"
 ADVERTS, ADVERTISER_LOCK = "radvd.conf", "radvd.pid"
-CORE_TABLE = "dpagent"
+CORE_TABLE = nft.CORE_TABLE
 LOOPBACK = "lo"
 
 _RADVD = "radvd"
@@ -64,58 +64,17 @@ def routers_with_namespace() -> list[str]:
 
 
 @default.entrypoint
-def ensure_router(router_id: str, adopt: bool) -> None:
+def ensure_router(router_id: str) -> None:
     name = namespace_name(router_id)
     if not netns.is_ours(name):
         if _folder(router_id).exists():
             # It would be left running in the namespace that lost its name.
             daemons.stop(_RADVD, _mark(router_id))
-        if adopt and netns.is_live(name):
-            _adopt(name, router_id)
+        takeover.adopt_router(name)
         netns.ensure(name)
     with netns.inside(name):
         for setting in _SETTINGS.items():
             links.sysctl(*setting)
-
-
-def _adopt(name: str, router_id: str) -> None:
-    """Empty the namespace of Neutron's L3 agent and keep it, for the NAT sessions that it holds."""
-    with netns.inside(name), netns.netlink() as ip:
-        devices = {index: device for index, device in socket.if_nameindex() if _DEVICE.fullmatch(device)}
-        if not devices:
-            return
-        for program in (_RADVD, "haproxy"):
-            for pid, mark in daemons.naming(program, f"/{router_id}."):
-                daemons.send(pid, program, mark, signal.SIGKILL, wait_seconds=2)
-        _remove_devices(ip)
-        # An internal port is the switch's to delete.
-        for index in devices.keys() & dict(socket.if_nameindex()).keys():
-            ip.link("set", index=index, state="down")
-            ip.flush_addr(index=index)
-            ip.link("set", index=index, ifname=f"retired{index}")
-        listings = (Path(f"/proc/thread-self/net/{family}_tables_names") for family in ("ip", "ip6"))
-        has_legacy_rules = any(path.exists() and path.read_text() for path in listings)
-        if not has_legacy_rules:
-            # Conntrack's NAT would stop with the last rule that needs it, until ours are in.
-            nft.replace({CORE_TABLE: _PLACEHOLDER}, only_check=False)
-            nft.delete([table for table in nft.listing() if table[1] != CORE_TABLE])
-            netns.mark(ip)
-    if has_legacy_rules:
-        # Only iptables-legacy could remove those, so this router starts afresh.
-        linux.unmount(netns.FOLDER / name)
-
-
-# It forwards nothing, and keeps conntrack on.
-_PLACEHOLDER: list[nft.Json] = [
-    {
-        "name": "forward",
-        "hook": ["filter", "forward", 0],
-        "rules": [
-            [{"match": {"op": "in", "left": {"ct": {"key": "state"}}, "right": "invalid"}}],
-            [{"drop": None}],
-        ],
-    }
-]
 
 
 @default.entrypoint

@@ -1,11 +1,12 @@
 """The verb that lets an unprivileged agent reach Open vSwitch, which makes its sockets for root alone."""
 
 import contextlib
+import ctypes
 import os
 import pwd
 import stat
-import struct
 from pathlib import Path
+from typing import Any
 
 from oslo_config import cfg
 
@@ -17,12 +18,8 @@ from dpagent.privileged.context import default
 cfg.CONF.register_opt(OVSDB_CONNECTION, group="ovs")
 
 _USUAL_DATABASE = Path("/run/openvswitch/db.sock")
-_ACL = "system.posix_acl_access"
-_ACL_VERSION = struct.pack("<I", 2)
-_ENTRY = struct.Struct("<HHI")
-_OWNER, _USER, _GROUP, _MASK, _OTHERS = 0x01, 0x02, 0x04, 0x10, 0x20
-_NOBODY = 0xFFFF_FFFF
-_READ_AND_WRITE = 6
+# From <sys/acl.h> and <acl/libacl.h>.
+_ACL_TYPE_ACCESS, _TEXT_NUMERIC_IDS = 0x8000, 0x08
 
 
 @default.entrypoint
@@ -44,18 +41,26 @@ def grant_sockets() -> None:
         with contextlib.suppress(FileNotFoundError), opened(path, os.O_PATH | os.O_NOFOLLOW) as descriptor:
             status = os.fstat(descriptor)
             if stat.S_ISSOCK(status.st_mode) and status.st_nlink == 1:
-                _allow(f"/proc/self/fd/{descriptor}", status.st_mode, uid)
+                _allow(f"/proc/self/fd/{descriptor}".encode(), status.st_mode, uid)
 
 
-def _allow(path: str, mode: int, uid: int) -> None:
+def _allow(path: bytes, mode: int, uid: int) -> None:
     """Add to the access list, so that the owner, the group and other users keep what they have."""
-    try:
-        entries = {(tag, who): rights for tag, rights, who in _ENTRY.iter_unpack(os.getxattr(path, _ACL)[4:])}
-    except OSError:
-        entries = {
-            (tag, _NOBODY): mode >> shift & 7 for tag, shift in ((_OWNER, 6), (_GROUP, 3), (_OTHERS, 0))
-        }
-    wanted = entries | {(_USER, uid): _READ_AND_WRITE, (_MASK, _NOBODY): mode >> 3 & 7 | _READ_AND_WRITE}
-    if wanted != entries:
-        packed = (_ENTRY.pack(tag, rights, who) for (tag, who), rights in sorted(wanted.items()))
-        os.setxattr(path, _ACL, _ACL_VERSION + b"".join(packed))
+    # Every host has this library, which its base tools need. Not every host has setfacl.
+    libacl = ctypes.CDLL("libacl.so.1", use_errno=True)
+    with contextlib.ExitStack() as stack:
+
+        def allocate(function: Any, *arguments: object) -> ctypes.c_void_p:
+            function.restype = ctypes.c_void_p
+            if not (pointer := ctypes.c_void_p(function(*arguments))):
+                raise Failure(f"can't read a socket's access list: {os.strerror(ctypes.get_errno())}")
+            stack.callback(libacl.acl_free, pointer)
+            return pointer
+
+        present = allocate(libacl.acl_get_file, path, _ACL_TYPE_ACCESS)
+        text = ctypes.string_at(allocate(libacl.acl_to_any_text, present, None, ord(" "), _TEXT_NUMERIC_IDS))
+        kept = [entry for entry in text.decode().split() if not entry.startswith((f"user:{uid}:", "mask:"))]
+        entries = [*kept, f"user:{uid}:rw", "mask::rwx" if mode & stat.S_IXGRP else "mask::rw"]
+        wanted = allocate(libacl.acl_from_text, ",".join(entries).encode())
+        if libacl.acl_set_file(path, _ACL_TYPE_ACCESS, wanted):
+            raise Failure(f"can't change a socket's access list: {os.strerror(ctypes.get_errno())}")

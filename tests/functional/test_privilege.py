@@ -84,7 +84,7 @@ class TestPrivilege(Scenario):
             "find_server('n1\\n', [], 'example.test')",
             "send_to_server('theirs', [])",
             "remove_namespace('/')",
-            "ensure_router('../x', False)",
+            "ensure_router('../x')",
             "set_links('theirs', [])",
             "set_links('r', [('eth0', '06:00:00:00:00:01', 1500, False)])",
             "set_addresses_and_routes('theirs', {}, {})",
@@ -112,7 +112,7 @@ class TestPrivilege(Scenario):
             )
             + f"context.cfg.CONF([])\ncontext.cfg.CONF.set_override('state_path', {str(host.state_path)!r})\n"
             "context.start_helper('', [])\n"
-            f"remove_namespace('theirs')\nremove_router('theirs')\nensure_router('r', False)\n{call}"
+            f"remove_namespace('theirs')\nremove_router('theirs')\nensure_router('r')\n{call}"
         )
         assert re.search(
             r"Failure: .*(refuses th|not the agent's)", host.attempt(sys.executable, "-c", script).stderr
@@ -135,6 +135,53 @@ class TestPrivilege(Scenario):
         host.run(sys.executable, "-c", script)
         paths = [host.switch.folder / "db.sock", host.switch.folder / "br-x.mgmt", victim, plain]
         assert [bool(os.listxattr(path)) for path in paths] == [True, True, False, False]
+
+        host.run(sys.executable, "-c", script.replace("'daemon'", "'nobody'"))
+        # An inherited descriptor leads past the folders above, which are closed to these users.
+        attempt = 'exec 3<"$1"; setpriv --reuid="$2" --regid=65534 --clear-groups test -w /dev/fd/3/db.sock'
+        host.switch.folder.chmod(0o755)
+        statuses = [
+            host.attempt("sh", "-c", attempt, "sh", host.switch.folder, user).returncode
+            for user in ("daemon", "nobody", "bin")
+        ]
+        assert statuses == [0, 0, 1]
+
+    def test_neutrons_things_are_touched_only_in_a_takeover_and_once_its_agents_have_stopped(self):
+        host, router = self.create_host(), "748cc23b-081c-4212-8264-c20f5cd5bb67"
+        devices = {f"qrouter-{router}": "qr-12345678-9a", "qrouter-x": "qr-12345678-9b"}
+        for name, device in (devices | {"qdhcp-n": "ns-12345678-9c"}).items():
+            host.ip(f"netns add {name}", f"link add tap{device[3:]} type veth peer {device} netns {name}")
+        calls = [
+            f"router.ensure_router('{router}')",
+            "router.ensure_router('x')",
+            "takeover.evict_stock_server('tap12345678-9c')",
+            "hybrid.release_ports(['qvo12345678-9d'])",
+            "context.begin(True)",
+        ]
+
+        def allowed(*, takeover):
+            script = (
+                "from dpagent.privileged import context, hybrid, router, takeover\n"
+                f"context.cfg.CONF([])\ncontext.cfg.CONF.set_override('state_path', '{host.state_path}')\n"
+                f"context.start_helper('', [], takeover={takeover})\n"
+            )
+            script += "".join(f"try: {call}; print(1)\nexcept context.Failure: print(0)\n" for call in calls)
+            return [line == "1" for line in host.run(sys.executable, "-c", script).split()]
+
+        assert allowed(takeover=False) == [False, False, False, True, False]
+        agents = [
+            host.spawn("bash", "-c", f"exec -a neutron-{kind}-agent sleep 300")
+            for kind in ("l3", "dhcp", "openvswitch")
+        ]
+        wait_for("the stand-ins", lambda: len(host.attempt("pgrep", "-f", "^neutron-").stdout.split()) == 3)
+        assert allowed(takeover=True) == [False] * 5
+        assert host.run("ip", "-brief", "link").count("tap12345678") == 3
+        for agent in agents:
+            agent.kill()
+            agent.wait()
+        assert allowed(takeover=True) == [True, False, True, True, False]
+        assert host.namespaces() == sorted(devices)
+        assert "tap12345678-9a" not in host.run("ip", "link")
 
     def test_ordinary_user_runs_it_through_sudo_and_the_shipped_filter(self):
         self.build()
