@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dpagent.extensions.flows import FlowError
 from dpagent.model.ids import Exhausted, IdPool
-from dpagent.ovs.flow import EXTENSION_OWNERS, ids_of
+from dpagent.ovs.flow import EXTENSION_OWNERS
 from dpagent.ovs.match import Register
 from dpagent.ovs.pipeline.layout import (
     EXTENSION_OFPORTS,
@@ -24,11 +24,9 @@ class Sort(StrEnum):
     REGISTER = "register"
     ZONE = "zone"
     PORT = "port"
-    GROUP = "group"
-    METER = "meter"
 
 
-_SHARED = {
+_RANGES = {
     Sort.OWNER: EXTENSION_OWNERS,
     Sort.TABLE: EXTENSION_TABLES,
     Sort.ZONE: EXTENSION_ZONES,
@@ -58,11 +56,10 @@ class Claims:
         self.numbers: dict[Claim, int] = {}
         # What another process needs in order to come to the same numbers.
         self.stored: dict[str, int] = {}
-        self._pools: dict[tuple[str, ...], IdPool] = {}
+        self._pools: dict[tuple[Sort, str], IdPool] = {}
 
     def restore(self, stored: Mapping[str, int], owners: Container[str]) -> None:
-        # An owner's number decides those of its groups and meters.
-        for text in sorted(stored, key=lambda text: (not text.startswith(Sort.OWNER), text)):
+        for text in sorted(stored):
             try:
                 sort, *rest = text.split("/")
                 claim = Claim(Sort(sort), *rest)
@@ -76,34 +73,23 @@ class Claims:
 
     def take(self, claim: Claim, earlier: int = 0) -> int:
         if claim not in self.numbers:
-            text, is_stored = str(claim), True
             try:
                 if claim.sort is Sort.REGISTER:
                     number = self._free_bits(int(claim.detail), earlier)
                 else:
-                    number = self._pool(claim).take(text)
-                    is_stored = claim.sort in _SHARED or self._pool(claim).is_displaced(text)
+                    number = self._pool(claim).take(str(claim))
             except Exhausted:
                 raise FlowError(f"no {claim.sort} is left for {claim.name or claim.owner}") from None
-            self.numbers[claim] = number
-            if is_stored:
-                self.stored[text] = number
+            self.numbers[claim] = self.stored[str(claim)] = number
         return self.numbers[claim]
 
     def release(self, claim: Claim) -> None:
-        del self.numbers[claim]
-        self.stored.pop(str(claim), None)
+        del self.numbers[claim], self.stored[str(claim)]
         if claim.sort is not Sort.REGISTER:
             self._pool(claim).release(str(claim))
 
     def _pool(self, claim: Claim) -> IdPool:
-        is_shared = claim.sort in _SHARED
-        scope = claim.sort, claim.bridge, "" if is_shared else claim.owner
-        if scope not in self._pools:
-            self._pools[scope] = IdPool(
-                _SHARED[claim.sort] if is_shared else ids_of(self.take(Claim(Sort.OWNER, claim.owner)))
-            )
-        return self._pools[scope]
+        return self._pools.setdefault((claim.sort, claim.bridge), IdPool(_RANGES[claim.sort]))
 
     def _free_bits(self, width: int, preferred: int) -> int:
         taken = {

@@ -1,6 +1,5 @@
 """Checking an extension's flows and turning them into the switch's. This is where the isolation is."""
 
-import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from ipaddress import IPv4Address, IPv6Address
@@ -12,7 +11,6 @@ from dpagent.extensions.claims import Claim, Sort, register_at
 from dpagent.extensions.flows import Action, FlowError, OwnPort, Register, Table, Zone
 from dpagent.ovs import actions as switch
 from dpagent.ovs import flow as ovs
-from dpagent.ovs import numbered
 from dpagent.ovs.flow import Role
 from dpagent.ovs.match import UNTAGGED, Bits, FieldValue, Masked, match, tagged
 from dpagent.ovs.match import Register as Span
@@ -20,10 +18,8 @@ from dpagent.ovs.pipeline import hooks
 from dpagent.ovs.pipeline.hooks import Hook
 from dpagent.ovs.pipeline.layout import IS_COPY, PORT, SEGMENT, Priority
 
-PACKETS_IN_PER_SECOND = 100
-_PACKET_IN_METER = flows.Meter(
-    "packets to the extension", pps=PACKETS_IN_PER_SECOND, burst=PACKETS_IN_PER_SECOND
-)
+_TO_EXTENSION = ovs.ToAgent(ovs.Meter("packets to the extension", rate=100, burst=100, counts_packets=True))
+_SENDING = flows.Redirect | flows.Forward | flows.Output
 _MOST_WAYS = 64
 _PORT_HOOKS = Hook.FROM_PORT_BEFORE_FIREWALL, Hook.FROM_PORT, Hook.TO_PORT_BEFORE_FIREWALL, Hook.TO_PORT
 _CORE_FIELDS = {
@@ -37,8 +33,8 @@ _TYPED: dict[int, Callable[[int], Any]] = {
     128: IPv6Address,
 }
 
-# What each claim is for, where that takes more than a number: a group's or meter's content, or a port.
-Needs = dict[Claim, bytes | OwnPort | None]
+# The claims that flows make, each with its port if it is for one.
+Needs = dict[Claim, OwnPort | None]
 
 
 class Scope(NamedTuple):
@@ -78,12 +74,12 @@ class Encoder:
         return [encoded for flow in stated for encoded in self._flow(flow)]
 
     def packet_actions(self, actions: Sequence[Action]) -> bytes:
-        if any(not isinstance(action, flows.Redirect | flows.Forward | flows.Output) for action in actions):
+        if any(not isinstance(action, _SENDING) for action in actions):
             raise FlowError("a packet can be sent only with Redirect, Forward and Output")
-        return b"".join(self._actions(actions))
+        return b"".join(map(self._sending, actions))
 
-    def _claim(self, claim: Claim, purpose: bytes | OwnPort | None = None) -> int:
-        self.needs[claim] = purpose
+    def _claim(self, claim: Claim, port: OwnPort | None = None) -> int:
+        self.needs[claim] = port
         return self._take(claim)
 
     def _check_own(self, thing: object, kind: type[Table | Register | Zone | OwnPort]) -> None:
@@ -120,10 +116,6 @@ class Encoder:
             self._claim(Claim(Sort.PORT, peer.owner, peer.bridge, peer.name), peer)
         return self._claim(Claim(Sort.PORT, port.owner, port.bridge, port.name), port)
 
-    def _numbered(self, sort: Sort, name: str, content: bytes) -> int:
-        digest = hashlib.blake2s(repr((name, content)).encode(), digest_size=8).hexdigest()
-        return self._claim(Claim(sort, self._scope.owner, self._scope.bridge, digest), content)
-
     def _flow(self, flow: flows.Flow) -> Iterator[ovs.Flow]:
         if not isinstance(flow, flows.Flow):
             raise FlowError(f"{quote(flow)} is not a Flow")
@@ -131,10 +123,10 @@ class Encoder:
         if not isinstance(flow.priority, int) or not Priority.MISS < flow.priority <= 0xFFFF:
             raise FlowError(f"priority {quote(flow.priority)} is not from 1 to 65535; 0 is the table's miss")
         self._hook, self._match = flow.table.hook, flow.match
-        actions, meter = flow.actions, []
-        if actions and isinstance(first := actions[0], flows.Meter):
-            actions, meter = actions[1:], [switch.meter(self._meter(first))]
-        encoded = meter + self._actions(actions)
+        if flow.actions and isinstance(first := flow.actions[0], flows.Meter):
+            encoded: Sequence[ovs.Action] = _meter(first), *self._actions(flow.actions[1:])
+        else:
+            encoded = self._actions(flow.actions)
         for each in self._matches():
             yield ovs.Flow(table, flow.priority, each, encoded)
 
@@ -165,31 +157,29 @@ class Encoder:
         for values in itertools.product(*choices.values()):
             yield match(*bits, **dict(zip(choices, values, strict=True)))
 
-    def _actions(self, actions: Sequence[Action]) -> list[bytes]:
+    def _actions(self, actions: Sequence[Action]) -> tuple[ovs.Action, ...]:
         for action in actions[:-1]:
             goes_on = isinstance(action, flows.Track) and action.then
             if goes_on or action is flows.CONTINUE or isinstance(action, flows.Goto):
                 raise FlowError(f"{quote(action)} must be the last action")
-        return [self._action(action) for action in actions]
+        return tuple(map(self._action, actions))
 
-    def _action(self, action: Action) -> bytes:
+    def _action(self, action: Action) -> ovs.Action:
         match action:
             case flows.CONTINUE:
                 return hooks.CONTINUE
             case flows.Goto(table):
                 return switch.goto(self._next_table(table))
             case flows.Copy(actions):
-                return switch.clone([switch.load(IS_COPY.holds(1)), *self._actions(actions)])
+                return ovs.Clone((switch.load(IS_COPY.holds(1)), *self._actions(actions)))
             case flows.Group(buckets):
-                encoded = (b"".join(self._actions(bucket)) for bucket in buckets)
-                content = numbered.group(encoded, selects_one=action.select)
-                return switch.group(self._numbered(Sort.GROUP, "", content))
+                return ovs.Group(tuple(map(self._actions, buckets)), bool(action.select))
             case flows.Meter():
                 raise FlowError(
                     "a Meter must be a flow's first action; use a second table for a second meter"
                 )
             case flows.TO_EXTENSION:
-                return switch.to_agent(self._meter(_PACKET_IN_METER))
+                return _TO_EXTENSION
             case flows.Track(zone, then):
                 self._check_own(zone, Zone)
                 fields.check_needs("ip_proto", self._match)
@@ -197,15 +187,8 @@ class Encoder:
                 return switch.track_in(
                     number, self._next_table(then) if then else None, commits=action.commit
                 )
-            case (
-                flows.Redirect()
-                | flows.Forward()
-                | flows.Resume()
-                | flows.Output()
-                | flows.REPLY
-                | flows.NORMAL
-            ):
-                return self._sending(action)
+        if isinstance(action, _SENDING | flows.Resume) or action in (flows.REPLY, flows.NORMAL):
+            return self._sending(action)
         return self._rewriting(action)
 
     def _sending(self, action: Action) -> bytes:
@@ -286,12 +269,13 @@ class Encoder:
         fields.check_needs(place, self._match)
         return switch.whole(field.in_moves)
 
-    def _meter(self, meter: flows.Meter) -> int:
-        rate = meter.kbps or meter.pps
-        if not rate or (meter.kbps and meter.pps):
-            raise FlowError(f"meter {quote(meter.name)} needs a rate above 0, as either kbps or pps")
-        limits = (fields.number("a meter's rate or burst", 32, each) for each in (rate, meter.burst or rate))
-        return self._numbered(Sort.METER, meter.name, numbered.meter(*limits, counts_packets=bool(meter.pps)))
+
+def _meter(meter: flows.Meter) -> ovs.Meter:
+    rate = meter.kbps or meter.pps
+    if not rate or (meter.kbps and meter.pps):
+        raise FlowError(f"meter {quote(meter.name)} needs a rate above 0, as either kbps or pps")
+    rate, burst = (fields.number("a meter's rate or burst", 32, each) for each in (rate, meter.burst or rate))
+    return ovs.Meter(meter.name, rate, burst, counts_packets=bool(meter.pps))
 
 
 def _ofport(value: object) -> int:

@@ -1,7 +1,8 @@
 """Putting what L2 extensions state into the bridges' flow tables and the database's plan."""
 
+import functools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from dpagent.extensions import flows
@@ -12,6 +13,7 @@ from dpagent.model.share import Key, Kind
 from dpagent.ovs.bridge import Bridge
 from dpagent.ovs.conntrack import Zones
 from dpagent.ovs.flow import Flow, Role, Table
+from dpagent.ovs.messages import PacketIn
 from dpagent.ovs.pipeline import hooks
 from dpagent.ovs.pipeline.hooks import Hook
 from dpagent.ovs.rows import AddPort
@@ -38,21 +40,27 @@ def _traffic_of(kind: str, options: Mapping[str, str]) -> tuple[str | None, ...]
 
 class Installer:
     def __init__(
-        self, names: Sequence[str], switch: SwitchSettings, zones: Zones, stored: Mapping[str, int]
+        self,
+        names: Sequence[str],
+        switch: SwitchSettings,
+        zones: Zones,
+        stored: Mapping[str, int],
+        on_packet: Callable[[str, str, PacketIn], None],
     ) -> None:
+        """`on_packet` is given the extension's name and the bridge's."""
+        self._on_packet = on_packet
         self._names = names
         self._switch = switch
         self._zones = zones
         self._claims = Claims()
         self._claims.restore(stored, names)
         self.owner_numbers = {name: self._claims.take(Claim(Sort.OWNER, name)) for name in names}
-        # Each use of a claim counts once, and so does having inherited it.
-        self._inherited = {claim for claim in self._claims.numbers if claim.sort is not Sort.OWNER}
-        self._uses: Counter[Claim] = Counter(self._inherited)
-        self._purposes: Needs = {}
+        # Each use of a claim counts once, and so does having retained it from the last run.
+        self._retained = {claim for claim in self._claims.numbers if claim.sort is not Sort.OWNER}
+        self._uses: Counter[Claim] = Counter(self._retained)
         self._unused: set[Claim] = set()
-        self._heirs = set(names)
-        self.additions = Additions(ids=self._claims.stored, heirs=self._heirs)
+        self._unready = set(names)
+        self.additions = Additions(ids=self._claims.stored, heirs=self._unready)
         self._statements: dict[Key, _Statement] = {}
         # What each key stated at the last commit, for those that have changed since.
         self._committed: dict[Key, _Statement | None] = {}
@@ -60,7 +68,7 @@ class Installer:
         self._patches: Mapping[str, int | None] = {}
         self._chains_are_stale = True
         earlier_zones = {
-            self._claims.numbers[each]: str(each) for each in self._inherited if each.sort is Sort.ZONE
+            self._claims.numbers[each]: str(each) for each in self._retained if each.sort is Sort.ZONE
         }
         for zone, name in earlier_zones.items():
             zones.assign(name, zone)
@@ -93,7 +101,7 @@ class Installer:
         return number
 
     def _check(self, statement: _Statement) -> None:
-        seen: dict[tuple[object, ...], list[bytes]] = {}
+        seen: dict[tuple[object, ...], object] = {}
         for table, priority, match, actions in statement.flows:
             if seen.setdefault((table, priority, match), actions) != actions:
                 raise FlowError(f"two flows in table {table.name!r} have one priority and match")
@@ -118,11 +126,15 @@ class Installer:
         old = self._statements.pop(key, None)
         if new:
             self._statements[key] = new
-            for claim, purpose in new.needs.items():
+            for claim, port in new.needs.items():
                 self._uses[claim] += 1
-                if self._uses[claim] == 1 or self._purposes.get(claim) != purpose:
-                    self._purposes[claim] = purpose
-                    self._realise(claim)
+                if port:
+                    number, marks = self._claims.numbers[claim], marks_for(claim.owner)
+                    self.additions.ports[claim.name] = AddPort(
+                        claim.bridge, claim.name, port._type, dict(port._options), marks, number
+                    )
+                if self._uses[claim] == 1:
+                    self._use_changed(claim)
         self._give_up(old.needs if old else ())
         either = new or old
         if either and (bridge := self._bridges.get(either.scope.bridge)):
@@ -133,32 +145,15 @@ class Installer:
             self._uses[claim] -= 1
             if not self._uses[claim]:
                 del self._uses[claim]
-                self._purposes.pop(claim, None)
                 self._unused.add(claim)
-                self._realise(claim)
+                self._use_changed(claim)
 
-    def _realise(self, claim: Claim) -> None:
-        """Make, or take away, the thing that a claim is for."""
-        number, purpose = self._claims.numbers[claim], self._purposes.get(claim)
-        bridge = self._bridges.get(claim.bridge)
-        if claim.sort in (Sort.GROUP, Sort.METER) and bridge:
-            family = bridge.groups if claim.sort is Sort.GROUP else bridge.meters
-            family.want(number, purpose if isinstance(purpose, bytes) else None)
-        elif claim.sort is Sort.ZONE:
-            self._zones.assign(str(claim), number if self._uses[claim] else None)
-        elif isinstance(purpose, OwnPort):
-            self.additions.ports[claim.name] = AddPort(
-                claim.bridge,
-                claim.name,
-                purpose._type,
-                dict(purpose._options),
-                marks_for(claim.owner),
-                number,
-            )
-        elif (port := self.additions.ports.get(claim.name)) and (claim.sort, claim.bridge) == (
-            Sort.PORT,
-            port.bridge,
-        ):
+    def _use_changed(self, claim: Claim) -> None:
+        """Call when a claim has got its first use, or lost its last."""
+        is_used, port = claim in self._uses, self.additions.ports.get(claim.name)
+        if claim.sort is Sort.ZONE:
+            self._zones.assign(str(claim), self._claims.numbers[claim] if is_used else None)
+        elif claim.sort is Sort.PORT and not is_used and port and port.bridge == claim.bridge:
             del self.additions.ports[claim.name]
         self._chains_are_stale |= claim.sort in (Sort.TABLE, Sort.PORT)
 
@@ -168,13 +163,13 @@ class Installer:
         self._replace(key, self._committed.pop(key, None))
         return statement and (statement.scope, statement.name)
 
-    def disinherit(self, owner: str) -> None:
-        self._heirs.discard(owner)
+    def release(self, owner: str) -> None:
+        self._unready.discard(owner)
         for bridge in self._bridges.values():
-            bridge.disinherit(self.owner_numbers[owner])
-        inherited = {claim for claim in self._inherited if claim.owner == owner}
-        self._inherited -= inherited
-        self._give_up(inherited)
+            bridge.release(self.owner_numbers[owner])
+        retained = {claim for claim in self._retained if claim.owner == owner}
+        self._retained -= retained
+        self._give_up(retained)
 
     def after_commit(self) -> None:
         self._committed.clear()
@@ -188,14 +183,14 @@ class Installer:
         new = {name for name, bridge in bridges.items() if self._bridges.get(name) is not bridge}
         self._bridges = dict(bridges)
         for name in new:
-            bridges[name].heirs = {self.owner_numbers[owner] for owner in self._heirs}
+            bridges[name].retained_owners = {self.owner_numbers[owner] for owner in self._unready}
+            bridges[name].flows.scopes = {
+                number: f"{owner}/{name}" for owner, number in self.owner_numbers.items()
+            }
         if new:
             for key, statement in self._statements.items():
                 if statement.scope.bridge in new:
                     bridges[statement.scope.bridge].flows.set(key, statement.flows)
-            for claim in self._purposes:
-                if claim.bridge in new:
-                    self._realise(claim)
         if new or self._chains_are_stale or patches != self._patches:
             self._chains_are_stale, self._patches = False, patches
             for bridge in bridges.values():
@@ -211,6 +206,9 @@ class Installer:
             elif claim.bridge == bridge.name and claim.sort is Sort.TABLE:
                 tables.append(Table(bridge.role, self._claims.numbers[claim], claim.name))
                 bridge.flows.owners[tables[-1].number] = self.owner_numbers[claim.owner]
+                bridge.receivers[tables[-1].number] = functools.partial(
+                    self._on_packet, claim.owner, bridge.name
+                )
                 hook, _, turn = claim.detail.partition(":")
                 if hook in list(Hook) and turn.isdigit():
                     turns[tables[-1]] = Hook(hook), self._names.index(claim.owner), int(turn)

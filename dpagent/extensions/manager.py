@@ -28,7 +28,6 @@ from dpagent.model.view import HostView
 from dpagent.ovs import messages
 from dpagent.ovs.bridge import Bridge
 from dpagent.ovs.conntrack import Zones
-from dpagent.ovs.flow import is_ours, owner_of
 from dpagent.ovs.inventory import Inventory
 from dpagent.ovs.wiring import SwitchSettings, Wiring
 
@@ -75,6 +74,7 @@ class Manager:
             core.switch,
             core.zones,
             core.inventory.stored_ids,
+            self._take_packet,
         )
         core.wiring.additions = self._installer.additions
         self._changed_sections: set[str] = set()
@@ -83,7 +83,6 @@ class Manager:
         self._hosted = {each.name: self._host(each) for each in extensions}
         self._l2 = [each for each in self._hosted.values() if isinstance(each.driver, L2Driver)]
         self._l3 = [each for each in self._hosted.values() if isinstance(each.driver, L3Driver)]
-        self._by_number = {self._installer.owner_numbers[each.name]: each for each in self._l2}
         self._guide = Guide(core.routers)
         self._has_every_router = False
 
@@ -151,13 +150,11 @@ class Manager:
                 self._core.wake(min((moment for moment in moments if moment > 0), default=0.01))
         for each in self._l2:
             if each.becomes_ready():
-                self._installer.disinherit(each.name)
+                self._installer.release(each.name)
         # One that has not met every router would lose what it has in the others.
         for each in self._l3 if self._has_every_router else ():
             each.becomes_ready()
         self._guide.guide(self._l3, self._viewer.view.routers)
-        for bridge in self._core.bridges.values():
-            bridge.on_packet = bridge.on_packet or self._packet_taker(bridge.name)
         self._installer.follow(self._core.bridges, self._core.wiring.physnet_patch_ofports())
 
     def _collect(self) -> bool:
@@ -207,13 +204,10 @@ class Manager:
                 with contextlib.suppress(ConnectionError):
                     await bridge.channel.exchange(b"".join(message for to, message in packets if to == name))
 
-    def _packet_taker(self, bridge: str) -> Callable[[messages.PacketIn], None]:
-        def take(packet: messages.PacketIn) -> None:
-            if is_ours(packet.cookie) and (hosted := self._by_number.get(owner_of(packet.cookie))):
-                assert isinstance(hosted.driver, L2Driver)
-                hosted.driver.take_packet(Packet(bridge, packet.in_port, packet.data))
-
-        return take
+    def _take_packet(self, extension: str, bridge: str, packet: messages.PacketIn) -> None:
+        driver = self._hosted[extension].driver
+        assert isinstance(driver, L2Driver)
+        driver.take_packet(Packet(bridge, packet.in_port, packet.data))
 
     def held_ports(self) -> dict[str, Verdict]:
         ports = self._viewer.view.ports.keys()

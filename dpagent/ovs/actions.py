@@ -5,12 +5,12 @@ Each is written as OVS writes it back in a dump, or a restart would take the flo
 
 import functools
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from dpagent.model.resources import Address
 from dpagent.ovs.codec import ether, nicira_ext, ofp, ofproto_common, parser
-from dpagent.ovs.flow import Table
+from dpagent.ovs.flow import Action, Clone, Family, Group, Meter, Table, ToAgent
 from dpagent.ovs.match import Bits, Register, field_bits, tagged
 
 _cached = functools.lru_cache(maxsize=2048)
@@ -27,6 +27,11 @@ _NX_TO_CONTROLLER, _NX_CLONE = 37, 42
 _CONTROLLER_METER = 5
 _HASH_SYMMETRIC_WITH_UDP, _HIGHEST_RANDOM_WEIGHT = 3, 2
 _METER = struct.Struct("!HHI")
+_METER_HEAD = _METER.pack(ofp.OFPIT_METER, _METER.size, 0)[:4]
+_BUCKET_OR_BAND = struct.Struct("!HHII4x")
+
+# One flow's actions: joined, unless some of them still need an id.
+Actions = bytes | tuple[Action, ...]
 
 
 def _encode(action: Any) -> bytes:
@@ -122,23 +127,38 @@ def clone(actions: Iterable[bytes]) -> bytes:
     return _nicira(_NX_CLONE, b"".join(actions))
 
 
-def to_agent(meter_id: int) -> bytes:
-    return _nicira(_NX_TO_CONTROLLER, struct.pack("!HHI", _CONTROLLER_METER, 8, meter_id))
-
-
 def pick(register: Register, ways: int, seed: int) -> bytes:
     """Load a number below `ways` that is the same for both directions of a connection, on any datapath."""
     how = _HASH_SYMMETRIC_WITH_UDP, seed, _HIGHEST_RANDOM_WEIGHT
     return _encode(parser.NXActionMultipath(*how, ways - 1, 0, _span(register), register.field))
 
 
-def group(group_id: int) -> bytes:
-    return _encode(parser.OFPActionGroup(group_id))
+def encode(actions: Iterable[Action], id_of: Callable[[Family, str, bytes], int]) -> bytes:
+    """`id_of` is given each group's or meter's name and content."""
 
+    def meter_id(meter: Meter) -> int:
+        unit = ofp.OFPMF_PKTPS if meter.counts_packets else ofp.OFPMF_KBPS
+        band = _BUCKET_OR_BAND.pack(ofp.OFPMBT_DROP, _BUCKET_OR_BAND.size, meter.rate, meter.burst)
+        return id_of(Family.METER, meter.name, (unit | ofp.OFPMF_BURST | ofp.OFPMF_STATS).to_bytes(2) + band)
 
-def meter(meter_id: int) -> bytes:
-    """Must come first. It is an instruction, whose type no action has, and `split_meter` finds it again."""
-    return _METER.pack(ofp.OFPIT_METER, _METER.size, meter_id)
+    def encoded(action: Action) -> bytes:
+        match action:
+            case Meter():
+                # An instruction, whose type no action has. `split_meter` finds it again.
+                return _METER_HEAD + meter_id(action).to_bytes(4)
+            case ToAgent(meter):
+                return _nicira(_NX_TO_CONTROLLER, _METER.pack(_CONTROLLER_METER, 8, meter_id(meter)))
+            case Clone(inner):
+                return clone(map(encoded, inner))
+            case Group(buckets, selects_one):
+                content = bytes((ofp.OFPGT_SELECT if selects_one else ofp.OFPGT_ALL, 0))
+                for bucket in (encode(each, id_of) for each in buckets):
+                    size, weight = _BUCKET_OR_BAND.size + len(bucket), int(selects_one)
+                    content += _BUCKET_OR_BAND.pack(size, weight, ofp.OFPP_ANY, ofp.OFPG_ANY) + bucket
+                return _encode(parser.OFPActionGroup(id_of(Family.GROUP, "", content)))
+        return action
+
+    return b"".join(map(encoded, actions))
 
 
 def split_meter(actions: bytes) -> tuple[bytes, bytes]:
@@ -185,18 +205,18 @@ POP_VLAN = _encode(parser.OFPActionPopVlan())
 NORMAL = output(ofp.OFPP_NORMAL)
 BACK_TO_SENDER = output(ofp.OFPP_IN_PORT)
 DECREMENT_TTL = _encode(parser.OFPActionDecNwTtl())
-_METER_HEAD = meter(0)[:4]
 
 _CONJUNCTION_BYTES = len(conjunction(1, 0, 2))
 _CONJUNCTION_HEAD = conjunction(1, 0, 2)[:10]
 
 
-def combine(alternatives: Iterable[bytes]) -> bytes:
+def combine(alternatives: Iterable[Actions]) -> Actions:
     """The actions of one flow that several wanted: all their conjunctions, or the one list they agree on."""
     distinct = set(alternatives)
     if len(distinct) == 1:
         return distinct.pop()
-    if not all(actions.startswith(_CONJUNCTION_HEAD) for actions in distinct):
+    lists = [each for each in distinct if isinstance(each, bytes) and each.startswith(_CONJUNCTION_HEAD)]
+    if len(lists) < len(distinct):
         raise ValueError("two flows have one match and different actions")
     size = _CONJUNCTION_BYTES
-    return b"".join(sorted({each[at : at + size] for each in distinct for at in range(0, len(each), size)}))
+    return b"".join(sorted({each[at : at + size] for each in lists for at in range(0, len(each), size)}))

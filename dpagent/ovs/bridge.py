@@ -2,16 +2,16 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from pathlib import Path
+from typing import TypeVar
 
 from dpagent.common import tally
 from dpagent.common.errors import explain
 from dpagent.ovs import messages
 from dpagent.ovs.channel import Channel
-from dpagent.ovs.flow import Role, cookie, is_learnt, is_ours
+from dpagent.ovs.flow import Family, Owner, Role, cookie, is_learnt, is_ours, owner_of, split_identity
 from dpagent.ovs.flow_table import FlowTable, Rejected
-from dpagent.ovs.numbered import GROUPS, METERS, Numbered, differing
 
 LOG = logging.getLogger(__name__)
 
@@ -19,7 +19,16 @@ LOG = logging.getLogger(__name__)
 _SECONDS_BETWEEN_AUDITS = 0.25
 # Equal to no list of actions, so that a flow that was tampered with is written again.
 _TAMPERED = b"?"
-_DUMP = messages.DUMP_FLOWS + GROUPS.dump + METERS.dump
+_DUMP = messages.DUMP_FLOWS + messages.DUMP_GROUPS + messages.DUMP_METERS
+
+_Name = TypeVar("_Name")
+
+
+def _differing(found: Mapping[_Name, bytes], wanted: Mapping[_Name, bytes]) -> Iterator[tuple[_Name, str]]:
+    yield from ((name, "is missing") for name in wanted.keys() - found.keys())
+    for name in found:
+        if found[name] != wanted.get(name):
+            yield name, "was changed" if name in wanted else "is not wanted"
 
 
 class Bridge:
@@ -28,10 +37,12 @@ class Bridge:
         self.name = name
         self.role = role
         self.flows = FlowTable()
-        self.groups, self.meters = Numbered(GROUPS), Numbered(METERS)
-        # Owners whose flows, groups and meters the first audit is to keep.
-        self.heirs: Set[int] = frozenset()
-        self.on_packet: Callable[[messages.PacketIn], None] | None = None
+        # Owners whose flows, groups and meters the first audit is to keep, until they are released.
+        self.retained_owners: Set[int] = frozenset()
+        # Those of them whose flows that audit found. A table's miss does not count.
+        self.found_owners: set[int] = set()
+        # Who takes the packet-ins of each table, by its number. Register before the next `sync`.
+        self.receivers: dict[int, Callable[[messages.PacketIn], None]] = {}
         self.flow_mods_sent = 0
         self.problem: str | None = None
         # The actions of flows that others added, by identity.
@@ -52,10 +63,9 @@ class Bridge:
     def is_in_step(self) -> bool:
         return self.is_connected and not self._needs_audit and not self.flows.dirty
 
-    def disinherit(self, owner: int) -> None:
-        self.heirs -= {owner}
-        for each in (self.flows, self.groups, self.meters):
-            each.disinherit(owner)
+    def release(self, owner: int) -> None:
+        self.retained_owners -= {owner}
+        self.flows.release(owner)
 
     def close(self) -> None:
         if self.channel:
@@ -71,41 +81,52 @@ class Bridge:
                 ) from None
             self._needs_audit, self._next_audit = True, 0.0
             setup = messages.MATCH_FIRST_FRAGMENTS if self.role is Role.INTEGRATION else b""
-            if self.on_packet:
-                self.channel.on_packet = self.on_packet
-                setup += messages.RECEIVE_PACKETS
             if refused := messages.errors(await self.channel.exchange(setup + messages.MONITOR_FLOWS)):
                 self.channel.close()
                 raise ConnectionError(f"no flow monitor ({refused[0]}); Open vSwitch 3.0 or newer is needed")
+        if self.receivers and not self.channel.on_packet:
+            self.channel.on_packet = self._receive
+            await self.channel.exchange(messages.RECEIVE_PACKETS)
         return self.channel
+
+    def _receive(self, packet: messages.PacketIn) -> None:
+        # The flow may be a foreign one, or the table may have changed hands since.
+        is_owners = owner_of(packet.cookie) == self.flows.owners.get(packet.table, Owner.CORE)
+        if is_ours(packet.cookie) and is_owners and packet.table in self.receivers:
+            self.receivers[packet.table](packet)
 
     def suspect(self) -> None:
         if not self._needs_audit or not self.is_connected:
             self._wake(0)
         self._needs_audit = True
 
-    async def sync(self, preamble: bytes = b"") -> None:
-        """Commit what differs, after sending `preamble`. Raises ConnectionError or Rejected."""
+    async def audit_if_due(self) -> Channel:
         channel = await self.connect()
         if self._needs_audit:
             if (pause := self._next_audit - time.monotonic()) > 0:
                 self._wake(pause)
             else:
                 await self._audit(channel)
-        self.flows.merge()
+        return channel
+
+    async def sync(self, preamble: bytes = b"") -> None:
+        """Commit what differs, after sending `preamble`. Raises ConnectionError or Rejected."""
+        channel = await self.audit_if_due()
+        self.flows.merge(self._installed)
         wanted = self.flows.wanted
         changes = [name for name in self.flows.dirty if wanted.get(name) != self._installed.get(name)]
         if self.role is Role.PHYSICAL:
             changes = [name for name in changes if name not in self.foreign]
         # A group or meter never changes under its id, so it can come before its flows and go after them.
-        await self._send(channel, self.meters.additions() + self.groups.additions())
+        groups, meters = self.flows.id_tables[Family.GROUP], self.flows.id_tables[Family.METER]
+        await self._send(channel, meters.additions() + groups.additions())
         if changes:
             # Deletions go first, to make room in a table that has a limit.
             await self._commit(channel, preamble, sorted(changes, key=wanted.__contains__))
         elif preamble:
             await channel.exchange(preamble)
         self.flows.dirty = set()
-        await self._send(channel, self.groups.removals() + self.meters.removals())
+        await self._send(channel, groups.removals() + meters.removals())
 
     async def _send(self, channel: Channel, requests: list[bytes]) -> None:
         """If the switch refuses a group or meter, it refuses the flows that use it too."""
@@ -123,12 +144,14 @@ class Bridge:
         if believed and believed != self._installed:
             tally.repairs[self.name] += 1
             LOG.warning("bridge %s: its flows were changed or lost, and are put back", self.name)
-        for name, actions in self._installed.items() if self.heirs else ():
-            if self.flows.owner(name) in self.heirs and actions is not _TAMPERED:
-                self.flows.inherit(name, actions)
-        for each in (self.groups, self.meters):
-            each.audit(replies, self.heirs)
-        self.heirs = frozenset()
+        for name, actions in self._installed.items() if self.retained_owners else ():
+            if (owner := self.flows.owner(name)) in self.retained_owners and actions is not _TAMPERED:
+                self.flows.retain(name, actions)
+                if split_identity(name)[1]:
+                    self.found_owners.add(owner)
+        for table in self.flows.id_tables.values():
+            table.audit(replies, self.retained_owners)
+        self.retained_owners = frozenset()
         self.flows.dirty.update(self._installed, self.flows.wanted)
 
     def _read(self, replies: list[messages.Message]) -> tuple[dict[bytes, bytes], dict[bytes, bytes | None]]:
@@ -151,8 +174,12 @@ class Bridge:
         replies = await self.channel.exchange(_DUMP)
         (found, foreign), wanted = self._read(replies), self.flows.wanted
         excused = self.flows.dirty | (foreign.keys() if self.role is Role.PHYSICAL else set())
-        flows = {name: what for name, what in differing(found, wanted) if name not in excused}
-        return flows, [*self.groups.differences(replies, "group"), *self.meters.differences(replies, "meter")]
+        flows = {name: what for name, what in _differing(found, wanted) if name not in excused}
+        return flows, [
+            f"{family} {number} {what}"
+            for family, table in self.flows.id_tables.items()
+            for number, what in _differing(*table.contents(replies))
+        ]
 
     async def _commit(self, channel: Channel, preamble: bytes, changes: list[bytes]) -> None:
         wanted = self.flows.wanted

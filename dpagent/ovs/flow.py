@@ -2,7 +2,9 @@
 
 import hashlib
 import struct
-from enum import Enum, IntEnum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, IntEnum, StrEnum
 from typing import NamedTuple
 
 _IDENTITY_HEAD = struct.Struct("!BH")
@@ -22,13 +24,55 @@ class Table(NamedTuple):
     name: str
 
 
+class Family(StrEnum):
+    """What flows name by an id. `FlowTable` chooses the ids."""
+
+    GROUP = "group"
+    METER = "meter"
+
+
+@dataclass(frozen=True, slots=True)
+class Meter:
+    """A flow's first action. It counts kilobits, or packets. Equal meters of one owner are one."""
+
+    name: str
+    rate: int
+    burst: int
+    counts_packets: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """Runs every bucket on a copy of the packet, or one bucket for each connection."""
+
+    buckets: tuple[tuple["Action", ...], ...]
+    selects_one: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class ToAgent:
+    """Sends a packet-in, as often as the meter allows, to the table's entry in `Bridge.receivers`."""
+
+    meter: Meter
+
+
+@dataclass(frozen=True, slots=True)
+class Clone:
+    """As `actions.clone`, for actions that may need an id."""
+
+    actions: tuple["Action", ...]
+
+
+Action = bytes | Meter | Group | ToAgent | Clone
+
+
 class Flow(NamedTuple):
-    """`match` comes from `match()`. Each action comes from `actions`; none at all drops the packet."""
+    """`match` comes from `match()`, and encoded actions from `actions`. No action at all drops the packet."""
 
     table: Table
     priority: int
     match: bytes
-    actions: list[bytes]
+    actions: Sequence[Action]
 
 
 def identity(table: int, priority: int, match: bytes) -> bytes:

@@ -1,11 +1,14 @@
 """The flows wanted on one bridge, held under the key of the resource that wants them."""
 
+import hashlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
+from dpagent.model.ids import Exhausted
 from dpagent.model.share import Key
-from dpagent.ovs.actions import combine
-from dpagent.ovs.flow import Flow, Owner, identity
+from dpagent.ovs.actions import Actions, combine, encode
+from dpagent.ovs.flow import Family, Flow, Owner, identity
+from dpagent.ovs.id_table import IdTable
 
 
 class Rejected(Exception):
@@ -24,16 +27,23 @@ class FlowTable:
         self.dirty: set[bytes] = set()
         # The owner of each private table. The rest are the core's.
         self.owners: dict[int, int] = {}
+        # What the names of each extension's groups and meters begin with, by owner.
+        self.scopes: dict[int, str] = {}
+        self.id_tables = {family: IdTable(family) for family in Family}
         # Found in the switch at the start, and kept until their owner has said what it wants.
-        self._inherited: dict[bytes, bytes] = {}
-        self._by_key: dict[Key, dict[bytes, bytes]] = {}
+        self._retained: dict[bytes, bytes] = {}
+        self._by_key: dict[Key, dict[bytes, Actions]] = {}
         self._keys: dict[bytes, tuple[Key, ...]] = {}
 
     def set(self, key: Key, flows: Iterable[Flow]) -> None:
         """Replace all that `key` wanted."""
-        alternatives: defaultdict[bytes, list[bytes]] = defaultdict(list)
+        alternatives: defaultdict[bytes, list[Actions]] = defaultdict(list)
         for table, priority, match, actions in flows:
-            alternatives[identity(table.number, priority, match)].append(b"".join(actions))
+            try:
+                joined: Actions = b"".join(actions)  # type: ignore[arg-type]
+            except TypeError:
+                joined = tuple(actions)
+            alternatives[identity(table.number, priority, match)].append(joined)
         new = {name: each[0] if len(each) == 1 else combine(each) for name, each in alternatives.items()}
         old = self._by_key.pop(key, {})
         if new:
@@ -46,38 +56,56 @@ class FlowTable:
             if name not in old:
                 self._keys[name] = self._keys.get(name, ()) + alone
             if old.get(name) != encoded:
-                self._inherited.pop(name, None)
+                self._retained.pop(name, None)
                 self.dirty.add(name)
 
     def owner(self, flow_identity: bytes) -> int:
         return self.owners.get(flow_identity[0], Owner.CORE)
 
-    def inherit(self, flow_identity: bytes, actions: bytes) -> None:
+    def retain(self, flow_identity: bytes, actions: bytes) -> None:
         if flow_identity not in self._keys:
-            self._inherited[flow_identity] = actions
+            self._retained[flow_identity] = actions
             self.dirty.add(flow_identity)
 
-    def disinherit(self, owner: int) -> None:
-        for name in [name for name in self._inherited if self.owner(name) == owner]:
-            del self._inherited[name]
+    def release(self, owner: int) -> None:
+        for name in [name for name in self._retained if self.owner(name) == owner]:
+            del self._retained[name]
             self.dirty.add(name)
+        for table in self.id_tables.values():
+            table.release(owner)
 
-    def merge(self) -> None:
+    def merge(self, installed: Mapping[bytes, bytes] = {}) -> None:
         """Update `wanted` once all keys are set, since one may take over a flow that another gives up."""
+        for table in self.id_tables.values():
+            table.drop_uses(self.dirty)
         for name in self.dirty:
-            keys = self._keys.get(name)
-            if not keys:
-                self._keys.pop(name, None)
-                self.wanted.pop(name, None)
-                if name in self._inherited:
-                    self.wanted[name] = self._inherited[name]
-            elif len(keys) == 1:
-                self.wanted[name] = self._by_key[keys[0]][name]
-            else:
+            if keys := self._keys.get(name):
                 try:
-                    self.wanted[name] = combine(self._by_key[key][name] for key in keys)
+                    self.wanted[name] = self._encode(name, keys, installed)
                 except ValueError:
                     raise Rejected({keys[-1]: f"they clash with those of {keys[0]}"}) from None
+                except Exhausted as error:
+                    raise Rejected({keys[-1]: str(error)}) from None
+            else:
+                self._keys.pop(name, None)
+                self.wanted.pop(name, None)
+                if name in self._retained:
+                    self.wanted[name] = self._retained[name]
+
+    def _encode(self, name: bytes, keys: tuple[Key, ...], installed: Mapping[bytes, bytes]) -> bytes:
+        actions = self._by_key[keys[0]][name]
+        if len(keys) > 1:
+            actions = combine(self._by_key[key][name] for key in keys)
+        if isinstance(actions, bytes):
+            return actions
+        owner = self.owner(name)
+
+        def id_of(family: Family, label: str, content: bytes) -> int:
+            digest = hashlib.blake2s(repr((label, content)).encode(), digest_size=8).hexdigest()
+            entry = f"{family}/{self.scopes.get(owner, '')}/{digest}/"
+            return self.id_tables[family].use(name, owner, entry, content, installed.get(name, b""))
+
+        return encode(actions, id_of)
 
     def keys_of(self, flow_identity: bytes) -> tuple[Key, ...]:
         return self._keys.get(flow_identity, ())

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from dpagent.ovs.actions import split_meter
 from dpagent.ovs.codec import PROTOCOL, ofp, ofproto_common, parser
-from dpagent.ovs.flow import Owner, cookie, identity, is_learnt, split_identity
+from dpagent.ovs.flow import Family, Owner, cookie, identity, is_learnt, split_identity
 from dpagent.ovs.match import canonical
 
 HEADER = struct.Struct(ofp.OFP_HEADER_PACK_STR)
@@ -18,6 +18,10 @@ _FLOW_STATS = struct.Struct("!HB9xH10xQQ8xHH")
 _UPDATE_COOKIE = struct.Struct("!16xQ")
 _PACKET_IN = struct.Struct("!8x7xBQHH")
 _PACKET_OUT = struct.Struct("!IIH6x")
+# A request's command or a dumped entry's length, then a group's type or a meter's flags, then the id.
+_ENTRY_HEAD = struct.Struct("!H2sI")
+_ENTRY_MODS = {Family.GROUP: ofp.OFPT_GROUP_MOD, Family.METER: ofp.OFPT_METER_MOD}
+_ENTRY_DUMPS = {Family.GROUP: ofp.OFPMP_GROUP_DESC, Family.METER: ofp.OFPMP_METER_CONFIG}
 _BUNDLE_ID = 1
 _BUNDLE_FLAGS = ofp.OFPBF_ATOMIC | ofp.OFPBF_ORDERED
 _LONGEST_MESSAGE = 0xFFFF
@@ -77,6 +81,8 @@ OPEN_BUNDLE = _bundle_control(ofp.OFPBCT_OPEN_REQUEST)
 COMMIT_BUNDLE = _bundle_control(ofp.OFPBCT_COMMIT_REQUEST)
 DISCARD_BUNDLE = _bundle_control(ofp.OFPBCT_DISCARD_REQUEST)
 DUMP_FLOWS = _serialize(parser.OFPFlowStatsRequest(PROTOCOL))
+DUMP_GROUPS = _serialize(parser.OFPGroupDescStatsRequest(PROTOCOL))
+DUMP_METERS = _serialize(parser.OFPMeterConfigStatsRequest(PROTOCOL))
 MONITOR_FLOWS = _serialize(
     parser.OFPFlowMonitorRequest(
         PROTOCOL,
@@ -140,9 +146,8 @@ def bundled_flow_mod(xid: int, flow_identity: bytes, actions: bytes | None, owne
         flow_cookie, 0, table, command, 0, 0, priority, ofp.OFP_NO_BUFFER, ofp.OFPP_ANY, ofp.OFPG_ANY, 0, 0
     )
     body += _TYPE_AND_LENGTH.pack(ofp.OFPMT_OXM, len(match) + 4) + match + bytes(-(len(match) + 4) % 8)
-    if actions and owner != Owner.CORE:
-        meter, actions = split_meter(actions)
-        body += meter
+    meter, actions = split_meter(actions or b"")
+    body += meter
     if actions:
         body += _TYPE_AND_LENGTH.pack(ofp.OFPIT_APPLY_ACTIONS, len(actions) + 8) + bytes(4) + actions
     size = HEADER.size + len(body)
@@ -156,6 +161,13 @@ def bundled_flow_mod(xid: int, flow_identity: bytes, actions: bytes | None, owne
             body,
         )
     )
+
+
+def entry_mod(family: Family, number: int, content: bytes | None, exists: bool = False) -> bytes:
+    """Add or replace a group or meter, or with no content, delete it. Both have the same commands."""
+    command = ofp.OFPGC_DELETE if content is None else ofp.OFPGC_MODIFY if exists else ofp.OFPGC_ADD
+    content = content or b""
+    return frame(_ENTRY_MODS[family], _ENTRY_HEAD.pack(command, content[:2], number) + content[2:])
 
 
 def is_multipart(message: Message, kind: int) -> bool:
@@ -174,6 +186,13 @@ def entries(message: Message) -> Iterator[bytes]:
             raise ValueError(f"a reply holds an entry of {length} bytes")
         yield message.data[start : start + length]
         start += length
+
+
+def dumped_entries(message: Message, family: Family) -> Iterator[tuple[int, bytes]]:
+    """The id and content of each group or meter."""
+    for entry in entries(message) if is_multipart(message, _ENTRY_DUMPS[family]) else ():
+        _, kind, number = _ENTRY_HEAD.unpack_from(entry)
+        yield number, kind + entry[_ENTRY_HEAD.size :]
 
 
 def dumped_flows(message: Message) -> Iterator[DumpedFlow]:

@@ -138,7 +138,7 @@ claims = st.builds(
     lambda sort, owner, name, width: Claim(
         sort, owner, "", str(name), str(width) if sort is Sort.REGISTER else ""
     ),
-    st.sampled_from([Sort.TABLE, Sort.REGISTER, Sort.ZONE, Sort.METER]),
+    st.sampled_from([Sort.TABLE, Sort.REGISTER, Sort.ZONE]),
     st.sampled_from("ab"),
     st.integers(0, 400),
     st.integers(1, 4),
@@ -160,15 +160,6 @@ def test_numbers_differ_and_a_new_process_finds_the_same(toggled, random):
         for bit in range(int(claim.detail or 1))
     ]
     assert len(used) == len(set(used))
-
-
-def test_colliding_meters_keep_their_ids_in_any_order():
-    first, second = Claims(), Claims()
-    meters = [Claim(Sort.METER, "a", "br-int", f"{number * 7919:x}") for number in range(3000)]
-    numbers = {claim: first.take(claim) for claim in meters}
-    assert len(first.stored) > 1
-    second.restore(first.stored, "a")
-    assert {claim: second.take(claim) for claim in reversed(meters)} == numbers
 
 
 def read(section):
