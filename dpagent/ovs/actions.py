@@ -11,7 +11,7 @@ from typing import Any
 from dpagent.model.resources import Address
 from dpagent.ovs.codec import ether, nicira_ext, ofp, ofproto_common, parser
 from dpagent.ovs.flow import Action, Clone, Family, Group, Meter, Table, ToAgent
-from dpagent.ovs.match import Bits, Register, field_bits, tagged
+from dpagent.ovs.match import Bits, Register, field_bits, field_header, tagged
 
 _cached = functools.lru_cache(maxsize=2048)
 
@@ -22,12 +22,11 @@ _LOAD_VALUE_BYTES = 8
 _LEARN_DELETE_LEARNED = 2
 _LEARN_WITH_LIMIT = 45
 _LEARN_HEAD_BYTES = 32
-_NX_ACTION = struct.Struct("!HHIH6x")
+_NX_ACTION = struct.Struct("!HHIH")
 _NX_TO_CONTROLLER, _NX_CLONE = 37, 42
 _CONTROLLER_METER = 5
 _HASH_SYMMETRIC_WITH_UDP, _HIGHEST_RANDOM_WEIGHT = 3, 2
-_METER = struct.Struct("!HHI")
-_METER_HEAD = _METER.pack(ofp.OFPIT_METER, _METER.size, 0)[:4]
+_METER_HEAD = struct.pack("!HH", ofp.OFPIT_METER, ofp.OFP_INSTRUCTION_METER_SIZE)
 _BUCKET_OR_BAND = struct.Struct("!HHII4x")
 
 # One flow's actions: joined, unless some of them still need an id.
@@ -72,9 +71,9 @@ def set_field(name: str, value: int | str | Address) -> bytes:
 
 @_cached
 def move(source: Register, target: Register) -> bytes:
-    return _encode(
-        parser.NXActionRegMove(source.field, target.field, source.width, source.offset, target.offset)
-    )
+    # os-ken can't name the fields of a connection's tuple.
+    spans = struct.pack("!HHH", source.width, source.offset, target.offset)
+    return _nicira(nicira_ext.NXAST_REG_MOVE, spans + field_header(source.field) + field_header(target.field))
 
 
 @_cached
@@ -124,7 +123,7 @@ def _nicira(subtype: int, body: bytes) -> bytes:
 
 def clone(actions: Iterable[bytes]) -> bytes:
     """Run the actions on a copy of the packet and its registers."""
-    return _nicira(_NX_CLONE, b"".join(actions))
+    return _nicira(_NX_CLONE, bytes(6) + b"".join(actions))
 
 
 def pick(register: Register, ways: int, seed: int) -> bytes:
@@ -147,7 +146,9 @@ def encode(actions: Iterable[Action], id_of: Callable[[Family, str, bytes], int]
                 # An instruction, whose type no action has. `split_meter` finds it again.
                 return _METER_HEAD + meter_id(action).to_bytes(4)
             case ToAgent(meter):
-                return _nicira(_NX_TO_CONTROLLER, _METER.pack(_CONTROLLER_METER, 8, meter_id(meter)))
+                return _nicira(
+                    _NX_TO_CONTROLLER, struct.pack("!6xHHI", _CONTROLLER_METER, 8, meter_id(meter))
+                )
             case Clone(inner):
                 return clone(map(encoded, inner))
             case Group(buckets, selects_one):
@@ -162,7 +163,7 @@ def encode(actions: Iterable[Action], id_of: Callable[[Family, str, bytes], int]
 
 
 def split_meter(actions: bytes) -> tuple[bytes, bytes]:
-    size = _METER.size if actions.startswith(_METER_HEAD) else 0
+    size = ofp.OFP_INSTRUCTION_METER_SIZE if actions.startswith(_METER_HEAD) else 0
     return actions[:size], actions[size:]
 
 

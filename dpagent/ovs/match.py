@@ -11,6 +11,9 @@ from dpagent.model.resources import Addresses
 from dpagent.ovs.codec import ofp
 
 _FIELDS: dict[str, tuple[int, int]] = {each.name: (each.oxm_type, each.type.size) for each in ofp.oxm_types}
+# The tuple that opened a connection, which OVS has and os-ken doesn't list. They are NXM_NX fields from 119.
+_CT = {"nw_proto": 1, "ipv4_src": 4, "ipv4_dst": 4, "ipv6_src": 16, "ipv6_dst": 16, "tp_src": 2, "tp_dst": 2}
+_FIELDS |= {f"ct_{name}": (1 << 7 | at, size) for at, (name, size) in enumerate(_CT.items(), 119)}
 _HEADER = struct.Struct("!I")
 _HAS_MASK = 0x100
 
@@ -52,6 +55,11 @@ def tagged(vlan: int) -> int:
 
 def field_bits(name: str) -> int:
     return _FIELDS[name][1] * 8
+
+
+def field_header(name: str) -> bytes:
+    kind, size = _FIELDS[name]
+    return _HEADER.pack(kind << 9 | size)
 
 
 def match(*bits: Bits, **fields: FieldValue) -> bytes:
@@ -99,7 +107,7 @@ def _entry(name: str, value: FieldValue) -> bytes:
     else:
         number, mask = value
     if mask == everything:
-        return _HEADER.pack(kind << 9 | size) + number.to_bytes(size)
+        return field_header(name) + number.to_bytes(size)
     if not mask:
         return b""
     return (

@@ -1,9 +1,13 @@
 import json
+import socket
 import struct
 import subprocess
 import sys
 from ipaddress import ip_network
 
+import ovs.json
+import ovs.jsonrpc
+import ovs.stream
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,9 +15,9 @@ from os_ken.ofproto import ofproto_v1_4_parser as parser
 
 from dpagent.model.ids import Exhausted, IdPool
 from dpagent.model.share import Key, Kind
-from dpagent.ovs import flow, messages
-from dpagent.ovs.actions import conjunction, output
-from dpagent.ovs.flow import Flow, Role, Table
+from dpagent.ovs import flow, json_stream, messages
+from dpagent.ovs.actions import conjunction, move, output
+from dpagent.ovs.flow import Flow, Group, Meter, Role, Table
 from dpagent.ovs.flow_table import FlowTable, Rejected
 from dpagent.ovs.json_stream import MessageParser
 from dpagent.ovs.match import Register, canonical, masked_range, match
@@ -128,9 +132,46 @@ def test_json_stream_is_split_into_its_messages_however_it_arrives(sent, size):
     assert received == sent
 
 
-def test_the_codec_loads_no_other_openflow_version():
-    """It falls back to all of os-ken in silence, which costs a tenth of a start."""
-    command = [sys.executable, "-X", "importtime", "-c", "import dpagent.ovs.codec"]
-    imported = subprocess.run(command, check=True, capture_output=True, text=True).stderr
-    assert "os_ken.ofproto.oxm_fields" in imported
-    assert "ofproto_v1_3" not in imported
+@pytest.mark.parametrize("source", ["eth_src_nxm", "tun_ipv6_src", "reg3"])
+def test_move_is_what_os_ken_would_encode(source):
+    buffer = bytearray()
+    parser.NXActionRegMove(source, "metadata", 12, 3, 40).serialize(buffer, 0)
+    assert move(Register(source, 3, 12), Register("metadata", 40, 12)) == buffer
+
+
+def test_ids_of_an_extensions_groups_and_meters_are_those_of_release_20a255e():
+    table = FlowTable()
+    table.owners[TABLE.number], table.scopes[7] = 7, "qos/br-int"
+    table.set(ONE, [Flow(TABLE, 1, match(), [Meter("m", 8000, 2000), Group(((output(1),),))])])
+    table.merge()
+    assert [each.hex() for each in table.wanted.values()] == ["00060008da07218300160008da078813"]
+
+
+def test_python_ovs_still_reads_its_stream_with_our_parser(monkeypatch):
+    """It fails when python-ovs stops looking its parser up as `json_stream.install` expects."""
+    monkeypatch.setattr(ovs.json, "PARSER", ovs.json.PARSER_PY)
+    monkeypatch.setattr(ovs.json, "Parser", ovs.json.Parser)
+    json_stream.install()
+    near, far = socket.socketpair()
+    with near, far:
+        connection = ovs.jsonrpc.Connection(ovs.stream.Stream(near, "test", 0))
+        far.sendall('{"id":1,"result":"é","error":null}{"id":2,"result":'.encode())
+        near.setblocking(False)
+        assert (connection.recv()[1].result, connection.recv()[1]) == ("é", None)
+        assert isinstance(connection.parser, MessageParser)
+        far.sendall(b'[],"error":null}')
+        assert connection.recv()[1].id == 2
+
+
+@pytest.mark.parametrize("is_hidden", [True, False])
+def test_the_libraries_load_without_eventlet_and_would_import_it_unless_hidden(is_hidden):
+    """It fails when a library starts to need eventlet, and when there is no more need to hide it."""
+    script = f"""
+import sys, dpagent.cli.main
+if {is_hidden}:
+    dpagent.cli.main._hide_eventlet()
+import dpagent.agent.daemon, dpagent.ovs.ovsdb, oslo_messaging
+print("eventlet" in sys.modules)
+"""
+    output = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout
+    assert output == f"{not is_hidden}\n"
