@@ -1,5 +1,6 @@
 """What the agent offers to every extension, L2 or L3."""
 
+import contextlib
 import itertools
 import json
 import math
@@ -8,15 +9,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from dpagent.common.errors import Failure, explain
-from dpagent.common.files import replace_file
+from dpagent.common.errors import explain
+from dpagent.common.state_file import StateFile, UnusableState
 from dpagent.extensions.neutron import Link, Neutron
 from dpagent.extensions.runner import Call, Runner, Timer
 from dpagent.extensions.view import View
 
 STATUS, READY = "status", "ready"
 STATE_FOLDER = "extensions"
-_STATE_FORMAT = 1
+_SECONDS_BETWEEN_SAVES = 5
+
+
+@dataclass(frozen=True, slots=True)
+class _Saved:
+    state: Any
+
+
+class _Neutron(Neutron):
+    def call(self, topic: str, version: str, method: str, /, **arguments: Any) -> Any:
+        # A slow server makes the call in progress look hung.
+        self._runner.has_called_neutron = True
+        return super().call(topic, version, method, **arguments)
 
 
 @dataclass(slots=True)
@@ -40,9 +53,12 @@ class AgentApi:
         self.name = context.name
         self.conf = context.conf
         self.view = context.latest_view
-        self.neutron = Neutron(context.name, context.link, context.runner) if context.link else None
+        self.neutron: Neutron | None = (
+            _Neutron(context.name, context.link, context.runner) if context.link else None
+        )
         self._runner = context.runner
-        self._state_file = context.state_path / STATE_FOLDER / f"{context.name}.json"
+        self._state_file = StateFile(context.state_path / STATE_FOLDER / f"{context.name}.json", _Saved, 1)
+        self._next_save: Timer | None = None
         self._timer_numbers = itertools.count()
 
     def call_later(self, seconds: float, function: Callable[[], object], *, repeat: bool = False) -> Timer:
@@ -57,7 +73,7 @@ class AgentApi:
                 function()
 
         timers: list[Timer] = []
-        call = Call(("timer", next(self._timer_numbers)), label, unless_cancelled, is_retried=not repeat)
+        call = Call(("timer", next(self._timer_numbers)), label, unless_cancelled)
         timers.append(self._runner.call_later(seconds, call, repeat=repeat))
         return timers[0]
 
@@ -71,26 +87,35 @@ class AgentApi:
 
     def request_folder(self) -> Path:
         """A private folder of its own that outlives the process. Raises OSError."""
-        folder = self._state_file.with_suffix(".d")
+        folder = self._state_file.path.with_suffix(".d")
         for each in (folder.parent, folder):
             each.mkdir(mode=0o700, exist_ok=True)
         return folder
 
     def save_state(self, state: Any) -> None:
-        """Keep JSON data for the next start. Raises OSError."""
-        content = json.dumps({"format": _STATE_FORMAT, "state": state}, sort_keys=True)
-        self._state_file.parent.mkdir(mode=0o700, exist_ok=True)
-        replace_file(self._state_file, content, mode=0o600, durable=True)
+        """Keep JSON data for the next start. Raises OSError, shows it in the status, and tries again."""
+        saved = _Saved(json.loads(json.dumps(state)))
+        if self._next_save:
+            self._next_save.cancel()
+            self._next_save = None
+            self.set_status("saved state", None)
+        try:
+            self._state_file.path.parent.mkdir(mode=0o700, exist_ok=True)
+            self._state_file.save(saved)
+        except OSError as error:
+            self.set_status("saved state", f"its state can't be saved: {explain(error)}", is_problem=True)
+            self._next_save = self.call_later(_SECONDS_BETWEEN_SAVES, lambda: self._save_again(saved))
+            raise
+
+    def _save_again(self, saved: _Saved) -> None:
+        with contextlib.suppress(OSError):
+            self.save_state(saved.state)
 
     def load_state(self) -> Any:
         """What was last saved. None if nothing was, or if it is damaged."""
         try:
-            saved = json.loads(self._state_file.read_bytes())
-            if saved["format"] != _STATE_FORMAT:
-                raise Failure(f"it has format {saved['format']!r}, and this dpagent reads {_STATE_FORMAT}")
-            return saved["state"]
-        except FileNotFoundError:
+            saved = self._state_file.load()
+        except UnusableState as error:
+            self.set_status("saved state", f"the saved state is not used: {error}")
             return None
-        except (OSError, ValueError, LookupError, TypeError, RecursionError, Failure) as error:
-            self.set_status("saved state", f"{self._state_file} is not used: {explain(error)}")
-            return None
+        return saved and saved.state

@@ -1,7 +1,6 @@
 """Turning what has changed into calls of one extension's methods."""
 
 import abc
-import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, ClassVar, Generic, TypeVar
@@ -37,16 +36,18 @@ class Driver(abc.ABC, Generic[_Extension, _Api]):
     def _refresh(self) -> None:
         self.api.view = self.context.latest_view
 
-    def _call(self, key: object, label: str, function: Callable[[], object]) -> Call:
-        return Call(key, label, function, next(self._serials))
+    def _call(
+        self, key: object, label: str, function: Callable[[], object], about: str | None = None
+    ) -> Call:
+        return Call(key, label, function, next(self._serials), resource_id=about)
 
     def start(self) -> Call:
-        def run() -> None:
-            self.extension = self.kind()
-            self.extension.consume_api(self.api)  # type: ignore[attr-defined]
-            self.extension.initialize()
+        return self._call(START, "its start", self._start)
 
-        return self._call(START, "its start", run)
+    def _start(self) -> None:
+        self.extension = self.kind()
+        self.extension.consume_api(self.api)  # type: ignore[attr-defined]
+        self.extension.initialize()
 
     def section(self, value: object) -> Call:
         return self._call(SECTION, "handle_section", lambda: self.extension.handle_section(value))
@@ -54,11 +55,11 @@ class Driver(abc.ABC, Generic[_Extension, _Api]):
     def resync(self) -> Call:
         return self._call(RESYNC, "handle_resync", lambda: self.extension.handle_resync())
 
+    def resource(self, name: str) -> Call:
+        return self._call((RESOURCE, name), f"handling {self._noun} {name}", lambda: self._handle(name), name)
+
     def changes(self, resource_ids: Iterable[str]) -> Iterator[Call]:
-        for name in resource_ids:
-            yield self._call(
-                (RESOURCE, name), f"handling {self._noun} {name}", functools.partial(self._handle, name)
-            )
+        yield from map(self.resource, resource_ids)
         yield self._call(VIEW, "handle_view", lambda: self.extension.handle_view(self.api.view))
 
     @abc.abstractmethod
@@ -87,13 +88,13 @@ class L2Driver(Driver[L2Extension, L2AgentApi]):
             self.extension.delete_port(self._handled[port_id])
             del self._handled[port_id]
 
-    def take_packet(self, packet: Packet) -> None:
+    def take_packet(self, packet: Packet, sender: str = "") -> None:
+        """`sender` is the id of the local port that the frame came from."""
         runner = self.context.runner
         if runner.backlog < _LONGEST_PACKET_QUEUE:
             key = "message", "handle_packet", next(self._serials)
-            runner.submit(
-                Call(key, "handle_packet", lambda: self.extension.handle_packet(packet), is_retried=False)
-            )
+            call = Call(key, "handle_packet", lambda: self.extension.handle_packet(packet))
+            runner.submit(call._replace(is_retried=False, resource_id=sender))
 
 
 def _items(router: RouterInfo | None) -> dict[tuple[RouterEvent, RouterEvent], tuple[Any, ...]]:
@@ -113,15 +114,10 @@ class L3Driver(Driver[L3Extension, L3AgentApi]):
         super().__init__(kind, context, L3AgentApi(context))
         self._handled: dict[str, RouterInfo] = {}
 
-    def start(self) -> Call:
-        call = super().start()
-
-        def run() -> None:
-            # An attempt that failed may have subscribed.
-            self.api._subscribers.clear()
-            call.function()
-
-        return call._replace(function=run)
+    def _start(self) -> None:
+        # An attempt that failed may have subscribed.
+        self.api._subscribers.clear()
+        super()._start()
 
     def news(self, news: News) -> Collection[str] | None:
         return news.router_ids if news.router_ids or news.has_surroundings else None

@@ -4,19 +4,28 @@ import logging
 import threading
 import time
 from collections.abc import Hashable, Iterable, Iterator, Set
+from enum import Enum, auto
 from typing import Any
 
 from dpagent.common import tally
 from dpagent.extensions.agent_api import READY, STATUS
 from dpagent.extensions.driver import RESOURCE, RESYNC, SECTION, VIEW, Driver
-from dpagent.extensions.runner import START, Call, Wishes, describe
+from dpagent.extensions.neutron import NeutronError
+from dpagent.extensions.runner import START, Call, Statements, describe
 from dpagent.model.share import PortState, Verdict
 
 LOG = logging.getLogger(__name__)
 
-# When one of these fails, none of its ports or routers can be trusted.
-_GENERAL = START, SECTION, VIEW
 _DEADLINES_UNTIL_HUNG = 10
+_DEADLINES_HELD_FOR_A_MESSAGE = 5
+
+
+class EarlierFlows(Enum):
+    """What has become of the flows that an extension had before this start."""
+
+    NONE = auto()
+    KEPT = auto()
+    LOST = auto()
 
 
 class Hosted:
@@ -27,17 +36,21 @@ class Hosted:
         self.is_late = False
         self.is_ready = False
         self.has_section = False
+        self.earlier_flows = EarlierFlows.NONE
+        self.fail_closed = driver.kind.fail_closed
         # What the core or the switch refused, each with the key that it was stated under.
         self.refusals: dict[Hashable, tuple[str, str]] = {}
         self._runner = driver.context.runner
         self._deadline = deadline
-        self._seconds_until_hung = deadline * _DEADLINES_UNTIL_HUNG
+        self.hang_limit = deadline * _DEADLINES_UNTIL_HUNG
         self._busy_since = 0.0
         self._pending: dict[Hashable, int] = {}
+        # By topic: why calls have failed, and what a fail-closed extension holds down for it (None is all).
         self._failures: dict[Hashable, str] = {}
+        self._holds: dict[Hashable, tuple[str | None, str]] = {}
         self._lines: dict[str, tuple[str, bool]] = {}
         self._says_ready = True
-        # These worked before this start, so a slow start does not hold them down.
+        # These worked before this start, and have not been handled since.
         self._in_service = set(in_service)
         self.submit([driver.start()])
         threading.Thread(target=self._runner.run, name=f"extension {self.name}", daemon=True).start()
@@ -56,41 +69,54 @@ class Hosted:
     @property
     def seconds_until_hung(self) -> float:
         current = self._runner.current
-        return self._seconds_until_hung - (time.monotonic() - current[1] if current else 0)
+        return self.hang_limit - (time.monotonic() - current[1] if current else 0)
 
     @property
     def has_work(self) -> bool:
         """Whether an answer is worth waiting for."""
         return bool(self._pending) and START not in self._failures and self.seconds_until_hung > 0
 
-    def collect(self) -> Iterator[Wishes]:
+    def collect(self) -> Iterator[Statements]:
         while self._runner.outcomes:
             outcome = self._runner.outcomes.popleft()
             if call := outcome.call:
                 if self._pending.get(call.key, -1) == call.serial:
                     del self._pending[call.key]
-                self._note(call, describe(outcome) if outcome.error else None)
-            for (kind, *key), wish in outcome.wishes.items():
+                self._note(call, outcome.error)
+            for (kind, *key), value in outcome.stated.items():
                 if kind == READY:
-                    self._says_ready = wish
-                elif kind == STATUS and wish:
-                    self._lines[key[0]] = wish
+                    self._says_ready = value
+                elif kind == STATUS and value:
+                    self._lines[key[0]] = value
                 elif kind == STATUS:
                     self._lines.pop(key[0], None)
-            yield outcome.wishes
+            yield outcome.stated
         self.is_late &= bool(self._pending)
 
-    def _note(self, call: Call, failure: str | None) -> None:
-        # A message is not tried again. The next one of its kind decides.
-        key = call.key[:2] if isinstance(call.key, tuple) else call.key
-        if isinstance(key, tuple) and key[0] == RESOURCE:
-            self._in_service.discard(key[1])
-        tally.extension_errors[self.name] += failure is not None
-        if failure is None:
-            self._failures.pop(key, None)
-        elif self._failures.get(key) != failure:
-            LOG.error("extension %s: %s", self.name, failure)
-            self._failures[key] = failure
+    def _note(self, call: Call, error: BaseException | None) -> None:
+        if call.key == (RESOURCE, call.resource_id):
+            self._in_service -= {call.resource_id}
+        tally.extension_errors[self.name] += error is not None
+        if error is None:
+            self._failures.pop(call.topic, None)
+            self._holds.pop(call.topic, None)
+            return
+        why = describe(call, error)
+        if self._failures.get(call.topic) != why:
+            LOG.error("extension %s: %s", self.name, why)
+        self._failures[call.topic] = why
+        # What works goes on working while Neutron is away.
+        is_outage = isinstance(error, NeutronError) and (call.serial is None or call.key == RESYNC)
+        if self.fail_closed and not is_outage and call.resource_id != "":
+            self._hold(call, why)
+
+    def _hold(self, call: Call, why: str) -> None:
+        if not call.is_retried:
+            # A message does not come again, so a later call makes up for it, and ends the hold.
+            call = self.driver.resource(call.resource_id) if call.resource_id else self.driver.resync()
+            if call.topic not in self._holds:
+                self._runner.call_later(self._deadline * _DEADLINES_HELD_FOR_A_MESSAGE, call)
+        self._holds[call.topic] = call.resource_id, why
 
     def retry(self) -> None:
         """Don't wait out the pause of the calls that failed."""
@@ -101,6 +127,8 @@ class Hosted:
         if self.is_ready or not self.is_sure:
             return False
         self.is_ready = not (self._pending or self._failures.keys() - {RESYNC} or self.refusals)
+        if self.is_ready:
+            self._in_service, self.earlier_flows = set(), EarlierFlows.NONE
         return self.is_ready
 
     @property
@@ -114,52 +142,45 @@ class Hosted:
 
     def faults(self, resource_ids: Set[str]) -> dict[str, str]:
         """The ports or routers that must stay down because it has failed on them."""
-        if not self.driver.kind.fail_closed:
+        if not self.fail_closed:
             return {}
-        faults = (
-            dict.fromkeys(self._unanswered(resource_ids, [SECTION]) - self._in_service, hang)
-            if (hang := self._hang())
-            else {}
-        )
-        faults |= {
-            key[1]: why
-            for key, why in self._failures.items()
-            if isinstance(key, tuple) and key[0] == RESOURCE
-        }
-        faults |= dict(self.refusals.values())
-        general = [self._failures[key] for key in _GENERAL if key in self._failures]
-        general += [why for key, why in self.refusals.values() if key not in resource_ids]
-        if general:
-            faults = dict.fromkeys(resource_ids, general[0])
-        return {name: f"extension {self.name}: {why}" for name, why in faults.items() if name in resource_ids}
+        faults: dict[str, str] = {}
+        if (current := self._runner.current) and (hang := self._hang()):
+            is_general = current[0].resource_id is None and not self._runner.has_called_neutron
+            stuck = resource_ids if is_general else self._unanswered(resource_ids, [SECTION])
+            spared = self._in_service if self.earlier_flows is EarlierFlows.KEPT else set()
+            faults = dict.fromkeys(stuck - spared, hang)
+        refused = ((key if key in resource_ids else None, why) for key, why in self.refusals.values())
+        for name, why in (*refused, *self._holds.values()):
+            faults |= dict.fromkeys(resource_ids if name is None else {name} & resource_ids, why)
+        return {name: f"extension {self.name}: {why}" for name, why in faults.items()}
 
     def held_ports(self, port_ids: Set[str]) -> dict[str, Verdict]:
-        if not self.driver.kind.fail_closed:
+        if not self.fail_closed:
             return {}
         unanswered = self._unanswered(port_ids, [SECTION]) if self.has_section else port_ids
+        if self.earlier_flows is not EarlierFlows.LOST:
+            unanswered = unanswered - self._in_service
+        elif not self.is_sure:
+            unanswered = port_ids
         wait = Verdict(PortState.WAITING, f"extension {self.name} has yet to handle it")
-        held = dict.fromkeys(unanswered - self._in_service, wait)
+        held = dict.fromkeys(unanswered, wait)
         return held | {name: Verdict(PortState.ERROR, why) for name, why in self.faults(port_ids).items()}
 
     def awaited(self, router_ids: Set[str]) -> Set[str]:
         """The routers that should stay as they are until it has answered."""
-        is_patient = self.driver.kind.fail_closed or self.seconds_until_late > 0
+        is_patient = self.fail_closed or self.seconds_until_late > 0
         return self._unanswered(router_ids, [SECTION, VIEW]) if self.has_work and is_patient else frozenset()
 
     def _hang(self) -> str | None:
         current = self._runner.current
         if current and self.seconds_until_hung <= 0:
-            return f"it is hung: {current[0]} has not returned for over {self._seconds_until_hung:g} seconds"
+            return f"it is hung: {current[0].label} has not returned for over {self.hang_limit:g} seconds"
         return None
 
     def status(self, problem: str | None) -> dict[str, Any]:
-        errors = [
-            self._hang(),
-            *self._failures.values(),
-            *(why for _, why in self.refusals.values()),
-            problem,
-        ]
-        error = next(filter(None, errors), None)
+        refusals = (why for _, why in self.refusals.values())
+        error = next(filter(None, (self._hang(), *self._failures.values(), *refusals, problem)), None)
         lines = [self._lines[key] for key in sorted(self._lines)]
         return {
             "name": self.name,

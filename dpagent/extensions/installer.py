@@ -163,6 +163,9 @@ class Installer:
         self._replace(key, self._committed.pop(key, None))
         return statement and (statement.scope, statement.name)
 
+    def had_tables(self, owner: str, bridge: str) -> bool:
+        return any(claim[:3] == (Sort.TABLE, owner, bridge) for claim in self._retained)
+
     def release(self, owner: str) -> None:
         self._unready.discard(owner)
         for bridge in self._bridges.values():

@@ -13,7 +13,7 @@ from dpagent.l3.render import ADDRESSES, ROUTES, TABLE, TRANSLATIONS, devices_of
 from dpagent.l3.rules import AddressLike, Chain, Connections, PrefixLike, RuleError
 from dpagent.model.routers import RouterInfo
 
-PART, ENDING, WAITER = "part", "ending", "waiter"
+PART, FLUSH, WAITER = "part", "ending", "waiter"
 # The values behind the table, for the test harness.
 CHAINS = "chains"
 
@@ -100,10 +100,10 @@ class L3AgentApi(AgentApi):
             if name not in ("protocol", "is_dnat")
         ):
             raise RuleError("name an address or a port, or every owner's connections would end")
-        self._runner.state((ENDING, next(self._numbers), self._router(router_id).id), selection)
+        self._runner.state((FLUSH, next(self._numbers), self._router(router_id).id), selection)
 
     def when_applied(self, router_id: str, function: Callable[[], object]) -> None:
         """Call `function` once what has been stated so far is in the router."""
         number = next(self._numbers)
-        call = Call(("timer", f"applied {number}"), "when_applied", function)
+        call = Call(("timer", f"applied {number}"), "when_applied", function, resource_id=router_id)
         self._runner.state((WAITER, number, self._router(router_id).id), lambda: self._runner.submit(call))

@@ -14,12 +14,12 @@ from dpagent.extensions.base import Extension, L2Extension, L3Extension
 from dpagent.extensions.driver import L2Driver, L3Driver
 from dpagent.extensions.encoding import Scope
 from dpagent.extensions.flows import FlowError
-from dpagent.extensions.guide import Guide
-from dpagent.extensions.hosted import Hosted
+from dpagent.extensions.hosted import EarlierFlows, Hosted
 from dpagent.extensions.installer import Installer
 from dpagent.extensions.l2_api import BRIDGE, FLOWS, PACKET, WATCH, L2AgentApi, Packet
 from dpagent.extensions.neutron import Link
-from dpagent.extensions.runner import Runner, Wishes
+from dpagent.extensions.router_parts import RouterParts
+from dpagent.extensions.runner import Runner, Statements
 from dpagent.extensions.view import Viewer
 from dpagent.l3.service import RouterService
 from dpagent.model.share import Changes, Key, Verdict
@@ -83,8 +83,10 @@ class Manager:
         self._hosted = {each.name: self._host(each) for each in extensions}
         self._l2 = [each for each in self._hosted.values() if isinstance(each.driver, L2Driver)]
         self._l3 = [each for each in self._hosted.values() if isinstance(each.driver, L3Driver)]
-        self._guide = Guide(core.routers)
+        self._router_parts = RouterParts(core.routers)
         self._has_every_router = False
+        for each in self._hosted.values():
+            self._watch_for_hang(each)
 
     def _host(self, loaded: Loaded) -> Hosted:
         core, kind = self._core, loaded.kind
@@ -101,6 +103,12 @@ class Manager:
     def _heard(self) -> None:
         self._answered.set()
         self._core.wake(0)
+
+    def _watch_for_hang(self, hosted: Hosted) -> None:
+        """A timer or a message may hang with no step waiting for it."""
+        if (seconds := hosted.seconds_until_hung) <= 0:
+            self._core.wake(0)
+        self._loop.call_later(seconds if seconds > 0 else hosted.hang_limit, self._watch_for_hang, hosted)
 
     @property
     def is_idle(self) -> bool:
@@ -146,42 +154,57 @@ class Manager:
         for each in self._hosted.values():
             if each.has_work:
                 each.is_late = True
-                moments = (each.seconds_until_late, each.seconds_until_hung)
-                self._core.wake(min((moment for moment in moments if moment > 0), default=0.01))
+                if (seconds := each.seconds_until_late) > 0:
+                    self._core.wake(seconds)
         for each in self._l2:
             if each.becomes_ready():
                 self._installer.release(each.name)
         # One that has not met every router would lose what it has in the others.
         for each in self._l3 if self._has_every_router else ():
             each.becomes_ready()
-        self._guide.guide(self._l3, self._viewer.view.routers)
+        self._router_parts.hand_over(self._l3, self._viewer.view.routers)
         self._installer.follow(self._core.bridges, self._core.wiring.physnet_patch_ofports())
+        await self._look_for_earlier_flows()
+
+    async def _look_for_earlier_flows(self) -> None:
+        """A port's mark outlives a restart of the switch, and the flows that guarded the port do not."""
+        bridge = self._core.bridges.get(self._core.switch.integration_bridge)
+        for each in self._l2 if self._viewer.view.ports else ():
+            if bridge and each.fail_closed and self._installer.had_tables(each.name, bridge.name):
+                try:
+                    await bridge.audit_if_due()
+                except (ConnectionError, *messages.MALFORMED):
+                    bridge.close()
+                is_found = self._installer.owner_numbers[each.name] in bridge.found_owners
+                each.earlier_flows = EarlierFlows.KEPT if is_found else EarlierFlows.LOST
 
     def _collect(self) -> bool:
         """Says whether more is to come from the L2 extensions. Only routers wait for the others."""
         for each in self._hosted.values():
-            for wishes in each.collect():
-                self._grant(each, wishes)
+            for stated in each.collect():
+                self._record(each, stated)
         return any(each.has_work and not each.is_late for each in self._l2)
 
-    def _grant(self, hosted: Hosted, wishes: Wishes) -> None:
-        for key, wish in wishes.items():
+    def _record(self, hosted: Hosted, stated: Statements) -> None:
+        for key, value in stated.items():
+            # Each packet has a key of its own, so the next packet clears a refusal.
+            key = (*key[:2], PACKET) if key[0] == PACKET else key
             hosted.refusals.pop(key, None)
             try:
                 match key:
                     case (kind, Scope() as scope, name) if kind == FLOWS:
-                        self._installer.set_flows(scope, name, wish)
+                        self._installer.set_flows(scope, name, value)
                     case (kind, Scope() as scope, _) if kind == PACKET:
-                        actions = self._installer.packet_actions(scope, wish[1])
-                        self._packets.append((scope.bridge, messages.packet_out(wish[0], actions)))
+                        actions = self._installer.packet_actions(scope, value[1])
+                        self._packets.append((scope.bridge, messages.packet_out(value[0], actions)))
                     case (kind, name) if kind == BRIDGE:
                         self._installer.add_bridge(hosted.name, name)
-                    case (kind, name) if kind == WATCH and wish:
-                        self._watches[hosted.name, name] = wish
+                    case (kind, name) if kind == WATCH and value:
+                        self._watches[hosted.name, name] = value
                     case (kind, name) if kind == WATCH:
                         self._watches.pop((hosted.name, name), None)
                     case _:
-                        self._guide.grant(hosted.name, key, wish)
+                        self._router_parts.record(hosted.name, key, value)
             except FlowError as error:
                 self._refuse(hosted, key, str(error))
 
@@ -207,7 +230,9 @@ class Manager:
     def _take_packet(self, extension: str, bridge: str, packet: messages.PacketIn) -> None:
         driver = self._hosted[extension].driver
         assert isinstance(driver, L2Driver)
-        driver.take_packet(Packet(bridge, packet.in_port, packet.data))
+        ports = self._viewer.view.ports.values() if bridge == self._core.switch.integration_bridge else ()
+        sender = next((port.id for port in ports if port.ofport == packet.in_port), "")
+        driver.take_packet(Packet(bridge, packet.in_port, packet.data), sender)
 
     def held_ports(self) -> dict[str, Verdict]:
         ports = self._viewer.view.ports.keys()
@@ -218,6 +243,6 @@ class Manager:
 
     def status(self) -> list[dict[str, Any]]:
         return [
-            each.status(self._core.wiring.problem_of(name) or self._guide.problem_of(name))
+            each.status(self._core.wiring.problem_of(name) or self._router_parts.problem_of(name))
             for name, each in self._hosted.items()
         ]

@@ -30,28 +30,32 @@ class Call(NamedTuple):
     # The core waits for a call that has one.
     serial: int | None = None
     is_retried: bool = True
+    # The port or router that it is about. With None it is about all of them, and with "" about none.
+    resource_id: str | None = None
+
+    @property
+    def topic(self) -> Hashable:
+        """A call that succeeds mends the failure of an earlier one with its topic."""
+        return self.key[:2] if isinstance(self.key, tuple) else self.key
 
 
 # No other call is made until this one has succeeded.
 START = "start"
 # What the extension has stated, each under a key whose first part says what it is.
-Wishes = dict[tuple[Any, ...], Any]
+Statements = dict[tuple[Any, ...], Any]
 
 
 class Outcome(NamedTuple):
     call: Call | None
-    wishes: Wishes
+    stated: Statements
     error: BaseException | None = None
 
 
-def describe(outcome: Outcome) -> str:
-    assert outcome.call and outcome.error
-    frames = traceback.extract_tb(outcome.error.__traceback__)
+def describe(call: Call, error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
     theirs = [frame for frame in frames if Path(frame.filename).parent != _OWN_FOLDER]
     place = f" ({Path(theirs[-1].filename).name}:{theirs[-1].lineno})" if theirs else ""
-    return (
-        f"{outcome.call.label} raised {type(outcome.error).__name__}: {explain(outcome.error)[:500]}{place}"
-    )
+    return f"{call.label} raised {type(error).__name__}: {explain(error)[:500]}{place}"
 
 
 class Timer:
@@ -70,7 +74,8 @@ class Runner:
         self.outcomes: deque[Outcome] = deque()
         self.before_call: Callable[[], None] = lambda: None
         # The call in progress, and when it began.
-        self.current: tuple[str, float] | None = None
+        self.current: tuple[Call, float] | None = None
+        self.has_called_neutron = False
         self.clock = clock
         self._notify = notify
         self._condition = threading.Condition()
@@ -105,12 +110,12 @@ class Runner:
                 heapq.heappush(self._timers, (self.clock(), next(self._order), timer))
             self._condition.notify()
 
-    def state(self, key: tuple[Any, ...], wish: object) -> None:
-        """Within a call, wishes take effect together when it returns, and not at all if it raises."""
-        if (staged := getattr(self._staged, "wishes", None)) is not None:
-            staged[key] = wish
+    def state(self, key: tuple[Any, ...], value: object) -> None:
+        """Within a call, statements take effect together when it returns, and not at all if it raises."""
+        if (staged := getattr(self._staged, "stated", None)) is not None:
+            staged[key] = value
         else:
-            self.outcomes.append(Outcome(None, {key: wish}))
+            self.outcomes.append(Outcome(None, {key: value}))
             self._notify()
 
     def run(self) -> None:
@@ -144,18 +149,21 @@ class Runner:
 
     def make(self, call: Call) -> bool:
         """Says whether the core has to hear of the outcome."""
-        wishes: Wishes = {}
-        self._staged.wishes = wishes
-        self.current = call.label, self.clock()
+        stated: Statements = {}
+        self._staged.stated = stated
+        began, self.has_called_neutron = self.clock(), False
+        self.current = call, began
         try:
             self.before_call()
             call.function()
-            outcome = Outcome(call, wishes)
+            outcome = Outcome(call, stated)
         except BaseException as error:
             LOG.debug("%s failed", call.label, exc_info=True)
             outcome = Outcome(call, {}, error)
-        self._staged.wishes = self.current = None
-        is_news = bool(wishes or outcome.error or call.serial is not None or call.key in self._failing)
+        self._staged.stated = self.current = None
+        is_news = bool(stated or outcome.error or call.serial is not None or call.topic in self._failing)
+        # The core may have taken a slow call for a hung one.
+        is_news |= self.clock() - began > _SECONDS_BETWEEN_NOTICES
         self._plan_retry(outcome, call)
         if is_news:
             self.outcomes.append(outcome)
@@ -167,9 +175,9 @@ class Runner:
             timer.cancel()
         if not outcome.error:
             self._has_started = True
-            self._failing.discard(call.key)
+            self._failing.discard(call.topic)
             return
-        self._failing.add(call.key)
+        self._failing.add(call.topic)
         if call.key == START:
             # The next attempt sets its own.
             with self._condition:

@@ -20,7 +20,7 @@ from dpagent.extensions.driver import Driver, L2Driver, L3Driver
 from dpagent.extensions.flows import CONTINUE, Action, Flow, Goto, Table
 from dpagent.extensions.l2_api import FLOWS, PACKET, L2AgentApi, Packet
 from dpagent.extensions.l3_api import CHAINS, PART, WAITER
-from dpagent.extensions.runner import Call, Runner, Wishes
+from dpagent.extensions.runner import Call, Runner, Statements
 from dpagent.extensions.view import Port, Segment, View
 from dpagent.l3.render import ADDRESSES, ROUTES
 from dpagent.l3.rules import Chain
@@ -103,7 +103,7 @@ class _Harness(Generic[_Extension]):
     ) -> None:
         self._kind = kind
         self._now = 0.0
-        self._wishes: Wishes = {}
+        self._stated: Statements = {}
         self._link = _FakeLink(neutron) if neutron else None
         if state_path is None:
             self._folder = tempfile.TemporaryDirectory(prefix="dpagent-harness-")
@@ -125,7 +125,7 @@ class _Harness(Generic[_Extension]):
     @property
     def status(self) -> dict[str, str]:
         """Its lines in `dpagent status`, by key."""
-        return {key[1]: wish[0] for key, wish in self._wishes.items() if key[0] == STATUS and wish}
+        return {key[1]: value[0] for key, value in self._stated.items() if key[0] == STATUS and value}
 
     def _run(self, *calls: Call) -> None:
         runner = self._context.runner
@@ -133,8 +133,8 @@ class _Harness(Generic[_Extension]):
         while True:
             while runner.outcomes:
                 outcome = runner.outcomes.popleft()
-                self._wishes |= outcome.wishes
-                for waiter in (wish for key, wish in outcome.wishes.items() if key[0] == WAITER):
+                self._stated |= outcome.stated
+                for waiter in (value for key, value in outcome.stated.items() if key[0] == WAITER):
                     waiter()
                 if outcome.error:
                     raise outcome.error
@@ -273,15 +273,15 @@ class L2Harness(_Harness[_L2]):
 
     @property
     def sent_packets(self) -> list[tuple[bytes, Sequence[Action]]]:
-        return [wish for key, wish in self._wishes.items() if key[0] == PACKET]
+        return [value for key, value in self._stated.items() if key[0] == PACKET]
 
     def flows(self, key: str | None = None) -> list[Flow]:
         """Those stated under a key, or all."""
         return [
             flow
-            for name, wish in self._wishes.items()
+            for name, value in self._stated.items()
             if name[0] == FLOWS and key in (None, name[2])
-            for flow in wish
+            for flow in value
         ]
 
     def actions_at(self, hook: Hook, **packet: Any) -> list[Action]:
@@ -378,18 +378,18 @@ class L3Harness(_Harness[_L3]):
         self._change_view(
             [router_id], routers={name: each for name, each in routers.items() if name != router_id}
         )
-        self._wishes = {
-            key: wish for key, wish in self._wishes.items() if key[0] == STATUS or key[-1] != router_id
+        self._stated = {
+            key: value for key, value in self._stated.items() if key[0] == STATUS or key[-1] != router_id
         }
 
     def chains(self, router_id: str) -> list[Chain]:
-        return list(self._wishes.get((CHAINS, router_id), ()))
+        return list(self._stated.get((CHAINS, router_id), ()))
 
     def addresses(self, router_id: str) -> list[tuple[str, str]]:
-        return [(port_id, address) for port_id, address in self._wishes.get((PART, ADDRESSES, router_id), ())]
+        return [(port_id, address) for port_id, address in self._stated.get((PART, ADDRESSES, router_id), ())]
 
     def routes(self, router_id: str) -> list[tuple[str, str]]:
-        return [(to, via) for to, via in self._wishes.get((PART, ROUTES, router_id), ())]
+        return [(to, via) for to, via in self._stated.get((PART, ROUTES, router_id), ())]
 
 
 def _matches(name: Any, wanted: Any, packet: Mapping[str, Any]) -> bool:

@@ -134,6 +134,27 @@ def test_damaged_state_is_reported_and_not_used(tmp_path):
     assert "is not used" in host.status["saved state"]
 
 
+def test_state_of_release_20a255e_opens(tmp_path):
+    released = ROOT / "tests/releases/20a255e/neutron-state/extensions/qos.json"
+    (tmp_path / "extensions").mkdir()
+    (tmp_path / "extensions/tested.json").write_bytes(released.read_bytes())
+    state = L2Harness(Bare, state_path=tmp_path).extension.api.load_state()
+    assert state and state == json.loads(released.read_text())["state"]
+
+
+def test_a_failed_save_is_reported_and_the_newest_state_is_saved_later(tmp_path):
+    host = L2Harness(Bare, state_path=tmp_path)
+    (obstacle := tmp_path / "extensions").touch()
+    for state in ({1: "old"}, {1: "new"}):
+        with pytest.raises(OSError):
+            host.extension.api.save_state(state)
+        host.advance(60)
+        assert "can't be saved" in host.status["saved state"]
+    obstacle.unlink()
+    host.advance(60)
+    assert (host.extension.api.load_state(), host.status) == ({"1": "new"}, {})
+
+
 claims = st.builds(
     lambda sort, owner, name, width: Claim(
         sort, owner, "", str(name), str(width) if sort is Sort.REGISTER else ""

@@ -71,6 +71,9 @@ class It(L2Extension):
         self.bridge = api.request_int_br()
         self.table = self.bridge.request_table("table", Hook.FROM_PORT)
 
+    def initialize(self):
+        pause_while("hang-on-start")
+
     def handle_port(self, port):
         self.bridge.set_flows(port.id, [Flow(self.table, 1, {"port": port.ofport, **UDP, "udp_src": 666})])
         pause_while(f"hang-on-{port.id}")
@@ -230,6 +233,28 @@ class TestIsolation(ExtensionScenario):
         self.converge()
         assert self.receivers(d, udp(d, b)) == ["b"]
         assert self.receivers(a, broadcast(a)) == ["b", "c", "d"]
+
+    def test_a_fail_closed_one_whose_start_hangs_spares_ports_only_while_its_flows_last(self):
+        self.install("troubled", TROUBLED % True)
+        a, b, _ = self.three_guests("troubled", extension_deadline=0.2)
+        (flag := self.site / "hang-on-start").touch()
+        assert self.host.agent.kill_and_restart()["flow_mods_sent"] == 0
+        assert "hung" in self.await_extension(self.host, "troubled", "error")["reason"]
+        assert [self.receivers(a, udp(a, b, sport=port)) for port in (665, 666)] == [["b"], []]
+
+        self.host.agent.stop()
+        self.host.switch.restart("ovs-vswitchd")
+        # The ports must be held from the first commit, and not only once it counts as hung.
+        self.host.agent.options["agent"]["extension_deadline"] = 2
+        self.host.agent.start()
+        wait_for("the first commit", lambda: self.host.switch.flows("br-int"))
+        assert self.receivers(a, udp(a, b, sport=666)) == []
+        assert "extension troubled" in self.port_status(self.host, "a")["reason"]
+
+        flag.unlink()
+        self.await_extension(self.host, "troubled", "active")
+        self.converge()
+        assert [self.receivers(a, udp(a, b, sport=port)) for port in (665, 666)] == [["b"], []]
 
     def test_flows_that_clash_are_taken_back_and_the_rest_goes_on(self):
         self.install(
