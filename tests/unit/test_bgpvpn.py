@@ -1,9 +1,14 @@
 """Reading VPNs, choosing routes, and BGP with a scripted peer on loopback."""
 
 import asyncio
+import fcntl
+import queue
+import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -11,14 +16,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dpagent.extensions import registry
-from dpagent.extensions.builtin.bgpvpn import wire
+from dpagent.extensions.builtin.bgpvpn import speaker_client, wire
 from dpagent.extensions.builtin.bgpvpn.exports import Exports, attach
 from dpagent.extensions.builtin.bgpvpn.extension import Bgpvpn
 from dpagent.extensions.builtin.bgpvpn.routes import Table, best, claim
 from dpagent.extensions.builtin.bgpvpn.section import Vpn, route_target
 from dpagent.extensions.builtin.bgpvpn.session import Session
-from dpagent.extensions.builtin.bgpvpn.talk import NOTHING, Peering, Route, Wishes
+from dpagent.extensions.builtin.bgpvpn.talk import NOTHING, Desired, News, Peering, Route
 from dpagent.extensions.testing import L2Harness
+from dpagent.lab.waiting import wait_for
 from dpagent.model.format.problems import ModelError
 
 EDGE_SITE = Path(__file__).parents[2] / "examples" / "edge-site.yaml"
@@ -91,8 +97,8 @@ routes = st.builds(
 def test_a_route_survives_the_wire_and_the_pipe(route):
     assert wire.read(wire.advertisement(route, THEIRS), OURS) == wire.Update([route], [])
     assert wire.read(wire.withdrawal(route), OURS) == wire.Update([], [route.key])
-    wishes = Wishes({"p": OURS}, {route.vni: frozenset(route.targets)}, [route], 1, 1)
-    assert Wishes.from_line(wishes.line()) == wishes
+    desired = Desired({"p": OURS}, {route.vni: frozenset(route.targets)}, [route], 1, 1)
+    assert Desired.from_line(desired.line()) == desired
 
 
 @pytest.mark.parametrize(
@@ -114,7 +120,7 @@ def test_a_damaged_message_is_read_or_ends_the_session(route, place, value):
     data[place % len(data)] = value
     try:
         message = wire.read(bytes(data), OURS)
-    except wire.Ending:
+    except wire.SessionError:
         return
     for each in getattr(message, "routes", ()):
         assert Table().put("name", each)
@@ -167,7 +173,7 @@ def test_a_migrating_port_is_advertised_once_it_is_bound_here():
 
 
 def test_a_speaker_ends_when_it_meets_another_version():
-    assert Wishes.from_line(b'{"version": 0}') == NOTHING
+    assert Desired.from_line(b'{"version": 0}') == NOTHING
 
 
 def numbered(number):
@@ -179,8 +185,8 @@ def test_a_session_keeps_routes_through_a_fault_and_asks_again_when_it_has_room(
         callers, changed = asyncio.Queue(), asyncio.Event()
         server = await asyncio.start_server(lambda *ends: callers.put_nowait(ends), "127.0.0.1", 0)
         peering = OURS._replace(port=server.sockets[0].getsockname()[1])
-        wishes = Wishes({}, {ROUTE.vni: frozenset(ROUTE.targets)}, [], 600, 2)
-        session = Session(peering, wishes, lambda key: changed.set())
+        desired = Desired({}, {ROUTE.vni: frozenset(ROUTE.targets)}, [], 600, 2)
+        session = Session(peering, desired, lambda key: changed.set())
 
         async def answer(*numbers):
             reader, writer = await callers.get()
@@ -216,3 +222,37 @@ def test_a_session_keeps_routes_through_a_fault_and_asks_again_when_it_has_room(
         server.close()
 
     asyncio.run(asyncio.wait_for(scenario(), 60))
+
+
+def test_a_frozen_speaker_is_replaced_and_a_quiet_one_is_not(tmp_path, monkeypatch):
+    heard = queue.SimpleQueue()
+    api = SimpleNamespace(request_folder=lambda: tmp_path, call_later=lambda seconds, function: function())
+
+    def hear(news):
+        client.may_read.set()
+        heard.put(news)
+
+    def next_of(kind):
+        return next(each for each in iter(lambda: heard.get(timeout=60), None) if isinstance(each, kind))
+
+    client = speaker_client.SpeakerClient(api, hear, heard.put)
+    with socket.create_server(("127.0.0.1", 0)) as peer:
+        desired = Desired({"p": OURS._replace(port=peer.getsockname()[1])}, {}, [], 1, 1)
+        client.configure(desired)
+        try:
+            next_of(News)
+            first, probe, probes = client._process, fcntl.ioctl, []
+            monkeypatch.setattr(fcntl, "ioctl", lambda *arguments: probes.append(1) or probe(*arguments))
+            monkeypatch.setattr(speaker_client, "_SECONDS_BETWEEN_PROBES", 0.1)
+            wait_for("more probes than a frozen one survives", lambda: len(probes) > 12)
+            client.configure(desired._replace(peers={"q": desired.peers["p"]}))
+            wait_for("its answer", lambda: "q" in next_of(News).peers)
+            assert first.poll() is None
+
+            first.send_signal(signal.SIGSTOP)
+            assert "frozen" in next_of(str)
+            monkeypatch.setattr(speaker_client, "_SECONDS_BETWEEN_PROBES", 2)
+            assert (list(next_of(News).peers), first.wait(60)) == (["q"], -signal.SIGKILL)
+        finally:
+            client.configure(NOTHING)
+            client._process.kill()

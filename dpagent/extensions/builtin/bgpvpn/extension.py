@@ -1,5 +1,6 @@
 """The `bgpvpn` extension."""
 
+import contextlib
 import itertools
 import logging
 import time
@@ -10,10 +11,10 @@ from oslo_config import cfg
 from dpagent.extensions.api import Flow, L2AgentApi, L2Extension, Section, Timer, View
 from dpagent.extensions.builtin.bgpvpn.exports import Attachment, Exports, attach, router_id
 from dpagent.extensions.builtin.bgpvpn.forwarding import MOST_FLOOD_VTEPS, Forwarding
-from dpagent.extensions.builtin.bgpvpn.link import Link
 from dpagent.extensions.builtin.bgpvpn.routes import Kind, Subject, Table, best
 from dpagent.extensions.builtin.bgpvpn.section import Settings, read
-from dpagent.extensions.builtin.bgpvpn.talk import News, Peering, Route, Wishes
+from dpagent.extensions.builtin.bgpvpn.speaker_client import SpeakerClient
+from dpagent.extensions.builtin.bgpvpn.talk import Desired, News, Peering, Route
 
 LOG = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ class Bgpvpn(L2Extension):
     def consume_api(self, api: L2AgentApi) -> None:
         self._api = api
         self._forwarding = Forwarding(api)
-        self._link = Link(api, self._hear, self._lose_speaker)
+        self._speaker = SpeakerClient(api, self._hear, self._lose_speaker)
         self._settings = _NO_SETTINGS
         self._has_section = False
         self._table = Table()
@@ -54,13 +55,13 @@ class Bgpvpn(L2Extension):
             {Subject(vni, Kind.MAC, mac): number for vni, mac, number in self._saved["sequences"]}
         )
         # The flows of the last run stay until all routes are known again.
-        self._is_heir = bool(self._saved["vlans"])
-        api.set_ready(not self._is_heir)
+        self._retains_flows = bool(self._saved["vlans"])
+        api.set_ready(not self._retains_flows)
 
     def handle_section(self, section: Settings | None) -> None:
         is_first, self._has_section = not self._has_section, True
         self._settings = section or _NO_SETTINGS
-        if is_first and self._is_heir:
+        if is_first and self._retains_flows:
             self._begin_grace()
 
     def handle_view(self, view: View) -> None:
@@ -80,11 +81,11 @@ class Bgpvpn(L2Extension):
         }
         if changed:
             self._restate(subject for subject in self._table.subjects() if subject.vni in changed)
-        if self._is_heir and any(
+        if self._retains_flows and any(
             vni not in new or new[vni].local_vlan != vlan for vni, vlan in self._saved["vlans"]
         ):
             # The old flows would join a VPN to a VLAN that may now be another network's.
-            self._disinherit()
+            self._release_flows()
         self._export()
 
     def _peerings(self) -> dict[str, Peering]:
@@ -110,8 +111,8 @@ class Bgpvpn(L2Extension):
                 self._state(subject)
         imports = {vni: each.vpn.imports for vni, each in self._attachments.items()}
         peerings = self._peerings()
-        self._link.wish(
-            Wishes(peerings, imports, exports.routes, settings.grace_seconds, settings.route_limit)
+        self._speaker.configure(
+            Desired(peerings, imports, exports.routes, settings.grace_seconds, settings.route_limit)
         )
         if not peerings:
             self._show("peer", {})
@@ -127,15 +128,10 @@ class Bgpvpn(L2Extension):
             ),
         }
         if state != self._saved:
-            try:
+            self._saved = state
+            # The agent reports a failure, and tries again.
+            with contextlib.suppress(OSError):
                 self._api.save_state(state)
-            except OSError as error:
-                self._show(
-                    "state", {"file": (f"can't be saved, so a restart will lose packets: {error}", True)}
-                )
-            else:
-                self._show("state", {})
-                self._saved = state
 
     def _show(self, topic: str, lines: dict[str, tuple[str, bool]]) -> None:
         old, self._lines[topic] = self._lines.get(topic, {}), lines
@@ -203,11 +199,11 @@ class Bgpvpn(L2Extension):
             self._grace.cancel()
             self._grace = None
         gone, self._unconfirmed = self._unconfirmed, set()
-        if gone or self._is_heir:
+        if gone or self._retains_flows:
             self._put((name, None) for name in gone)
 
-    def _disinherit(self) -> None:
-        self._is_heir = False
+    def _release_flows(self) -> None:
+        self._retains_flows = False
         self._api.set_ready(True)
 
     def _restate(self, subjects: Iterable[Subject]) -> None:
@@ -224,13 +220,13 @@ class Bgpvpn(L2Extension):
         for subject in subjects:
             del self._pending[subject]
         if len(self._pending) < _SUBJECTS_PER_TURN:
-            self._link.may_read.set()
+            self._speaker.may_read.set()
         if subjects:
             self._api.call_later((time.thread_time() - began) * _PAUSE_PER_SECOND_OF_WORK, self._work)
             return
         self._is_working = False
-        if self._is_heir and not self._grace:
-            self._disinherit()
+        if self._retains_flows and not self._grace:
+            self._release_flows()
 
     def _state(self, subject: Subject) -> None:
         self._forwarding.bridge.set_flows(" ".join(map(str, subject)), self._flows(subject))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ipaddress import ip_address
 
 from dpagent.extensions.builtin.bgpvpn import wire
-from dpagent.extensions.builtin.bgpvpn.talk import NOTHING, Peering, Route, Wishes
+from dpagent.extensions.builtin.bgpvpn.talk import NOTHING, Desired, Peering, Route
 
 _SECONDS_TO_CONNECT = 10
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 5
@@ -18,44 +18,44 @@ _SHARE_WITH_ROOM = 0.9
 class Session:
     """`changed` is called with a route's key, or with None when only the status may have changed."""
 
-    def __init__(self, peering: Peering, wishes: Wishes, changed: Callable[[str | None], None]) -> None:
+    def __init__(self, peering: Peering, desired: Desired, changed: Callable[[str | None], None]) -> None:
         self.peering = peering
         self.routes: dict[str, Route] = {}
         # The peer has sent all its routes, or the grace time for that has run out.
         self.is_complete = False
         self._changed = changed
-        self._wishes = NOTHING
+        self._desired = NOTHING
         self._why_down = "connecting"
         self._writer: asyncio.StreamWriter | None = None
         self._is_up = self._can_refresh = self._has_overflowed = False
         self._sent: dict[str, Route] = {}
         self._stale: set[str] = set()
         self._expiry: asyncio.TimerHandle | None = None
-        self.follow(wishes)
+        self.follow(desired)
         self._begin_grace()
         self._task = asyncio.create_task(self._run())
 
     @property
     def status(self) -> tuple[str, bool]:
         if not self._is_up:
-            kept = f"; its routes are kept for up to {self._wishes.grace_seconds} s" if self._stale else ""
+            kept = f"; its routes are kept for up to {self._desired.grace_seconds} s" if self._stale else ""
             return f"down: {self._why_down}{kept}", True
         line = f"established, {len(self.routes)} routes imported"
         if self._has_overflowed:
-            return f"{line}; others are ignored, since route_limit is {self._wishes.route_limit}", True
+            return f"{line}; others are ignored, since route_limit is {self._desired.route_limit}", True
         return line, False
 
-    def follow(self, wishes: Wishes) -> None:
-        old, self._wishes = self._wishes, wishes
-        if (old.imports, old.route_limit) != (wishes.imports, wishes.route_limit):
+    def follow(self, desired: Desired) -> None:
+        old, self._desired = self._desired, desired
+        if (old.imports, old.route_limit) != (desired.imports, desired.route_limit):
             kept = [key for key, route in self.routes.items() if self._is_imported(route)]
-            self._has_overflowed |= len(kept) > wishes.route_limit
-            for key in self.routes.keys() - set(kept[: wishes.route_limit]):
+            self._has_overflowed |= len(kept) > desired.route_limit
+            for key in self.routes.keys() - set(kept[: desired.route_limit]):
                 self._forget(key)
             is_wider = any(
-                not targets <= old.imports.get(vni, set()) for vni, targets in wishes.imports.items()
+                not targets <= old.imports.get(vni, set()) for vni, targets in desired.imports.items()
             )
-            if is_wider or (self._has_overflowed and wishes.route_limit > old.route_limit):
+            if is_wider or (self._has_overflowed and desired.route_limit > old.route_limit):
                 self._ask_again()
         self._advertise()
 
@@ -78,7 +78,7 @@ class Session:
                 await asyncio.wait_for(writer.wait_closed(), 1)
 
     def _is_imported(self, route: Route) -> bool:
-        return not self._wishes.imports.get(route.vni, frozenset()).isdisjoint(route.targets)
+        return not self._desired.imports.get(route.vni, frozenset()).isdisjoint(route.targets)
 
     def _forget(self, key: str) -> None:
         self._stale.discard(key)
@@ -94,13 +94,13 @@ class Session:
                 self._writer.close()
 
     def _use_room(self) -> None:
-        if self._has_overflowed and len(self.routes) <= self._wishes.route_limit * _SHARE_WITH_ROOM:
+        if self._has_overflowed and len(self.routes) <= self._desired.route_limit * _SHARE_WITH_ROOM:
             self._ask_again()
 
     def _advertise(self) -> None:
         if not (self._is_up and self._writer):
             return
-        wanted = {route.key: route for route in self._wishes.routes}
+        wanted = {route.key: route for route in self._desired.routes}
         messages = [wire.withdrawal(route) for key, route in self._sent.items() if key not in wanted]
         messages += [
             wire.advertisement(route, self.peering)
@@ -117,7 +117,7 @@ class Session:
             self._expiry = None
         self._stale = set(self.routes)
         loop = asyncio.get_running_loop()
-        self._expiry = self._expiry or loop.call_later(self._wishes.grace_seconds, self._end_grace)
+        self._expiry = self._expiry or loop.call_later(self._desired.grace_seconds, self._end_grace)
 
     def _end_grace(self) -> None:
         if self._expiry:
@@ -135,10 +135,10 @@ class Session:
             began = loop.time()
             try:
                 await self._converse()
-            except wire.Ending as ending:
-                self._why_down = str(ending)
-                if ending.code and self._writer:
-                    self._writer.write(wire.notification(ending.code))
+            except wire.SessionError as error:
+                self._why_down = str(error)
+                if error.code and self._writer:
+                    self._writer.write(wire.notification(error.code))
             except asyncio.IncompleteReadError:
                 self._why_down = "the connection was closed"
             except OSError as error:
@@ -163,14 +163,14 @@ class Session:
             )
         self._writer = writer
         if peering != self.peering:
-            raise wire.Ending("its settings have changed")
-        writer.write(wire.opening(peering, self._wishes.grace_seconds))
+            raise wire.SessionError("its settings have changed")
+        writer.write(wire.opening(peering, self._desired.grace_seconds))
         opening = await self._read(reader, wire.HOLD_SECONDS)
         if not isinstance(opening, wire.Open):
-            raise wire.Ending("it did not begin with OPEN", wire.OUT_OF_TURN)
+            raise wire.SessionError("it did not begin with OPEN", wire.OUT_OF_TURN)
         writer.write(wire.KEEPALIVE)
         if not isinstance(await self._read(reader, wire.HOLD_SECONDS), wire.Keepalive):
-            raise wire.Ending("it did not confirm our OPEN", wire.OUT_OF_TURN)
+            raise wire.SessionError("it did not confirm our OPEN", wire.OUT_OF_TURN)
         self._is_up, self._can_refresh, self._has_overflowed, self._sent = (
             True,
             opening.can_refresh,
@@ -195,12 +195,12 @@ class Session:
                 header = await reader.readexactly(wire.HEADER_BYTES)
                 return wire.read(header + await reader.readexactly(wire.body_bytes(header)), self.peering)
         except TimeoutError:
-            raise wire.Ending(f"it was silent for {hold_seconds} s", wire.HOLD_TIME_OVER) from None
+            raise wire.SessionError(f"it was silent for {hold_seconds} s", wire.HOLD_TIME_OVER) from None
 
     def _take(self, message: object) -> None:
         match message:
             case wire.Open():
-                raise wire.Ending("it sent a second OPEN", wire.OUT_OF_TURN)
+                raise wire.SessionError("it sent a second OPEN", wire.OUT_OF_TURN)
             case wire.Refresh():
                 self._sent = {}
                 self._advertise()
@@ -217,7 +217,7 @@ class Session:
         key = route.key
         if not self._is_imported(route):
             self._forget(key)
-        elif key not in self.routes and len(self.routes) >= self._wishes.route_limit:
+        elif key not in self.routes and len(self.routes) >= self._desired.route_limit:
             self._has_overflowed = True
         else:
             self._stale.discard(key)

@@ -14,25 +14,25 @@ import pwd
 import socket
 
 from dpagent.extensions.builtin.bgpvpn.session import Session
-from dpagent.extensions.builtin.bgpvpn.talk import NOTHING, News, Wishes, line
+from dpagent.extensions.builtin.bgpvpn.talk import NOTHING, Desired, News, line
 
 _ROUTES_PER_LINE = 250
 _LONGEST_LINE = 1 << 26
-_SECONDS_FOR_FIRST_WISHES = 30
+_SECONDS_TO_BE_CONFIGURED = 30
 # A burst of routes is less urgent than a port that is being plugged.
 _NICENESS = 5
 
 
 class Speaker:
     def __init__(self) -> None:
-        self._wishes = NOTHING
+        self._desired = NOTHING
         self._sessions: dict[str, Session] = {}
         # The peers and keys of the routes that the agent has yet to hear of, oldest first.
         self._untold: dict[tuple[str, str], None] = {}
         self._has_news = asyncio.Event()
         self._is_over = asyncio.Event()
         self._turn = asyncio.Lock()
-        self._end = asyncio.get_running_loop().call_later(_SECONDS_FOR_FIRST_WISHES, self._is_over.set)
+        self._end = asyncio.get_running_loop().call_later(_SECONDS_TO_BE_CONFIGURED, self._is_over.set)
 
     async def run(self, listener: socket.socket) -> None:
         server = await asyncio.start_unix_server(self._serve, sock=listener, limit=_LONGEST_LINE)
@@ -47,29 +47,29 @@ class Speaker:
             try:
                 with contextlib.suppress(OSError, asyncio.IncompleteReadError):
                     while not self._is_over.is_set():
-                        await self._follow(Wishes.from_line(await reader.readuntil()))
+                        await self._follow(Desired.from_line(await reader.readuntil()))
                         telling = telling or asyncio.create_task(self._tell(writer))
             finally:
                 if telling:
                     telling.cancel()
                 writer.close()
                 self._end = asyncio.get_running_loop().call_later(
-                    self._wishes.grace_seconds, self._is_over.set
+                    self._desired.grace_seconds, self._is_over.set
                 )
 
-    async def _follow(self, wishes: Wishes) -> None:
-        self._wishes = wishes
-        for name in self._sessions.keys() - wishes.peers.keys():
+    async def _follow(self, desired: Desired) -> None:
+        self._desired = desired
+        for name in self._sessions.keys() - desired.peers.keys():
             await self._sessions.pop(name).close()
-        for name, peering in wishes.peers.items():
+        for name, peering in desired.peers.items():
             if session := self._sessions.get(name):
                 if session.peering != peering:
                     session.move(peering)
-                session.follow(wishes)
+                session.follow(desired)
             else:
-                self._sessions[name] = Session(peering, wishes, functools.partial(self._changed, name))
+                self._sessions[name] = Session(peering, desired, functools.partial(self._changed, name))
         self._has_news.set()
-        if not wishes.peers:
+        if not desired.peers:
             self._is_over.set()
 
     def _changed(self, peer: str, key: str | None) -> None:

@@ -42,7 +42,7 @@ class Peering(NamedTuple):
     local_ip: str
 
 
-class Wishes(NamedTuple):
+class Desired(NamedTuple):
     """All that the speaker is to do. With no peers, it ends."""
 
     peers: dict[str, Peering]
@@ -57,7 +57,7 @@ class Wishes(NamedTuple):
         return line(self._asdict() | {"version": VERSION, "imports": imports})
 
     @classmethod
-    def from_line(cls, text: bytes) -> "Wishes":
+    def from_line(cls, text: bytes) -> "Desired":
         said = json.loads(text)
         if said["version"] != VERSION:
             return NOTHING
@@ -70,7 +70,7 @@ class Wishes(NamedTuple):
         )
 
 
-NOTHING = Wishes({}, {}, [], 0, 0)
+NOTHING = Desired({}, {}, [], 0, 0)
 
 
 class News(NamedTuple):

@@ -26,7 +26,7 @@ BAD_HEADER, BAD_UPDATE, HOLD_TIME_OVER, OUT_OF_TURN, SHUT_DOWN = (1, 1), (3, 1),
 _BAD_OPEN, _BAD_VERSION, _BAD_AS, _BAD_HOLD_TIME, _LACKS_CAPABILITY = (2, 0), (2, 1), (2, 2), (2, 6), (2, 7)
 
 
-class Ending(Exception):
+class SessionError(Exception):
     """Why a session ends, and what the peer is told of it."""
 
     def __init__(self, why: str, code: tuple[int, int] | None = None) -> None:
@@ -131,16 +131,16 @@ def withdrawal(route: Route) -> bytes:
 def body_bytes(header: bytes) -> int:
     marker, size, _ = _HEADER.unpack(header)
     if marker != b"\xff" * len(marker) or not HEADER_BYTES <= size <= _LONGEST_MESSAGE:
-        raise Ending("it sent something that is not BGP", BAD_HEADER)
+        raise SessionError("it sent something that is not BGP", BAD_HEADER)
     return int(size) - HEADER_BYTES
 
 
 def read(data: bytes, peering: Peering) -> Open | Update | Refresh | Keepalive:
-    """Raises Ending."""
+    """Raises SessionError."""
     try:
         message = bgp.BGPMessage.parser(data)[0]
         if isinstance(message, bgp.BGPNotification):
-            raise Ending(
+            raise SessionError(
                 f"it ended the session: {message.reason or (message.error_code, message.error_subcode)}"
             )
         if isinstance(message, bgp.BGPOpen):
@@ -148,12 +148,12 @@ def read(data: bytes, peering: Peering) -> Open | Update | Refresh | Keepalive:
         if isinstance(message, bgp.BGPUpdate):
             return _read_update(message.pathattr_map, peering)
         return Refresh() if isinstance(message, bgp.BGPRouteRefresh) else Keepalive()
-    except Ending:
+    except SessionError:
         raise
     except Exception as error:
         # os-ken raises whatever its parser stumbles on.
         code = _BAD_OPEN if data[HEADER_BYTES - 1] == bgp.BGP_MSG_OPEN else BAD_UPDATE
-        raise Ending(f"it sent a malformed message ({type(error).__name__})", code) from None
+        raise SessionError(f"it sent a malformed message ({type(error).__name__})", code) from None
 
 
 def _read_open(message: Any, peering: Peering) -> Open:
@@ -161,15 +161,17 @@ def _read_open(message: Any, peering: Peering) -> Open:
         return [each for each in message.opt_param if isinstance(each, kind)]
 
     if message.version != 4:
-        raise Ending(f"it speaks version {message.version} of BGP", _BAD_VERSION)
+        raise SessionError(f"it speaks version {message.version} of BGP", _BAD_VERSION)
     if not (numbers := offered(bgp.BGPOptParamCapabilityFourOctetAsNumber)):
-        raise Ending("it lacks four-octet AS numbers, which are needed", _LACKS_CAPABILITY)
+        raise SessionError("it lacks four-octet AS numbers, which are needed", _LACKS_CAPABILITY)
     if numbers[0].as_number != peering.remote_as:
-        raise Ending(f"it is in AS {numbers[0].as_number}, and remote_as is {peering.remote_as}", _BAD_AS)
+        raise SessionError(
+            f"it is in AS {numbers[0].as_number}, and remote_as is {peering.remote_as}", _BAD_AS
+        )
     if _FAMILY not in [(each.afi, each.safi) for each in offered(bgp.BGPOptParamCapabilityMultiprotocol)]:
-        raise Ending("it does not offer the address family l2vpn evpn", _LACKS_CAPABILITY)
+        raise SessionError("it does not offer the address family l2vpn evpn", _LACKS_CAPABILITY)
     if message.hold_time in (1, 2):
-        raise Ending(f"its hold time of {message.hold_time} s is below 3 s", _BAD_HOLD_TIME)
+        raise SessionError(f"its hold time of {message.hold_time} s is below 3 s", _BAD_HOLD_TIME)
     return Open(min(message.hold_time, HOLD_SECONDS), bool(offered(bgp.BGPOptParamCapabilityRouteRefresh)))
 
 
