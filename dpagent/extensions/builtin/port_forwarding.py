@@ -42,10 +42,10 @@ def _inner_address(
     return next((ip for ip in reached if forwarding.internal_ip in (None, ip)), None)
 
 
-def _obstacle(forwarding: Forwarding, router: RouterInfo) -> str | None:
+def _obstacle(forwarding: Forwarding, router: RouterInfo, where: str = "") -> str | None:
     address = forwarding.external_ip
     if not router.gateway:
-        return f"router {router.id} has no external gateway here"
+        return f"router {router.id} has no external gateway{where}"
     if address.version != 4 or not any(address in cidr for cidr in router.gateway.cidrs):
         return f"external_ip '{address}' is not an IPv4 address on the router's external network"
     if any(each.address == address and each.fixed_ip for each in router.floating_ips):
@@ -70,7 +70,7 @@ def _read_rule(rule: Section) -> Forwarding | None:
     forwarding = Forwarding(router_id, external_ip, protocol, outer, port_id, internal_ip, inner)
     if (router := rule.find_router(router_id)) and (port := rule.find_port(port_id)):
         if obstacle := _obstacle(forwarding, router):
-            rule.fail(obstacle.removesuffix(" here"), "external_ip")
+            rule.fail(obstacle, "external_ip")
         elif router.gateway and (holder := rule.holder_of(router.gateway.network_id, external_ip)) not in (
             None,
             router.gateway.id,
@@ -122,7 +122,7 @@ class PortForwarding(L3Extension):
         # Neutron's, by floating IP and then by id.
         self._fetched: dict[str, dict[str, Forwarding]] = {}
         self._knows_all = api.neutron is None
-        self._reported: dict[str, str] = {}
+        self._reported: dict[str, dict[str, str]] = {}
         self._shown: set[str] = set()
         if api.neutron:
             api.set_ready(False)
@@ -198,7 +198,7 @@ class PortForwarding(L3Extension):
                     if location
                     else None
                 )
-            obstacle = _obstacle(forwarding, router)
+            obstacle = _obstacle(forwarding, router, " here")
             if forwarding.protocol not in _PROTOCOLS:
                 obstacle = f"the protocol {forwarding.protocol} is not supported"
             if obstacle or not address:
@@ -222,9 +222,8 @@ class PortForwarding(L3Extension):
             if any(each.router == router.id for each in group.values())
         )
         statuses = dict.fromkeys(own, status)
-        key = repr(sorted(statuses.items()))
-        if self._api.neutron and self._reported.get(router.id, "[]") != key:
-            self._reported[router.id] = key
+        if self._api.neutron and self._reported.get(router.id, {}) != statuses:
+            self._reported[router.id] = statuses
             self._api.when_applied(router.id, functools.partial(self._report, router.id, statuses))
 
     def _report(self, router_id: str, statuses: dict[str, str]) -> None:
