@@ -11,10 +11,8 @@ from dpagent.agent.config.settings import read_switch_settings
 from dpagent.agent.ovsdb_listener import reachable_connection
 from dpagent.agent.takeover.rivals import SwitchLock
 from dpagent.common.errors import Failure, explain
-from dpagent.dhcp.dnsmasq import Dnsmasq, segments_on_host
 from dpagent.extensions.agent_api import STATE_FOLDER
-from dpagent.l3.namespace import Namespace, routers_on_host
-from dpagent.l3.render import RouterSettings
+from dpagent.host.namespace import Namespace, ids_on_host
 from dpagent.ovs import conntrack, direct, messages
 from dpagent.ovs.bridge import Bridge
 from dpagent.ovs.flow import Role
@@ -23,8 +21,7 @@ from dpagent.ovs.ovsdb import read_once
 from dpagent.ovs.pipeline.compiler import BASE, base_flows
 from dpagent.ovs.rows import DeleteBridge, DeletePort
 from dpagent.ovs.wiring import SwitchSettings, Wiring, allows_openflow
-from dpagent.privileged import context, router
-from dpagent.privileged.dhcp import FOLDER, namespace_name
+from dpagent.privileged import context, namespaces
 from dpagent.sources import cache
 
 
@@ -37,15 +34,12 @@ def cleanup(config: Configuration) -> list[str]:
     state.lock(state_path)
     context.start_helper(config.raw("agent", "root_helper"), config.arguments)
     removed = list(_clean_switch(switch, is_under_neutron=config.messaging_ini() is not None))
-    for segment_id in sorted(segments_on_host(state_path)):
-        Dnsmasq(segment_id, state_path).remove()
-        removed.append(f"namespace {namespace_name(segment_id)}")
-    for router_id in sorted(routers_on_host(state_path)):
-        Namespace(router_id, state_path, RouterSettings()).remove()
-        removed.append(f"namespace {router.namespace_name(router_id)}")
-    for folder in (FOLDER, router.FOLDER):
+    for kind in namespaces.KINDS:
+        for resource_id in sorted(ids_on_host(kind, state_path)):
+            Namespace(kind, resource_id, state_path).remove()
+            removed.append(f"namespace {kind.name_of(resource_id)}")
         with contextlib.suppress(OSError):
-            (state_path / folder).rmdir()
+            (state_path / kind.folder).rmdir()
     if (state_path / STATE_FOLDER).is_dir():
         shutil.rmtree(state_path / STATE_FOLDER)
         removed.append(f"extensions' state {state_path / STATE_FOLDER}")

@@ -4,14 +4,17 @@ import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, ip_network
-from typing import NamedTuple
 
+from dpagent.host.daemon import DaemonSpec
 from dpagent.host.metadata_settings import MetadataSettings
+from dpagent.host.namespace import Device, NamespaceSpec
 from dpagent.model import dhcp_options
 from dpagent.model.dhcp_options import DomainName, Item
 from dpagent.model.resources import Address, Ipv6Mode, Port, Prefix, Route, Subnet
 from dpagent.model.share import DhcpSegment
+from dpagent.privileged import probes
 from dpagent.privileged.dhcp import HOSTS, NAMES, OPTIONS, subnet_tag
+from dpagent.privileged.links import INNER_DEVICE
 
 _ROUTER, _DNS, _MTU, _ROUTES, _WINDOWS_ROUTES = 3, 6, 26, 121, 249
 _DNS_V6, _SEARCH_V6 = 23, 24
@@ -23,25 +26,10 @@ _LONGEST_LINE = 1000
 _MOST_IPV6_ADDRESSES = 12
 
 
-class Link(NamedTuple):
-    mac: str
-    mtu: int
-    addresses: tuple[str, ...]
-    gateways: tuple[str, ...]
-
-
-class Command(NamedTuple):
-    """What dnsmasq's command line depends on. Only a change in this restarts it."""
-
-    cidrs: tuple[str, ...]
-    domain: str
-
-
 @dataclass(frozen=True, slots=True)
 class Rendering:
-    link: Link
-    command: Command
-    files: dict[str, str]
+    network: NamespaceSpec
+    dnsmasq: DaemonSpec
     # The MAC that each address is reserved for.
     owners: dict[str, str]
     problems: tuple[str, ...]
@@ -49,11 +37,11 @@ class Rendering:
 
     @property
     def has_tags(self) -> bool:
-        return ",set:" in self.files[HOSTS]
+        return ",set:" in self.dnsmasq.files[HOSTS]
 
     @property
     def digest(self) -> str:
-        return hashlib.blake2s(repr(self.files).encode()).hexdigest()
+        return hashlib.blake2s(repr(self.dnsmasq.files).encode()).hexdigest()
 
 
 def render(wanted: DhcpSegment, default_domain: str, metadata: MetadataSettings | None = None) -> Rendering:
@@ -84,21 +72,22 @@ def render(wanted: DhcpSegment, default_domain: str, metadata: MetadataSettings 
             name = _host_name(port, address)
             names.append(f"{address} {name}.{domain} {name}")
 
-    link = Link(
-        wanted.server.mac_address,
-        network.mtu,
-        (*(f"{address}/{subnet.cidr.prefixlen}" for subnet, address in own.items()), *proxied),
-        tuple(str(subnet.gateway_ip) for subnet in own if subnet.gateway_ip),
+    addresses = [*(f"{address}/{subnet.cidr.prefixlen}" for subnet, address in own.items()), *proxied]
+    # The first gateway of each family.
+    gateways = [subnet.gateway_ip for subnet in reversed(own) if subnet.gateway_ip]
+    namespace = NamespaceSpec(
+        (Device(INNER_DEVICE, wanted.server.mac_address, network.mtu),),
+        {INNER_DEVICE: addresses},
+        {str(ip_network((via, 0), strict=False)): [(str(via), INNER_DEVICE)] for via in gateways},
     )
     files = {HOSTS: hosts, OPTIONS: options, NAMES: names}
-    return Rendering(
-        link,
-        Command(tuple(sorted(str(subnet.cidr) for subnet in served)), domain),
+    versions = {subnet.cidr.version for subnet in served}
+    dnsmasq = DaemonSpec(
         {name: "".join(f"{line}\n" for line in _fitting(lines, problems)) for name, lines in files.items()},
-        owners,
-        tuple(problems),
-        bool(proxied),
+        (tuple(sorted(str(subnet.cidr) for subnet in served)), domain),
+        probes.DHCP if 4 in versions else probes.DHCPV6 if versions else probes.DNS,
     )
+    return Rendering(namespace, dnsmasq, owners, tuple(problems), bool(proxied))
 
 
 def _metadata_route(

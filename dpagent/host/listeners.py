@@ -5,7 +5,7 @@ import contextlib
 import functools
 import socket
 import threading
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,12 +37,24 @@ class Listeners:
         servers = self._servers.setdefault(namespace, {})
         for device in [device for device, (place, _) in servers.items() if places.get(device) != place]:
             servers.pop(device)[1].close()
+        for device in self._deaf(namespace):
+            servers.pop(device)[1].close()
         if self._handler and (missing := sorted(places.keys() - servers.keys())):
             for device, listener in zip(missing, await off_loop(self._open, namespace, missing), strict=True):
                 handler = functools.partial(self._handler, places[device].network_id)
                 servers[device] = places[device], await asyncio.start_server(handler, sock=listener)
         if not servers:
             del self._servers[namespace]
+
+    def faults(self, namespace: str) -> list[str]:
+        return [f"the metadata proxy does not listen on {device}" for device in self._deaf(namespace)]
+
+    def _deaf(self, namespace: str) -> Iterator[str]:
+        for device, (_, server) in list(self._servers.get(namespace, {}).items()):
+            # Another thread may be closing it.
+            with contextlib.suppress(OSError, IndexError):
+                if not server.sockets[0].getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                    yield device
 
     def _open(self, namespace: str, devices: list[str]) -> list[socket.socket]:
         opened = []

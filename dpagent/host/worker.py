@@ -1,4 +1,4 @@
-"""Slow work for one resource: off the loop, one pass at a time, and always on the newest wish."""
+"""Slow work off the event loop, one pass at a time, retried with growing pauses."""
 
 import asyncio
 import functools
@@ -33,7 +33,7 @@ class Worker:
 
     def __init__(self, name: str, work: Callable[[], Awaitable[None]], on_idle: Callable[[], None]) -> None:
         self.error: str | None = None
-        self._name = name
+        self.name = name
         self._work = work
         self._on_idle = on_idle
         self._is_requested = False
@@ -48,7 +48,9 @@ class Worker:
         return self._task is None and (self._retry is None or self.error is not None)
 
     def request(self) -> None:
-        self.cancel_retry()
+        if self._retry:
+            self._retry.cancel()
+            self._retry = None
         self._is_requested = True
         self._task = self._task or asyncio.create_task(self._run())
 
@@ -62,11 +64,6 @@ class Worker:
         self._last_trouble = time.monotonic() + pause
         self._retry = asyncio.get_running_loop().call_later(pause, self.request)
 
-    def cancel_retry(self) -> None:
-        if self._retry:
-            self._retry.cancel()
-            self._retry = None
-
     async def _run(self) -> None:
         while self._is_requested:
             self._is_requested = False
@@ -75,12 +72,8 @@ class Worker:
                 self.error = None
             except Exception as error:
                 if explain(error) != self.error:
-                    LOG.error(
-                        "%s: %s",
-                        self._name,
-                        explain(error),
-                        exc_info=not isinstance(error, Failure | OSError),
-                    )
+                    is_bug = not isinstance(error, Failure | OSError)
+                    LOG.error("%s: %s", self.name, explain(error), exc_info=is_bug)
                 self.error = explain(error)
                 self.request_after_pause()
         self._task = None

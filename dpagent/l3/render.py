@@ -6,12 +6,17 @@ from dataclasses import dataclass
 from ipaddress import ip_network
 from typing import Any, NamedTuple
 
+from dpagent.host.daemon import DaemonSpec
+from dpagent.host.namespace import Device, NamespaceSpec, Routes
 from dpagent.l3 import nftables
 from dpagent.l3.nftables import Json
 from dpagent.l3.rules import Chain, Dnat, Rule, Snat, Stage, State, Verdict
 from dpagent.model.resources import Address, Ipv6Mode, Prefix, Route
 from dpagent.model.routers import RouterInfo, RouterPort
-from dpagent.privileged.router import CORE_TABLE, LOOPBACK
+from dpagent.privileged import probes
+from dpagent.privileged.links import LOOPBACK
+from dpagent.privileged.nft import CORE_TABLE
+from dpagent.privileged.router import ADVERTS
 
 # What one extension adds to one router, as JSON under these keys.
 Parts = Mapping[str, Any]
@@ -30,25 +35,15 @@ class RouterSettings(NamedTuple):
     advert_intervals: tuple[int, int] = (30, 100)
 
 
-class Link(NamedTuple):
-    device: str
-    mac: str
-    mtu: int
-    accepts_adverts: bool
-
-
 @dataclass(frozen=True, slots=True)
 class Rendering:
-    links: tuple[Link, ...]
-    # By device.
-    addresses: dict[str, list[str]]
-    # For each destination, the next hops as (address or None, device).
-    routes: dict[str, list[tuple[str | None, str]]]
+    network: NamespaceSpec
     tables: dict[str, list[Json]]
     translations: list[Json]
-    # radvd's configuration, if it has anything to say.
-    adverts: str
+    # None if it would have nothing to say.
+    radvd: DaemonSpec | None
     problems: tuple[str, ...]
+    addresses = property(lambda self: self.network.addresses)
 
 
 def table_name(extension: str) -> str:
@@ -78,17 +73,17 @@ def render(
     chains = list(_chains(router, settings, is_held))
     tables = {CORE_TABLE: nftables.table(chains, devices, is_core=True)}
     tables |= {table_name(name): parts[TABLE] for name, parts in added.items() if parts.get(TABLE)}
+    links = tuple(
+        Device(port.device, port.mac_address, port.mtu, port is gateway and "::/0" not in routes)
+        for port in router.ports
+    )
+    adverts = "".join(_adverts(port, *settings.advert_intervals) for port in router.interfaces)
     return Rendering(
-        tuple(
-            Link(port.device, port.mac_address, port.mtu, port is gateway and "::/0" not in routes)
-            for port in router.ports
-        ),
-        addresses,
-        routes,
+        NamespaceSpec(links, addresses, routes),
         tables,
         nftables.translations(chains)
         + [each for parts in added.values() for each in parts.get(TRANSLATIONS, ())],
-        "".join(_adverts(port, *settings.advert_intervals) for port in router.interfaces),
+        DaemonSpec({ADVERTS: adverts}, (), probes.ADVERTS) if adverts else None,
         tuple(problems),
     )
 
@@ -121,7 +116,7 @@ def _chains(router: RouterInfo, settings: RouterSettings, is_held: bool) -> Iter
 
 def _routes(
     router: RouterInfo, settings: RouterSettings, added: Mapping[str, Parts], problems: list[str]
-) -> dict[str, list[tuple[str | None, str]]]:
+) -> Routes:
     routes: dict[Prefix, list[tuple[str | None, str]]] = {}
     for port in router.ports:
         implied = {address.network for address in port.addresses}

@@ -4,13 +4,13 @@ import asyncio
 import logging
 from collections.abc import Callable, Container
 from pathlib import Path
+from typing import NamedTuple
 
-from dpagent.common import tally
 from dpagent.common.errors import Failure
-from dpagent.host.exits import ExitWatch
+from dpagent.host.hosted import Hosted
 from dpagent.host.listeners import Listeners, Place
-from dpagent.host.worker import Worker, off_loop
-from dpagent.l3.namespace import Guidance, Namespace, Result
+from dpagent.host.worker import off_loop
+from dpagent.l3.namespace import ExtensionInput, Result, RouterNamespace
 from dpagent.l3.nftables import Json
 from dpagent.l3.render import RouterSettings
 from dpagent.model.locality import Plug
@@ -23,7 +23,15 @@ LOG = logging.getLogger(__name__)
 _SECONDS_TO_ANNOUNCEMENTS = (0, 1, 3)
 
 
-class HostedRouter:
+class RouterSpec(NamedTuple):
+    router: RouterInfo
+    # None until they have been told of the router, which needs its namespace to exist.
+    extensions: ExtensionInput | None
+
+
+class HostedRouter(Hosted[RouterSpec]):
+    namespace: RouterNamespace
+
     def __init__(
         self,
         router_id: str,
@@ -32,52 +40,55 @@ class HostedRouter:
         listeners: Listeners,
         wake: Callable[[], None],
     ) -> None:
+        super().__init__(
+            f"router {router_id}", RouterNamespace(router_id, state_path, settings), listeners, wake
+        )
+        # As the model has it. It becomes `desired` once the extensions have answered.
         self.wanted: RouterInfo | None = None
         self.has_namespace = False
         # What the last pass was given, and what came of it.
         self.applied: RouterInfo | None = None
         self.result: Result | None = None
-        self.worker = Worker(f"router {router_id}", self._work, wake)
         self._id = router_id
-        self.namespace = Namespace(router_id, state_path, settings)
-        self._listeners = listeners
         self._serves_metadata = settings.metadata_address is not None
-        self._wish: tuple[RouterInfo, Guidance] | None = None
-        self._endings: list[Json] = []
+        self._connections_to_end: list[Json] = []
         self._waiters: list[Callable[[], None]] = []
-        self._advertiser = ExitWatch(self._advertiser_died)
-        self._is_suspect = False
         self._plugged: set[str] = set()
         self._passing: set[str] = set()
         self._unannounced: dict[str, set[str]] = {}
         self._announcements: set[asyncio.Task[None]] = set()
 
     @property
-    def is_idle(self) -> bool:
-        is_done = self.wanted is None or (self._wish is not None and self._wish[0] is self.wanted)
-        return self.worker.is_idle and (is_done or self.worker.error is not None)
+    def is_settled(self) -> bool:
+        spec = self.desired
+        awaits_extensions = spec and not (spec.router is self.wanted and spec.extensions)
+        return self.is_idle and (not awaits_extensions or self.error is not None)
 
-    def want(self, wanted: RouterInfo | None) -> None:
-        """The namespace is made at once. All else waits for `guide`."""
+    def set_router(self, wanted: RouterInfo | None) -> None:
+        """The namespace is made at once. All else waits for `set_extension_input`."""
         self.wanted = wanted
-        if wanted is None:
-            self._wish, self.has_namespace = None, False
+        self.has_namespace &= wanted is not None
         if not self.has_namespace:
-            self.worker.request()
+            self.want(RouterSpec(wanted, None) if wanted else None)
 
-    def guide(self, guidance: Guidance, endings: list[Json], waiters: list[Callable[[], None]]) -> None:
-        assert self.wanted
-        self._endings += endings
+    def set_extension_input(
+        self, extensions: ExtensionInput, connections_to_end: list[Json], waiters: list[Callable[[], None]]
+    ) -> None:
+        """Each of `waiters` is called once this is in force."""
+        assert self.wanted and self.desired
+        self._connections_to_end += connections_to_end
         self._waiters += waiters
-        if (
-            endings
-            or waiters
-            or not self._wish
-            or self._wish[0] is not self.wanted
-            or self._wish[1] != guidance
-        ):
-            self._wish = self.wanted, guidance
-            self.worker.request()
+        is_new = self.desired.router is not self.wanted or self.desired.extensions != extensions
+        if is_new or connections_to_end or waiters:
+            self.want(RouterSpec(self.wanted, extensions))
+
+    guide = set_extension_input
+
+    def note_check(self, fault: str | None, *, overlapped_a_pass: bool) -> None:
+        super().note_check(fault, overlapped_a_pass=overlapped_a_pass)
+        if self.namespace.unsaved:
+            # Or a later start would bring back the rules that an extension has revoked.
+            self.request()
 
     def devices(self) -> dict[str, str | None]:
         """The device on the switch of each port, or None while that is not known."""
@@ -97,11 +108,11 @@ class HostedRouter:
                 self._plugged.add(device)
             elif device in self._plugged:
                 self._plugged.discard(device)
-                self._suspect()
+                self.repair_after_pause()
             if not (is_plugged and port.id in passing):
                 if port.id in self._passing:
                     # Its neighbours may learn otherwise meanwhile.
-                    self._unannounced[port.device] = set(self.result.rendering.addresses[port.device])
+                    self._unannounced[port.device] = set(self.result.rendering.network.addresses[port.device])
                 self._passing.discard(port.id)
                 continue
             self._passing.add(port.id)
@@ -109,19 +120,6 @@ class HostedRouter:
                 task = asyncio.create_task(self._announce(port.device, sorted(addresses)))
                 self._announcements.add(task)
                 task.add_done_callback(self._announcements.discard)
-
-    def recheck(self) -> None:
-        self._is_suspect = True
-        self.worker.request()
-
-    def _suspect(self) -> None:
-        self._is_suspect = True
-        self.worker.request_after_pause()
-
-    def _advertiser_died(self) -> None:
-        tally.daemon_restarts["radvd"] += 1
-        LOG.warning("router %s: radvd has ended, and will be replaced", self._id)
-        self.worker.request_after_pause()
 
     async def _announce(self, device: str, addresses: list[str]) -> None:
         for pause in _SECONDS_TO_ANNOUNCEMENTS:
@@ -132,37 +130,31 @@ class HostedRouter:
                 LOG.debug("router %s: no announcement on %s: %s", self._id, device, error)
                 return
 
-    async def _work(self) -> None:
-        advertiser = self._advertiser.pid
-        self._advertiser.follow(None)
-        if self.wanted is None:
-            self.applied = self.result = None
-            self._plugged, self._passing, self._unannounced = set(), set(), {}
-            await self._listeners.serve(verbs.namespace_name(self._id), {})
-            await off_loop(self.namespace.remove)
-            LOG.info("router %s: removed", self._id)
-            return
-        is_suspect, self._is_suspect = self._is_suspect or self.worker.error is not None, False
-        if is_suspect or not self.has_namespace:
-            self.namespace.distrust()
-            await off_loop(self.namespace.create)
-            self.has_namespace = self.wanted is not None
-        if self._wish is None:
-            return
-        (router, guidance), endings, waiters = self._wish, list(self._endings), list(self._waiters)
-        result = await off_loop(self.namespace.apply, router, guidance, endings, advertiser)
-        del self._endings[: len(endings)], self._waiters[: len(waiters)]
+    async def remove(self) -> None:
+        self.applied = self.result = None
+        self._plugged, self._passing, self._unannounced = set(), set(), {}
+        await super().remove()
+
+    async def apply(self, spec: RouterSpec, is_suspect: bool) -> None:
+        (router, extensions), to_end, waiters = spec, list(self._connections_to_end), list(self._waiters)
+        with self._changing_daemons():
+            if is_suspect or not self.has_namespace:
+                await off_loop(self.namespace.create)
+                self.has_namespace = self.wanted is not None
+            if extensions is None:
+                return
+            result = await off_loop(self.namespace.apply, router, extensions, to_end)
+        del self._connections_to_end[: len(to_end)], self._waiters[: len(waiters)]
         if not self.applied:
             LOG.info("router %s: in step", self._id)
         self.applied, self.result = router, result
         self._plugged &= set(result.plugs.values())
-        self._advertiser.follow(result.advertiser_pid)
         for device, addresses in result.new_addresses.items():
             self._unannounced.setdefault(device, set()).update(addresses)
         if self._serves_metadata:
             places = {
                 port.device: Place(port.network_id, result.plugs[port.device]) for port in router.interfaces
             }
-            await self._listeners.serve(router.ns_name, places)
+            await self.listeners.serve(router.ns_name, places)
         for waiter in waiters:
             waiter()

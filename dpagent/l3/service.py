@@ -1,12 +1,12 @@
 """Keeping a namespace for each router that the model puts on this host."""
 
-import functools
 from collections.abc import Callable, Container, Iterator, Mapping
 from pathlib import Path
 
+from dpagent.host.hosted import check
 from dpagent.host.listeners import Listeners
-from dpagent.host.worker import Worker, off_loop
-from dpagent.l3.namespace import routers_on_host
+from dpagent.host.namespace import ids_on_host
+from dpagent.host.reconciler import Reconciler
 from dpagent.l3.render import RouterSettings
 from dpagent.l3.router import HostedRouter
 from dpagent.model.locality import Locality, Plug
@@ -14,9 +14,10 @@ from dpagent.model.resources import Port, Router
 from dpagent.model.routers import RouterInfo, resolve
 from dpagent.model.share import PortState, Verdict
 from dpagent.model.store import Delta, Store
+from dpagent.privileged.router import KIND
 
 
-class RouterService:
+class RouterService(Reconciler[HostedRouter]):
     """With no settings, this host serves no router."""
 
     def __init__(
@@ -28,28 +29,26 @@ class RouterService:
         adopts: bool,
         wake: Callable[[], None],
     ) -> None:
-        self.routers: dict[str, HostedRouter] = {}
+        super().__init__(
+            "routers",
+            lambda name: HostedRouter(name, state_path, settings or RouterSettings(), listeners, wake),
+            lambda: ids_on_host(KIND, state_path),
+            check,
+            wake,
+        )
+        self.routers = self.resources
         # Whether the source has said which routers there are.
         self.is_informed = False
         self._store = store
         self._settings = settings
-        self._state_path = state_path
-        self._make = functools.partial(
-            HostedRouter,
-            state_path=state_path,
-            settings=settings or RouterSettings(),
-            listeners=listeners,
-            wake=wake,
-        )
         self._locality: Locality | None = None
         self._dirty: set[str] = set()
         # Why each router of this host is not served, in whole or in part.
         self._obstacles: dict[str, Verdict | None] = {}
-        self._sweeper = Worker("routers' leftovers", self._sweep, wake)
 
     @property
     def is_idle(self) -> bool:
-        return self._sweeper.is_idle and all(router.is_idle for router in self.routers.values())
+        return super().is_idle and all(router.is_settled for router in self.routers.values())
 
     def note(self, delta: Delta) -> None:
         self._dirty.update(change.id for change in delta.routers)
@@ -66,11 +65,11 @@ class RouterService:
             router = self._store.routers.get(router_id)
             wanted = self._decide(router, locality) if router and router.host == locality.host else None
             if wanted != (self.routers[router_id].wanted if router_id in self.routers else None):
-                self._want(router_id, wanted)
+                self.resource(router_id).set_router(wanted)
         self._dirty.clear()
         if not self.is_informed:
             self.is_informed = True
-            self._sweeper.request()
+            self.remove_leftovers()
 
     def _decide(self, router: Router, locality: Locality) -> RouterInfo | None:
         self._obstacles[router.id] = None
@@ -95,16 +94,6 @@ class RouterService:
 
         return resolve(router, self._store.ports, self._store.networks, is_served)
 
-    def _want(self, router_id: str, wanted: RouterInfo | None) -> None:
-        if router_id not in self.routers:
-            self.routers[router_id] = self._make(router_id)
-        self.routers[router_id].want(wanted)
-
-    async def _sweep(self) -> None:
-        for router_id in await off_loop(routers_on_host, self._state_path):
-            if router_id not in self.routers:
-                self._want(router_id, None)
-
     def with_namespace(self) -> dict[str, RouterInfo]:
         return {
             name: each.wanted for name, each in self.routers.items() if each.wanted and each.has_namespace
@@ -113,14 +102,13 @@ class RouterService:
     @property
     def awaits_namespaces(self) -> bool:
         return not self.is_informed or any(
-            each.wanted and not each.has_namespace and not each.worker.error for each in self.routers.values()
+            each.wanted and not each.has_namespace and not each.error for each in self.routers.values()
         )
 
     def follow_ports(self, plug_of: Callable[[str], Plug | None], passing: Container[str]) -> None:
-        for router_id, router in list(self.routers.items()):
+        for router in self.routers.values():
             router.follow_ports(plug_of, passing)
-            if not router.wanted and router.worker.is_idle and not router.worker.error:
-                del self.routers[router_id]
+        self.forget_removed()
 
     def devices(self) -> dict[str, str | None]:
         return {port: device for router in self.routers.values() for port, device in router.devices().items()}
@@ -130,11 +118,7 @@ class RouterService:
 
     def _verdict(self, router_id: str, port_verdict: Callable[[str], Verdict]) -> Verdict:
         router, obstacle = self.routers.get(router_id), self._obstacles[router_id]
-        if (
-            router
-            and router.wanted
-            and (error := router.worker.error or (router.result and router.result.hold))
-        ):
+        if router and router.wanted and (error := router.reason or (router.result and router.result.hold)):
             return Verdict(PortState.ERROR, error)
         if obstacle:
             return obstacle
@@ -143,16 +127,17 @@ class RouterService:
         for port in router.applied.ports:
             if (verdict := port_verdict(port.id)).state is not PortState.ACTIVE:
                 return Verdict(verdict.state, f"its port on network {port.network_id}: {verdict.reason}")
-        return Verdict(PortState.ACTIVE, "; ".join(router.result.rendering.problems) or None)
+        remarks = filter(None, (*router.result.rendering.problems, router.namespace.unsaved))
+        return Verdict(PortState.ACTIVE, "; ".join(remarks) or None)
 
     def floating_ip_states(self, passing: Container[str]) -> Iterator[tuple[str, dict[str, bool]]]:
         """For each router that has settled, whether each of its floating IPs works."""
         for router_id, obstacle in self._obstacles.items():
             router = self.routers.get(router_id)
-            if router_id in self._dirty or (router and not router.is_idle):
+            if router_id in self._dirty or (router and not router.is_settled):
                 continue
             gateway = router.applied.gateway if router and router.applied else None
-            is_sound = bool(router and router.result and not router.worker.error and not router.result.hold)
+            is_sound = bool(router and router.result and not router.reason and not router.result.hold)
             if is_sound and gateway and gateway.id not in passing and not obstacle:
                 continue
             works = is_sound and gateway is not None and gateway.id in passing

@@ -33,12 +33,13 @@ class Passage(NamedTuple):
 def route(rendering: Rendering, in_device: str, packet: Packet) -> Passage:
     walk = _Walk(rendering.tables, packet, in_device)
     walk.run("prerouting")
-    own = [(ip_interface(text), device) for device, texts in rendering.addresses.items() for text in texts]
+    _, addresses, routes, _ = rendering.network
+    own = [(ip_interface(text), device) for device, texts in addresses.items() for text in texts]
     destination = walk.packet.destination
     if any(address.ip == destination for address, _ in own):
         return Passage(walk.packet, walk.acts, is_local=walk.run("input"))
     ways = [(address.network, None, device) for address, device in own]
-    ways += [(ip_network(cidr), *hops[0]) for cidr, hops in rendering.routes.items()]  # type: ignore[misc]
+    ways += [(ip_network(cidr), *hops[0]) for cidr, hops in routes.items()]  # type: ignore[misc]
     fitting = [way for way in ways if destination in way[0]]
     if not fitting:
         return Passage(walk.packet, walk.acts)

@@ -8,6 +8,8 @@ from typing import Any
 
 Interface = IPv4Interface | IPv6Interface
 Prefix = IPv4Network | IPv6Network
+# By device index.
+Addresses = Mapping[int, set[Interface]]
 # Each next hop is an address, or None for on-link, and a device's index.
 Routes = Mapping[Prefix, Set[tuple[str | None, int]]]
 
@@ -25,8 +27,7 @@ def _is_the_kernels(address: Interface, flags: int) -> bool:
     return is_derived or address.ip.is_loopback or not flags & _PERMANENT
 
 
-def addresses(ip: Any) -> defaultdict[int, set[Interface]]:
-    """By device index."""
+def addresses(ip: Any) -> Addresses:
     found: defaultdict[int, set[Interface]] = defaultdict(set)
     for entry in ip.addr("dump"):
         address = ip_interface((entry.get("address"), entry["prefixlen"]))
@@ -35,10 +36,11 @@ def addresses(ip: Any) -> defaultdict[int, set[Interface]]:
     return found
 
 
-def set_addresses(ip: Any, wanted: Mapping[int, set[Interface]]) -> dict[int, set[Interface]]:
+def set_addresses(ip: Any, wanted: Addresses, spared: Addresses) -> Addresses:
     """Returns those that were added."""
     present = addresses(ip)
     stale = [(index, address) for index in wanted for address in present[index] - wanted[index]]
+    stale = [(index, address) for index, address in stale if address not in spared.get(index, ())]
     for index, address in stale:
         ip.addr("del", index=index, address=str(address.ip), prefixlen=address.network.prefixlen)
     # Deleting an address may have taken others of its subnet along.

@@ -101,9 +101,11 @@ def send(pid: int, name: str, mark: str, number: signal.Signals, wait_seconds: f
 
 
 def stop(name: str, mark: str) -> None:
-    for process in find(name, mark):
-        if not send(process.pid, name, mark, signal.SIGTERM, _SECONDS_TO_STOP):
-            send(process.pid, name, mark, signal.SIGKILL, _SECONDS_TO_STOP)
+    """Only the daemon is asked: dnsmasq's workers ignore SIGTERM."""
+    for process in find(name, mark)[:1]:
+        send(process.pid, name, mark, signal.SIGTERM, _SECONDS_TO_STOP)
+        for left in find(name, mark):
+            send(left.pid, name, mark, signal.SIGKILL, _SECONDS_TO_STOP)
 
 
 @contextlib.contextmanager

@@ -1,29 +1,38 @@
-"""The verb that reads a namespace back."""
+"""The verbs that read namespaces and their daemons back."""
 
+import contextlib
+import fcntl
 import socket
+import struct
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from dpagent.privileged import addressing, netns
-from dpagent.privileged.checks import NAMESPACE, checked
+from dpagent.privileged import addressing, daemons, netns, nft, probes
 from dpagent.privileged.context import default
+from dpagent.privileged.namespaces import kind_of, program_in
 
-_IFF_UP = 0x1
+_UP_WITH_CARRIER = 0x1_0001
+_GET_FLAGS, _GET_MTU, _GET_MAC = 0x8913, 0x8921, 0x8927
+
+
+def _forwarding() -> list[bool]:
+    paths = (Path("/proc/sys/net", name) for name in ("ipv4/ip_forward", "ipv6/conf/all/forwarding"))
+    return [path.read_text().strip() == "1" for path in paths if path.exists()]
 
 
 @default.entrypoint
 def describe_namespace(name: str) -> dict[str, Any] | None:
     """None unless it is ours."""
-    if not netns.is_ours(checked(NAMESPACE, name)):
+    kind_of(name)
+    if not netns.is_ours(name):
         return None
     with netns.own(name) as ip:
-        devices = dict(socket.if_nameindex())
+        devices, links = dict(socket.if_nameindex()), list(ip.link("dump"))
         return {
-            "forwards": Path("/proc/sys/net/ipv4/ip_forward").read_text().strip() == "1",
-            "links": {
-                link.get("ifname"): (link.get("address"), link.get("mtu"), bool(link["flags"] & _IFF_UP))
-                for link in ip.link("dump")
-            },
+            "forwarding": _forwarding(),
+            "devices": {link.get("ifname"): (link.get("address"), link.get("mtu")) for link in links},
+            "down": [devices[link["index"]] for link in links if ~link["flags"] & _UP_WITH_CARRIER],
             "addresses": {
                 devices[index]: list(map(str, each)) for index, each in addressing.addresses(ip).items()
             },
@@ -32,3 +41,33 @@ def describe_namespace(name: str) -> dict[str, Any] | None:
                 for to, hops in addressing.routes(ip).items()
             },
         }
+
+
+def _fingerprint(name: str) -> int | None:
+    with contextlib.suppress(OSError), netns.inside(name), socket.socket() as control:
+        facts: list[object] = [_forwarding(), kind_of(name).has_rules and nft.generation()]
+        for _, device in socket.if_nameindex():
+            request = struct.pack("40s", device.encode())
+            facts += [fcntl.ioctl(control, what, request) for what in (_GET_FLAGS, _GET_MTU, _GET_MAC)]
+        for table in ("fib_trie", "route", "if_inet6", "ipv6_route"):
+            with contextlib.suppress(FileNotFoundError), open(f"/proc/thread-self/net/{table}", "rb") as file:
+                # The later columns of a route count its uses.
+                facts += [line.split()[:6] for line in file]
+        return hash(repr(facts))
+    return None
+
+
+@default.entrypoint
+def fingerprints(names: Sequence[str]) -> list[int | None]:
+    """For each, a number that changes when its description or rules do, at a small part of their cost."""
+    return [_fingerprint(name) for name in names if kind_of(name)]
+
+
+@default.entrypoint
+def silent_daemons(wanted: Sequence[tuple[str, str, int, str]]) -> list[int]:
+    """Takes (namespace, program, pid, probe). Returns the pids of those that do not answer."""
+    return probes.silent(
+        (namespace, pid, probe)
+        for namespace, name, pid, probe in wanted
+        if daemons.is_marked(daemons.inspect(int(pid)), name, program_in(namespace, name)[1])
+    )

@@ -4,10 +4,11 @@ import array
 import contextlib
 import fcntl
 import os
+import re
 import secrets
 import socket
 import struct
-from collections.abc import Iterable
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from dpagent.common.errors import Failure
 from dpagent.common.files import opened
 from dpagent.privileged import netns
 
-INNER_DEVICE = "eth0"
+INNER_DEVICE, LOOPBACK = "eth0", "lo"
 
 _LONGEST_NAME = 15
 _SIOCETHTOOL = 0x8946
@@ -57,20 +58,20 @@ def _compute_checksums(device: str) -> None:
         fcntl.ioctl(control, _SIOCETHTOOL, struct.pack("16sP16x", device.encode(), command.buffer_info()[0]))
 
 
-def _named(prefix: str | tuple[str, ...]) -> dict[int, str]:
-    return {index: name for index, name in socket.if_nameindex() if name.startswith(prefix)}
-
-
-def remove(ip: Any, prefix: str | tuple[str, ...], spare: Iterable[str] = ()) -> None:
-    """The veths whose names start so, in the namespace of both `ip` and the calling thread."""
-    for index, name in _named(prefix).items():
-        if name not in spare and ip.link("get", index=index)[0].get(("linkinfo", "kind")) == "veth":
+def remove(ip: Any, pattern: re.Pattern[str], spare: Container[str] = ()) -> None:
+    """The veths whose names start with a match, in the namespace of both `ip` and the calling thread."""
+    for index, name in socket.if_nameindex():
+        link = pattern.match(name) and name not in spare and _find(ip, name)
+        if link and link.get(("linkinfo", "kind")) == "veth":
             ip.link("del", index=index)
 
 
-def ensure(namespace: str, pairs: Iterable[Pair]) -> dict[str, str]:
-    """Returns the outer end's name for each inner one."""
+def ensure(namespace: str, pattern: re.Pattern[str], pairs: Sequence[Pair]) -> dict[str, str]:
+    """Of the devices that match, leaves exactly these. Returns the outer end's name for each inner one."""
     with netns.own(namespace) as inside:
+        # Its loopback device may have been set down.
+        netns.mark(inside)
+        remove(inside, pattern, [pair.inner for pair in pairs])
         inner = {pair: _find(inside, pair.inner) for pair in pairs}
     with netns.netlink() as outside:
         outer = {pair.inner: _outer_end(outside, namespace, pair, link) for pair, link in inner.items()}
@@ -90,12 +91,12 @@ def ensure(namespace: str, pairs: Iterable[Pair]) -> dict[str, str]:
 
 def _outer_end(ip: Any, namespace: str, pair: Pair, inner: Any) -> str:
     if inner is None:
-        remove(ip, pair.prefix)
+        remove(ip, re.compile(pair.prefix))
         # The userspace datapath stays bound to a deleted device, even when another takes its name.
         name = pair.prefix + secrets.token_hex(_LONGEST_NAME)[: _LONGEST_NAME - len(pair.prefix)]
         with opened(netns.FOLDER / namespace, os.O_RDONLY) as target:
             ip.link("add", ifname=name, kind="veth", peer={"ifname": pair.inner, "net_ns_fd": target})
-    elif not (name := _named(pair.prefix).get(inner.get("link"), "")):
+    elif not (name := dict(socket.if_nameindex()).get(inner.get("link"), "")).startswith(pair.prefix):
         raise Failure(f"namespace {namespace} is plugged into something else; stop that, and delete it")
     _compute_checksums(name)
     # Under the userspace datapath, the host's own stack hears this device too.

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import socket
+import struct
 import subprocess
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,6 +20,8 @@ _FAMILY = "inet"
 # None of these reaches beyond the namespace, as `log` or `queue` would.
 _STATEMENTS = {"match", "accept", "drop", "reject", "return", "jump", "snat", "dnat"}
 _SECONDS = 60
+_NETLINK_NETFILTER = 12
+_GET_GENERATION = struct.pack("=IHH12x", 20, 0x0A10, 1)
 
 
 def _run(arguments: Sequence[str], commands: Sequence[Json] | None = None) -> str:
@@ -50,6 +54,13 @@ def listing() -> dict[tuple[str, str], str]:
         table: hashlib.blake2s(json.dumps(content).encode(), digest_size=12).hexdigest()
         for table, content in contents.items()
     }
+
+
+def generation() -> bytes:
+    """It changes with each transaction. The nft program can't tell it, and would cost a process."""
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_NETFILTER) as kernel:
+        kernel.send(_GET_GENERATION)
+        return kernel.recv(256)[24:28]
 
 
 def delete(tables: Sequence[tuple[str, str]]) -> None:

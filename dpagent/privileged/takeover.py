@@ -66,7 +66,7 @@ def adopt_router(name: str) -> None:
             return
         for program in ("radvd", "haproxy"):
             _kill(program, f"/{router[1]}.")
-        links.remove(ip, (names.INTERFACE, names.GATEWAY))
+        links.remove(ip, _ROUTER_DEVICE)
         # An internal port is the switch's to delete.
         for index in devices & dict(socket.if_nameindex()).keys():
             ip.link("set", index=index, state="down")

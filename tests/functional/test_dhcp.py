@@ -116,6 +116,25 @@ class TestReplies(DhcpScenario):
         assert "line break" in self.host.agent.command("status", "--wait", 30).stderr
         assert (b.lease("-O", "67"), self.host.dnsmasq_pids()) == (plain, servers)
 
+    def test_options_set_the_timers_a_txt_record_and_the_log(self):
+        self.build("a")
+        self.host.agent.options["DEFAULT"] |= {
+            "dhcp_renewal_time": 600,
+            "dhcp_rebinding_time": 900,
+            "dnsmasq_txt_record": "site.example.test,hello",
+            "dnsmasq_base_log_dir": self.host.folder / "logs",
+        }
+        [a] = self.boot("a")
+        [offer] = self.exchange(a, message(a, "discover"))
+        assert (option(offer, "renewal_time"), option(offer, "rebinding_time")) == (600, 900)
+        assert self.resolve(a, "site.example.test", "TXT") == [[b"hello"]]
+        log = self.host.folder / "logs/n1/dhcp_dns_log"
+        wait_for("the log", lambda: "DHCPOFFER" in log.read_text() and "site.example.test" in log.read_text())
+        # Asking whether it answers leaves no trace there.
+        lines = log.read_text().count("query[")
+        assert self.host.agent.command("verify").returncode == 0
+        assert log.read_text().count("query[") == lines
+
     def test_checksums_are_filled_in_and_strangers_get_no_answer(self):
         self.build("a", "router")
         self.client.port("router").update(fixed_ips=[address(1)], port_security_enabled=False)

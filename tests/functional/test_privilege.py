@@ -68,9 +68,9 @@ class TestPrivilege(Scenario):
 
     def test_dead_helper_is_not_replaced_by_one_without_our_settings(self):
         script = (
-            "from dpagent.privileged import context, dhcp\n"
+            "from dpagent.privileged import context, namespaces\n"
             "context.cfg.CONF([])\ncontext.start_helper('', [])\n"
-            "context.default.channel.close()\ndhcp.segments_with_namespace()"
+            "context.default.channel.close()\nnamespaces.list_namespaces('qdhcp-')"
         )
         stderr = self.create_host().attempt(sys.executable, "-c", script).stderr
         assert stderr.endswith("Failure: the privileged helper has ended\n")
@@ -78,23 +78,25 @@ class TestPrivilege(Scenario):
     @pytest.mark.parametrize(
         "call",
         [
-            "ensure_namespace('../../etc/x', '06:00:00:00:00:01', 1500, [], [])",
-            "ensure_namespace('n1', '06:00:00:00:00:01 up', 1500, [], [])",
-            "start_server('theirs', [], 'example.test')",
-            "find_server('n1\\n', [], 'example.test')",
+            "ensure_namespace('qdhcp-../../etc/x')",
+            "set_devices('qdhcp-n1', [('eth0', '06:00:00:00:00:01 up', 1500, False)])",
+            "start_daemon('qdhcp-theirs', 'dnsmasq', [[], 'example.test'])",
+            "find_daemon('qdhcp-n1\\n', 'dnsmasq', [[], 'example.test'], 'dhcp')",
             "send_to_server('theirs', [])",
             "remove_namespace('/')",
-            "ensure_router('../x')",
-            "set_links('theirs', [])",
-            "set_links('r', [('eth0', '06:00:00:00:00:01', 1500, False)])",
-            "set_addresses_and_routes('theirs', {}, {})",
+            "ensure_namespace('qrouter-../x')",
+            "set_devices('qrouter-theirs', [])",
+            "set_devices('qrouter-r', [('eth0', '06:00:00:00:00:01', 1500, False)])",
+            "set_addresses_and_routes('qrouter-theirs', {}, {}, {})",
             "commit_tables('theirs', {'dpagent': None}, False)",
             "commit_tables('r', {'filter': None}, False)",
             "commit_tables('r', {'dpagent': [{'name': 'c', 'rules': [[{'log': None}]]}]}, False)",
             "end_connections('theirs', [{}])",
             "end_connections('link', [{}])",
             "announce('r', '../lo', [])",
-            "run_advertiser('theirs', False)",
+            "start_daemon('qrouter-theirs', 'radvd', [])",
+            "start_daemon('qrouter-r', 'sh', [])",
+            "fingerprints(['../1/ns/net'])",
             "open_listeners('qrouter-theirs', [])",
             "open_listeners('../1/ns/net', [])",
             "describe_namespace('/proc/1/ns/net')",
@@ -108,11 +110,12 @@ class TestPrivilege(Scenario):
             "from dpagent.privileged import context\n"
             + "".join(
                 f"from dpagent.privileged.{name} import *\n"
-                for name in ("dhcp", "inspection", "metadata", "router")
+                for name in ("dhcp", "inspection", "metadata", "namespaces", "router")
             )
             + f"context.cfg.CONF([])\ncontext.cfg.CONF.set_override('state_path', {str(host.state_path)!r})\n"
             "context.start_helper('', [])\n"
-            f"remove_namespace('theirs')\nremove_router('theirs')\nensure_router('r')\n{call}"
+            "remove_namespace('qdhcp-theirs')\nremove_namespace('qrouter-theirs')\n"
+            f"ensure_namespace('qrouter-r')\n{call}"
         )
         assert re.search(
             r"Failure: .*(refuses th|not the agent's)", host.attempt(sys.executable, "-c", script).stderr
@@ -152,8 +155,8 @@ class TestPrivilege(Scenario):
         for name, device in (devices | {"qdhcp-n": "ns-12345678-9c"}).items():
             host.ip(f"netns add {name}", f"link add tap{device[3:]} type veth peer {device} netns {name}")
         calls = [
-            f"router.ensure_router('{router}')",
-            "router.ensure_router('x')",
+            f"namespaces.ensure_namespace('qrouter-{router}')",
+            "namespaces.ensure_namespace('qrouter-x')",
             "takeover.evict_stock_server('tap12345678-9c')",
             "hybrid.release_ports(['qvo12345678-9d'])",
             "context.begin(True)",
@@ -161,7 +164,7 @@ class TestPrivilege(Scenario):
 
         def allowed(*, takeover):
             script = (
-                "from dpagent.privileged import context, hybrid, router, takeover\n"
+                "from dpagent.privileged import context, hybrid, namespaces, takeover\n"
                 f"context.cfg.CONF([])\ncontext.cfg.CONF.set_override('state_path', '{host.state_path}')\n"
                 f"context.start_helper('', [], takeover={takeover})\n"
             )

@@ -190,6 +190,25 @@ class TestRouters(Routing, Scenario):
         )
         assert self.advert_to(a)
 
+    def test_options_set_the_ipv6_next_hop_and_the_intervals_of_adverts(self):
+        self.plan_site()
+        options = {"ipv6_gateway": "fe80::99", "min_rtr_adv_interval": 3, "max_rtr_adv_interval": 7}
+        self.host.agent.options["DEFAULT"] |= options
+        self.client.create_subnet("n1", "2001:db8:1::/64", gateway_ip="2001:db8:1::1")
+        self.router["interfaces"].append("n1-1")
+        a, _, _, world = self.boot_site()
+        # radvd gives three times the longest interval, and would not start with the default shortest one.
+        assert self.advert_to(a)[ICMPv6ND_RA].routerlifetime == 21
+        assert "MinRtrAdvInterval 3;" in (self.host.state_path / "routers/r/radvd.conf").read_text()
+        world.ip("address add fe80::99/64 dev eth0 nodad", "address add 2001:db8:9::1/128 dev lo")
+        with Tap(world) as tap:
+
+            def arrives():
+                self.host.attempt("ip", "netns", "exec", "qrouter-r", "ping", "-c1", "-W1", "2001:db8:9::1")
+                return any(IPv6 in frame and frame[IPv6].dst == "2001:db8:9::1" for frame in tap.frames())
+
+            wait_for("a packet at the next hop", arrives)
+
     def test_a_guest_takes_its_address_by_slaac_and_is_routed(self):
         self.plan_site()
         for number in (1, 2):

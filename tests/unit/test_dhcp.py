@@ -31,10 +31,10 @@ def rendered(text=SMALL, **port_fields):
 )
 def test_extra_option_adds_one_line_of_its_own_or_is_skipped_with_a_reason(name, value):
     plain, extended = rendered(), rendered(extra_dhcp_opts=(DhcpOption(name, value),))
-    added = extended.files["opts"].removeprefix(plain.files["opts"]).splitlines()
+    added = extended.dnsmasq.files["opts"].removeprefix(plain.dnsmasq.files["opts"]).splitlines()
     assert len(added) + len(extended.problems) == 1
     assert all(line.startswith("tag:port-525400123456,") for line in added)
-    assert extended.command == plain.command
+    assert extended.dnsmasq.settings == plain.dnsmasq.settings
 
 
 def test_routes_that_the_default_covers_give_way_when_the_option_is_full():
@@ -43,7 +43,9 @@ def test_routes_that_the_default_covers_give_way_when_the_option_is_full():
     route = "host_routes: {destination: 192.0.2.0/24, nexthop: 198.51.100.9}"
     text = text.replace("        cidr:", f"        segment: s1\n        {route}\n        cidr:")
     rendering = rendered(text)
-    [routes] = [line.split(",")[2:] for line in rendering.files["opts"].splitlines() if ",121," in line]
+    [routes] = [
+        line.split(",")[2:] for line in rendering.dnsmasq.files["opts"].splitlines() if ",121," in line
+    ]
     assert routes[:2] + routes[-2:] == ["192.0.2.0/24", "198.51.100.9", "0.0.0.0/0", "198.51.100.1"]
     assert len(routes) // 2 == 32
     assert rendering.problems == ()

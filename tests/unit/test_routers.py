@@ -150,7 +150,9 @@ def test_metadata_is_routed_by_the_router_or_on_a_subnet_without_one_by_its_own_
         rendering = render(
             DhcpSegment(server.segment, network, server, (), frozenset(routers)), "test", settings
         )
-        return re.findall(r",121,192.0.2.254/32,([\d.]+)", rendering.files["opts"]), rendering.serves_metadata
+        return re.findall(
+            r",121,192.0.2.254/32,([\d.]+)", rendering.dnsmasq.files["opts"]
+        ), rendering.serves_metadata
 
     assert next_hops() == ([str(server.fixed_ips[0])], True)
     assert next_hops(here.gateway_ip) == ([str(here.gateway_ip)], False)

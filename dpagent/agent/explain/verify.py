@@ -1,12 +1,15 @@
 """Reading the switch and the namespaces back, and comparing them with what is wanted."""
 
+import asyncio
 from typing import Any
 
 from dpagent.agent.explain.catalog import Catalog
 from dpagent.agent.loop import Agent
 from dpagent.common.errors import Failure, explain
+from dpagent.host.hosted import Hosted
 from dpagent.host.worker import off_loop
 from dpagent.ovs.flow import split_identity
+from dpagent.privileged.context import helper_problem
 
 _SECONDS_TO_SETTLE = 30
 
@@ -18,12 +21,9 @@ async def answer(agent: Agent, repair: bool) -> dict[str, Any]:
         for bridge in agent.dataplane.bridges.values():
             bridge.suspect()
         troubled = {each["resource"] for each in found}
-        for name, server in agent.dhcp.servers.items():
-            if f"DHCP server of segment {name}" in troubled:
-                server.recheck()
-        for name, router in agent.l3.routers.items():
-            if f"router {name}" in troubled:
-                router.recheck()
+        for resource in _hosted(agent):
+            if resource.name in troubled:
+                resource.repair()
         left = await _differences(agent)
     return {"differences": left, "repaired": [each for each in found if each not in left]}
 
@@ -46,10 +46,23 @@ async def _differences(agent: Agent) -> list[dict[str, str]]:
             whose = "".join(f" of {key}" for key in bridge.flows.keys_of(identity)[:1])
             others.append(f"a flow{whose} in table {catalog.table(name, split_identity(identity)[0])} {what}")
         found += [(f"bridge {name}", text) for text in others]
-    for name, server in list(agent.dhcp.servers.items()):
-        texts = [server.worker.error] if server.worker.error else await off_loop(server.dnsmasq.differences)
-        found += [(f"DHCP server of segment {name}", text) for text in texts]
-    for name, router in list(agent.l3.routers.items()):
-        texts = [router.worker.error] if router.worker.error else await off_loop(router.namespace.differences)
-        found += [(f"router {name}", text) for text in texts]
+    for resource in _hosted(agent):
+        if (texts := await _read_back(resource)) is None:
+            found.append(("agent", helper_problem() or ""))
+            break
+        found += [(resource.name, text) for text in texts]
     return [{"resource": resource, "difference": text} for resource, text in found]
+
+
+def _hosted(agent: Agent) -> list[Hosted[Any]]:
+    return [*agent.dhcp.servers.values(), *agent.l3.routers.values()]
+
+
+async def _read_back(resource: Hosted[Any]) -> list[str] | None:
+    """None if the helper does not answer."""
+    if resource.error:
+        return [resource.error]
+    reading = asyncio.ensure_future(off_loop(resource.differences))
+    while not (reading.done() or helper_problem()):
+        await asyncio.wait([reading], timeout=1)
+    return None if reading.cancel() else reading.result()

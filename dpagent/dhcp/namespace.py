@@ -1,0 +1,87 @@
+"""Bringing one segment's namespace, dnsmasq and leases in step. Every method blocks."""
+
+import logging
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from dpagent.common.state_file import StateFile
+from dpagent.dhcp import leases
+from dpagent.dhcp.render import Rendering
+from dpagent.host.namespace import Namespace, load_record
+from dpagent.privileged import dhcp as verbs
+from dpagent.privileged.links import INNER_DEVICE
+
+LOG = logging.getLogger(__name__)
+
+_RELEASE_ATTEMPTS = 3
+_RELEASES_AT_ONCE = 100
+_RELEASE_PAUSES = (0.005, 0.02, 0.1, 0.3)
+
+
+@dataclass(frozen=True)
+class Served:
+    """What the running server was last told, so that a new agent knows whether it must reload or release."""
+
+    digest: str
+    owners: dict[str, str]
+    has_tags: bool
+
+
+class DhcpNamespace(Namespace):
+    def __init__(self, segment_id: str, state_path: Path) -> None:
+        super().__init__(verbs.KIND, segment_id, state_path)
+        self.dnsmasq = self.add_daemon(
+            verbs.DNSMASQ, lambda: leases.seeded(self._read_leases(), self._owners, self._earlier_owners)
+        )
+        self._segment_id = segment_id
+        self._record = StateFile(self.folder / "served.json", Served, 1)
+        self._owners: dict[str, str] = {}
+        self._earlier_owners: dict[str, str] = {}
+
+    def apply(self, wanted: Rendering) -> None:
+        self.set_network(wanted.network)
+        served = load_record(self._record) or Served("", {}, False)
+        self._owners, self._earlier_owners = wanted.owners, served.owners
+        # Up to 2.90, dnsmasq frees a bad pointer when it rereads a host line whose tag it has used.
+        was_reloaded = self.dnsmasq.apply(
+            wanted.dnsmasq, is_outdated=served.digest != wanted.digest, may_reload=not served.has_tags
+        )
+        if was_reloaded and not self._release_stale_leases(wanted):
+            LOG.warning("segment %s: dnsmasq keeps a stale lease, so it is restarted", self._segment_id)
+            self.dnsmasq.restart()
+        self._record.save(Served(wanted.digest, wanted.owners, wanted.has_tags), durable=False)
+
+    def _read_leases(self) -> leases.LeaseFile:
+        try:
+            return leases.parse((self.folder / verbs.LEASES).read_text(errors="replace"))
+        except FileNotFoundError:
+            return leases.LeaseFile([], None)
+
+    def _read_settled_leases(self) -> leases.LeaseFile:
+        """dnsmasq empties the file before it writes it again, so one reading may miss leases."""
+        file = self._read_leases()
+        for pause in _RELEASE_PAUSES:
+            time.sleep(pause)
+            previous, file = file, self._read_leases()
+            if file == previous:
+                break
+        return file
+
+    def _release_stale_leases(self, wanted: Rendering) -> bool:
+        file = self._read_settled_leases()
+        remaining = leases.stale(file.leases, self._owners, self._earlier_owners)
+        addresses, attempts = wanted.network.addresses[INNER_DEVICE], 0
+        while remaining and attempts < _RELEASE_ATTEMPTS:
+            batch = remaining[:_RELEASES_AT_ONCE]
+            requests = (leases.release(lease, addresses, file.server_duid) for lease in batch)
+            verbs.send_to_server(self._segment_id, list(filter(None, requests)))
+            for pause in _RELEASE_PAUSES:
+                time.sleep(pause)
+                held = {(lease.holder, lease.address) for lease in self._read_settled_leases().leases}
+                if not any((lease.holder, lease.address) in held for lease in batch):
+                    break
+            else:
+                attempts += 1
+            remaining = [lease for lease in remaining if (lease.holder, lease.address) in held]
+        return not remaining

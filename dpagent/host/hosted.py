@@ -1,0 +1,82 @@
+"""A resource that lives in a namespace: its daemons are watched, and all of it is checked for working."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from dpagent.common import tally
+from dpagent.common.errors import Failure, explain
+from dpagent.host.daemon import Daemon
+from dpagent.host.listeners import Listeners
+from dpagent.host.namespace import Namespace
+from dpagent.host.reconciler import Resource, Spec
+from dpagent.host.worker import off_loop
+from dpagent.privileged import inspection
+
+LOG = logging.getLogger(__name__)
+
+
+class Hosted(Resource[Spec]):
+    def __init__(
+        self, name: str, namespace: Namespace, listeners: Listeners, wake: Callable[[], None]
+    ) -> None:
+        super().__init__(name, wake)
+        self.namespace = namespace
+        self.listeners = listeners
+
+    async def remove(self) -> None:
+        with self._changing_daemons():
+            await self.listeners.serve(self.namespace.name, {})
+            await off_loop(self.namespace.remove)
+        LOG.info("%s: removed", self.name)
+
+    def differences(self) -> list[str]:
+        """Blocks. All that is not as the last pass left it."""
+        found = [*self.namespace.differences(with_extras=True), *self.listeners.faults(self.namespace.name)]
+        return found + [text for daemon in self.namespace.daemons for text in daemon.differences()]
+
+    @contextlib.contextmanager
+    def _changing_daemons(self) -> Iterator[None]:
+        """An exit meanwhile is our own doing, or is found when watching resumes."""
+        for daemon in self.namespace.daemons:
+            daemon.watch(None)
+        yield
+        for daemon in self.namespace.daemons:
+            daemon.watch(self._daemon_ended)
+
+    def _daemon_ended(self, daemon: Daemon) -> None:
+        daemon.watch(None)
+        tally.daemon_restarts[daemon.program.name] += 1
+        LOG.warning("%s: %s has ended, and will be replaced", self.name, daemon.program.name)
+        self.repair_after_pause()
+
+
+def check(resources: Sequence[Hosted[Any]]) -> list[str | None]:
+    """Blocks. It takes two calls to the helper for all, and more only for a namespace that has changed."""
+    namespaces = [each.namespace for each in resources]
+    silent = inspection.silent_daemons(
+        [
+            (namespace.name, daemon.program.name, pid, spec.probe)
+            for namespace in namespaces
+            for daemon in namespace.daemons
+            if (pid := daemon.pid) and (spec := daemon.spec)
+        ]
+    )
+    faults = []
+    for each, fingerprint in zip(
+        resources, inspection.fingerprints([n.name for n in namespaces]), strict=True
+    ):
+        namespace = each.namespace
+        found = [
+            f"{daemon.program.name} does not answer" for daemon in namespace.daemons if daemon.pid in silent
+        ]
+        found += each.listeners.faults(namespace.name)
+        if namespace.spec and (fingerprint is None or fingerprint != namespace.fingerprint):
+            try:
+                found += namespace.differences(with_extras=False)
+            except (Failure, OSError) as error:
+                found.append(f"it can't be checked: {explain(error)}")
+            namespace.fingerprint = None if found else fingerprint
+        faults.append("; ".join(found[:3]) or None)
+    return faults

@@ -1,0 +1,129 @@
+"""A network namespace with its devices, addresses, routes, daemons and folder. Every method blocks."""
+
+import logging
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import NamedTuple, TypeVar
+
+from dpagent.common.state_file import StateFile, UnusableState
+from dpagent.host.daemon import Daemon
+from dpagent.privileged import inspection
+from dpagent.privileged import namespaces as verbs
+from dpagent.privileged.kinds import Kind, Program
+from dpagent.privileged.links import LOOPBACK
+
+LOG = logging.getLogger(__name__)
+
+# By device.
+Addresses = Mapping[str, Sequence[str]]
+# For each destination, the next hops as (address or None, device).
+Routes = Mapping[str, Sequence[tuple[str | None, str]]]
+
+_T = TypeVar("_T")
+
+
+class Device(NamedTuple):
+    name: str
+    mac: str
+    mtu: int
+    accepts_adverts: bool = False
+
+
+class NamespaceSpec(NamedTuple):
+    devices: tuple[Device, ...]
+    addresses: Addresses
+    routes: Routes
+    # A daemon adds and deletes these, so the agent does neither.
+    daemon_addresses: Addresses = MappingProxyType({})
+
+
+def ids_on_host(kind: Kind, state_path: Path) -> set[str]:
+    """Every resource of this kind that an earlier run may have left something of."""
+    folders = (path.name for path in (state_path / kind.folder).glob("[A-Za-z0-9]*") if path.is_dir())
+    return {*folders, *map(kind.id_of, verbs.list_namespaces(kind.prefix))}
+
+
+def load_record(file: StateFile[_T]) -> _T | None:
+    """A record only spares work, so a pass goes on without one that can't be used."""
+    try:
+        return file.load()
+    except UnusableState as error:
+        LOG.warning("%s; it is made anew", error)
+        return None
+
+
+class Namespace:
+    def __init__(self, kind: Kind, resource_id: str, state_path: Path) -> None:
+        self.name = kind.prefix + resource_id
+        self.folder = state_path / kind.folder / resource_id
+        self.spec: NamespaceSpec | None = None
+        # The device on the switch for each one in the namespace.
+        self.plugs: dict[str, str] = {}
+        self.daemons: list[Daemon] = []
+        # From when it was last found to match its spec.
+        self.fingerprint: int | None = None
+        self._forwards = bool(kind.sysctls["ipv4/ip_forward"])
+
+    def add_daemon(self, program: Program, seed: Callable[[], str] = str) -> Daemon:
+        self.daemons.append(Daemon(program, self.name, self.folder, seed))
+        return self.daemons[-1]
+
+    def create(self) -> None:
+        """It also has the next pass look at everything."""
+        self._forget()
+        verbs.ensure_namespace(self.name)
+
+    def remove(self) -> None:
+        self._forget()
+        verbs.remove_namespace(self.name)
+        if self.folder.exists():
+            shutil.rmtree(self.folder)
+
+    def _forget(self) -> None:
+        self.spec = self.fingerprint = None
+        for daemon in self.daemons:
+            daemon.pid = None
+
+    def set_network(self, spec: NamespaceSpec) -> dict[str, list[str]]:
+        """Returns the addresses that are new, by device."""
+        if spec == self.spec:
+            return {}
+        if not self.spec or self.spec.devices != spec.devices:
+            self.plugs = verbs.set_devices(self.name, spec.devices)
+        added = verbs.set_addresses_and_routes(
+            self.name, spec.addresses, dict(spec.daemon_addresses), spec.routes
+        )
+        self.spec = spec
+        return added
+
+    def differences(self, *, with_extras: bool) -> Iterator[str]:
+        """Extras are the addresses and routes that someone else has added."""
+        if not (spec := self.spec):
+            return
+        if not (found := inspection.describe_namespace(self.name)):
+            yield "its namespace is missing"
+            return
+        if (not self._forwards) in found["forwarding"]:
+            yield f"forwarding is {'off' if self._forwards else 'on'}"
+        for name, mac, mtu, _ in spec.devices:
+            if not (actual := found["devices"].get(name)):
+                yield f"device {name} is missing"
+            elif actual != (mac, mtu):
+                yield f"device {name} has {actual[0]} and MTU {actual[1]}, not {mac} and {mtu}"
+        ours = {LOOPBACK, *(device.name for device in spec.devices)}
+        yield from (f"device {name} is down" for name in found["down"] if name in ours)
+        have = _named({name: found["addresses"].get(name, ()) for name in spec.addresses}, found["routes"])
+        want = _named(spec.addresses, spec.routes)
+        yield from (f"{thing} is missing" for thing in sorted(want - have))
+        if with_extras:
+            extras = have - want - _named(spec.daemon_addresses, {})
+            yield from (f"{thing} is not wanted" for thing in sorted(extras))
+
+
+def _named(addresses: Addresses, routes: Routes) -> set[str]:
+    named = {f"address {each} on {device}" for device, own in addresses.items() for each in own}
+    return named | {
+        f"route to {to} by {via or device}" for to, hops in routes.items() for via, device in hops
+    }

@@ -1,0 +1,46 @@
+"""What the helper allows in a kind of namespace. A caller can only choose among these."""
+
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from dpagent.privileged.checks import ID, checked
+
+
+class Launch(NamedTuple):
+    arguments: list[str]
+    # Its standard input and its standard error.
+    feed: str = ""
+    log: Path | None = None
+    # How an earlier release passed the same settings. An upgrade leaves such a daemon running.
+    released_arguments: list[str] | None = None
+
+
+class Program(NamedTuple):
+    name: str
+    package: str
+    # The one file in its folder that it may write.
+    writes: str
+    # From its folder: an argument that nobody else's daemon has. Unlike a pid file, it can't be stale.
+    mark: Callable[[Path], str]
+    # From its folder and the caller's settings, which it must check.
+    launch: Callable[..., Launch]
+
+
+class Kind(NamedTuple):
+    prefix: str
+    # In the state folder. It has a folder for each namespace.
+    folder: str
+    sysctls: Mapping[str, int]
+    device: re.Pattern[str]
+    # From the namespace and a device in it: how the name of that device's end on the switch starts.
+    plug: Callable[[str, str], str]
+    programs: tuple[Program, ...]
+    has_rules: bool = False
+
+    def name_of(self, resource_id: str) -> str:
+        return self.prefix + checked(ID, resource_id)
+
+    def id_of(self, namespace: str) -> str:
+        return checked(ID, namespace.removeprefix(self.prefix))

@@ -1,0 +1,156 @@
+"""The verbs that make, change and remove a namespace of any kind, and run its daemons."""
+
+import signal
+import socket
+from collections.abc import Mapping, Sequence
+from ipaddress import ip_address, ip_interface, ip_network
+from pathlib import Path
+from typing import Any
+
+from dpagent.common.errors import Failure
+from dpagent.privileged import addressing, daemons, dhcp, links, netns, probes, router, takeover
+from dpagent.privileged.checks import ADDRESS, MAC, checked, state_path
+from dpagent.privileged.context import default
+from dpagent.privileged.kinds import Kind, Program
+
+KINDS = (dhcp.KIND, router.KIND)
+
+
+def kind_of(namespace: str) -> Kind:
+    for kind in KINDS:
+        if namespace.startswith(kind.prefix):
+            kind.id_of(namespace)
+            return kind
+    raise Failure(f"the privileged helper refuses the name {namespace!r}")
+
+
+def _folder(namespace: str) -> Path:
+    kind = kind_of(namespace)
+    return state_path() / kind.folder / kind.id_of(namespace)
+
+
+def program_in(namespace: str, name: str) -> tuple[Program, str]:
+    """The program, and the argument that marks its processes."""
+    for program in kind_of(namespace).programs:
+        if program.name == name:
+            return program, program.mark(_folder(namespace))
+    raise Failure(f"the privileged helper refuses the program {name!r} in {namespace}")
+
+
+def _stop_daemons(namespace: str) -> None:
+    for program in kind_of(namespace).programs:
+        daemons.stop(program.name, program.mark(_folder(namespace)))
+
+
+@default.entrypoint
+def list_namespaces(prefix: str) -> list[str]:
+    return [name for kind in KINDS if kind.prefix == prefix for name in netns.names(prefix)]
+
+
+@default.entrypoint
+def ensure_namespace(namespace: str) -> None:
+    kind = kind_of(namespace)
+    if not netns.is_ours(namespace):
+        if _folder(namespace).exists():
+            # They would be left running in the namespace that lost its name.
+            _stop_daemons(namespace)
+        takeover.adopt_router(namespace)
+        netns.ensure(namespace)
+    with netns.inside(namespace):
+        for setting in kind.sysctls.items():
+            links.sysctl(*setting)
+
+
+@default.entrypoint
+def set_devices(namespace: str, devices: Sequence[tuple[str, str, int, bool]]) -> dict[str, str]:
+    """Takes (name, MAC, MTU, whether it heeds router advertisements). Returns each one's device to plug."""
+    kind = kind_of(namespace)
+    pairs = [
+        links.Pair(checked(kind.device, name), kind.plug(namespace, name), checked(MAC, mac), int(mtu))
+        for name, mac, mtu, _ in devices
+    ]
+    plugs = links.ensure(namespace, kind.device, pairs)
+    with netns.inside(namespace):
+        for name, _, _, accepts_adverts in devices:
+            links.sysctl(f"ipv6/conf/{name}/accept_ra", 2 if accepts_adverts else 0)
+    return plugs
+
+
+@default.entrypoint
+def set_addresses_and_routes(
+    namespace: str,
+    addresses: Mapping[str, Sequence[str]],
+    daemon_addresses: Mapping[str, Sequence[str]],
+    routes: Mapping[str, Sequence[tuple[str | None, str]]],
+) -> dict[str, list[str]]:
+    """`daemon_addresses` are neither added nor deleted. Returns the addresses that are new, by device."""
+    kind = kind_of(namespace)
+
+    def index(device: str) -> int:
+        return socket.if_nametoindex(device if device == links.LOOPBACK else checked(kind.device, device))
+
+    def parsed(by_device: Mapping[str, Sequence[str]]) -> addressing.Addresses:
+        return {
+            index(device): {ip_interface(checked(ADDRESS, text)) for text in texts}
+            for device, texts in by_device.items()
+        }
+
+    with netns.own(namespace) as ip:
+        added = addressing.set_addresses(ip, parsed(addresses), parsed(daemon_addresses))
+        addressing.set_routes(
+            ip,
+            {
+                ip_network(checked(ADDRESS, destination)): {
+                    (via and str(ip_address(checked(ADDRESS, via))), index(device)) for via, device in hops
+                }
+                for destination, hops in routes.items()
+            },
+        )
+        return {socket.if_indextoname(device): sorted(map(str, new)) for device, new in added.items() if new}
+
+
+@default.entrypoint
+def remove_namespace(namespace: str) -> None:
+    kind = kind_of(namespace)
+    _stop_daemons(namespace)
+    if netns.is_ours(namespace):
+        # A socket that is still open would keep the namespace, and so its devices, alive.
+        with netns.own(namespace) as ip:
+            links.remove(ip, kind.device)
+    netns.remove(namespace)
+
+
+@default.entrypoint
+def find_daemon(namespace: str, name: str, settings: Sequence[Any], probe: str) -> int | None:
+    """Its pid, if it runs as it would be started now, and answers. A worker that outlived it does not."""
+    program, mark = program_in(namespace, name)
+    launch = program.launch(_folder(namespace), *settings)
+    for process in daemons.find(name, mark)[:1]:
+        is_current = process.arguments[1:] in (launch.arguments, launch.released_arguments)
+        if is_current and not probes.silent([(namespace, process.pid, probe)]):
+            return process.pid
+    return None
+
+
+@default.entrypoint
+def start_daemon(namespace: str, name: str, settings: Sequence[Any]) -> int:
+    (program, mark), folder = program_in(namespace, name), _folder(namespace)
+    if not netns.is_ours(namespace):
+        raise Failure(f"namespace {namespace} is not the agent's")
+    daemons.hand_over(state_path(), folder.relative_to(state_path()) / program.writes)
+    launch = program.launch(folder, *settings)
+    command = [daemons.program(name, program.package), *launch.arguments]
+    daemons.start(namespace, folder, command, feed=launch.feed, log=launch.log)
+    if processes := daemons.find(name, mark):
+        return processes[0].pid
+    raise Failure(f"{name} ended as soon as it had started")
+
+
+@default.entrypoint
+def reload_daemon(namespace: str, name: str, pid: int) -> None:
+    daemons.send(pid, name, program_in(namespace, name)[1], signal.SIGHUP)
+
+
+@default.entrypoint
+def stop_daemon(namespace: str, name: str) -> None:
+    daemons.stop(name, program_in(namespace, name)[1])

@@ -1,0 +1,56 @@
+"""Asking whether daemons still read their sockets. For use inside verbs.
+
+Each is sent a packet that it drops unlogged, and must then empty its queue. A real request would
+fill the operator's logs, and the operator's settings may forbid its answer.
+"""
+
+import contextlib
+import re
+import socket
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from dpagent.privileged import netns
+
+DHCP, DHCPV6, DNS, ADVERTS = "dhcp", "dhcpv6", "dns", "adverts"
+
+_SECONDS_TO_READ = 2
+_ROUTER_SOLICITATION = bytes([133]) + bytes(7)
+# The daemon's socket: its table in /proc/net, and its port or protocol.
+_SOCKETS = {DHCP: ("udp", 67), DHCPV6: ("udp6", 547), DNS: ("udp6", 53), ADVERTS: ("raw6", 58)}
+
+
+def _send(probe: str) -> None:
+    table, number = _SOCKETS[probe]
+    family, loopback = (socket.AF_INET6, "::1") if table.endswith("6") else (socket.AF_INET, "127.0.0.1")
+    if table == "raw6":
+        with socket.socket(family, socket.SOCK_RAW, number) as sender:
+            sender.sendto(_ROUTER_SOLICITATION, (loopback, 0))
+    else:
+        with socket.socket(family, socket.SOCK_DGRAM) as sender:
+            sender.sendto(b"\0", (loopback, number))
+
+
+def _has_unread(pid: int, probe: str) -> bool:
+    table, number = _SOCKETS[probe]
+    with contextlib.suppress(OSError):
+        listing = Path(f"/proc/{pid}/net/{table}").read_text()
+        queues = re.findall(rf"(?m)^ *\d+: \w+:{number:04X} \S+ \w+ \w+:(\w+)", listing)
+        return any(int(size, 16) for size in queues)
+    return False
+
+
+def silent(daemons: Iterable[tuple[str, int, str]]) -> list[int]:
+    """Takes (namespace, pid, probe). Returns the pids of those that leave their packets unread."""
+    waiting = {}
+    for namespace, pid, probe in daemons:
+        waiting[pid] = probe
+        # If it can't be sent, the guests' own packets still show whether the daemon reads.
+        with contextlib.suppress(OSError), netns.inside(namespace):
+            _send(probe)
+    deadline = time.monotonic() + _SECONDS_TO_READ
+    while waiting and time.monotonic() < deadline:
+        time.sleep(0.005)
+        waiting = {pid: probe for pid, probe in waiting.items() if _has_unread(pid, probe)}
+    return list(waiting)
