@@ -1,6 +1,7 @@
 """Cutting a YAML file into its entries by indentation alone, which is far quicker than parsing it.
 
 A cut may be wrong, as inside a quoted text of several lines, so each is checked against a parse once.
+That check rests on the line numbers in PyYAML's events.
 """
 
 import itertools

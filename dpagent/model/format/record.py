@@ -26,6 +26,8 @@ class Record:
     def __init__(self, node: Node, label: str, keys: Collection[str], problems: Problems) -> None:
         self.node = node
         self.label = label
+        # The label of the whole resource, which holds what any of its parts claims.
+        self.resource = label
         self.problems = problems
         self.sound = True
         self._fields: dict[str, Node] = {}
@@ -89,9 +91,13 @@ class Record:
             if (value := self.convert(node, key, convert)) is not None:
                 yield value, node
 
+    def part(self, node: Node, key: str, keys: Collection[str]) -> "Record":
+        part = Record(node, f"{self.label}: {key}", keys, self.problems)
+        part.resource = self.resource
+        return part
+
     def records(self, key: str, keys: Collection[str]) -> Iterator["Record"]:
-        for node in self.items(key):
-            yield Record(node, f"{self.label}: {key}", keys, self.problems)
+        return (self.part(node, key, keys) for node in self.items(key))
 
     def entries(self, key: str) -> dict[str, Node]:
         """A mapping whose keys are ids."""
@@ -138,8 +144,7 @@ class Claims:
             )
         else:
             self._holders[thing] = record.label, place
-            # The label of a resource's part begins with the resource's own.
-            self._held[record.label.partition(": ")[0]].append(thing)
+            self._held[record.resource].append(thing)
 
     def release(self, kind: str, ids: Iterable[str]) -> None:
         for name in ids:

@@ -44,11 +44,11 @@ _Edits = defaultdict[str, dict[str, str | None]]
 
 
 class Rereader:
-    """Called as `read_model` is, with one version of a model after another."""
+    """Called with one version of a model after another."""
 
     def __init__(self, find_reader: FindReader) -> None:
         self._find_reader = find_reader
-        self._last: _Memory | None = None
+        self._last: _LastReading | None = None
 
     def __call__(self, files: Files) -> Reading:
         files, last, self._last = list(files), self._last, None
@@ -59,11 +59,11 @@ class Rereader:
                 return Reading(model, [])
         whole = read_whole(files, self._find_reader)
         with contextlib.suppress(NeedsWhole):
-            self._last = _Memory(files, whole)
+            self._last = _LastReading(files, whole)
         return whole.reading
 
 
-class _Memory:
+class _LastReading:
     """Of no further use once `amend` has raised."""
 
     def __init__(self, files: list[tuple[str, bytes]], whole: Whole) -> None:

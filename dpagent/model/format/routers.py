@@ -46,13 +46,9 @@ def read_router(
 
     gateway, enable_snat, outside = None, True, list[Subnet]()
     if record.has("external_gateway"):
-        part = Record(
-            record.at("external_gateway"), f"{record.label}: external_gateway", _GATEWAY_KEYS, problems
-        )
-        gateway, enable_snat = (
-            _read_gateway(part, f"gateway:{router_id}", host, known, claims),
-            part.switch("enable_snat"),
-        )
+        part = record.part(record.at("external_gateway"), "external_gateway", _GATEWAY_KEYS)
+        gateway = _read_gateway(part, f"gateway:{router_id}", host, known, claims)
+        enable_snat = part.switch("enable_snat")
         record.sound &= part.sound and gateway is not None
         if gateway and (network := known.networks[gateway.network]):
             outside = [subnet for subnet in network.subnets if subnet.segment in (None, gateway.segment)]
@@ -174,10 +170,8 @@ def _read_floating_ips(
 
 def _read_routes(record: Record, connected: list[Subnet] | None) -> Iterator[Route]:
     for route in record.records("routes", ("destination", "nexthop")):
-        destination, nexthop = (
-            route.need("destination", values.cidr),
-            route.need("nexthop", values.unicast_address),
-        )
+        destination = route.need("destination", values.cidr)
+        nexthop = route.need("nexthop", values.unicast_address)
         if not destination or not nexthop or connected is None:
             continue
         if destination.version != nexthop.version:
