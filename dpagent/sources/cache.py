@@ -1,21 +1,26 @@
 """The last good model, kept on disk so that a host can start without its source."""
 
+import contextlib
 import itertools
-import json
-import zlib
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypedDict
 
 from dpagent.common.errors import Failure, explain
-from dpagent.common.files import replace_file
+from dpagent.common.files import opened
+from dpagent.common.state_file import StateFile, UnusableState
 from dpagent.model.format.problems import ModelError
 from dpagent.model.resources import Model
 from dpagent.sources.model_files import Parse
 
-_FILES_FORMAT, _CLOUD_FORMAT = 2, 1
+NOT_SAVED = "the model is in force, but can't be saved"
 
-_T = TypeVar("_T")
+
+class _Sizes(TypedDict):
+    """Of the model's files, which follow one another in the body."""
+
+    sizes: list[int]
 
 
 def cache_path(state_path: Path) -> Path:
@@ -25,6 +30,10 @@ def cache_path(state_path: Path) -> Path:
 
 def cloud_cache_path(state_path: Path) -> Path:
     return state_path / "last-good-cloud"
+
+
+def cloud_changes_path(state_path: Path) -> Path:
+    return state_path / "last-good-cloud-changes"
 
 
 def extensions_cache_path(state_path: Path) -> Path:
@@ -40,46 +49,41 @@ def messaging_lock_path(state_path: Path) -> Path:
 
 
 def save(path: Path, files: Sequence[tuple[str, bytes]]) -> None:
-    """A line of JSON, and then the model's files as they were."""
-    body = b"".join(data for _, data in files)
-    head = {"format": _FILES_FORMAT, "sizes": [len(data) for _, data in files], "crc32": zlib.crc32(body)}
-    _write(path, json.dumps(head).encode() + b"\n" + body)
+    with emptied_on_failure(path):
+        sizes = _Sizes(sizes=[len(data) for _, data in files])
+        StateFile(path, _Sizes, 2).save(sizes, b"".join(data for _, data in files))
 
 
 def load(path: Path, parse: Parse) -> Model | None:
-    def read(head: dict[str, Any], body: bytes) -> Model:
-        if zlib.crc32(body) != head["crc32"] or sum(head["sizes"]) != len(body):
-            raise ValueError("its checksum is wrong")
-        ends = itertools.pairwise(itertools.accumulate(head["sizes"], initial=0))
-        return parse([(f"{path} ({start})", body[start:end]) for start, end in ends]).model
-
-    return _read(path, _FILES_FORMAT, read)
-
-
-def save_cloud(path: Path, stored: dict[str, Any]) -> None:
-    content = {"format": _CLOUD_FORMAT, "model": stored}
-    _write(path, json.dumps(content, separators=(",", ":"), sort_keys=True).encode())
-
-
-def load_cloud(path: Path, restore: Callable[[dict[str, Any]], _T]) -> _T | None:
-    return _read(path, _CLOUD_FORMAT, lambda head, body: restore(head["model"]))
-
-
-def _write(path: Path, content: bytes) -> None:
-    try:
-        replace_file(path, content, mode=0o600, durable=True)
-    except OSError as error:
-        raise Failure(f"the model is in force, but can't be saved as {path}: {error.strerror}") from None
-
-
-def _read(path: Path, version: int, read: Callable[[dict[str, Any], bytes], _T]) -> _T | None:
-    try:
-        line, _, body = path.read_bytes().partition(b"\n")
-        head = json.loads(line)
-        if head["format"] != version:
-            raise Failure(f"{path} has format {head['format']!r}, and this dpagent reads format {version}")
-        return read(head, body)
-    except FileNotFoundError:
+    refuse_if_emptied(path)
+    if not (saved := StateFile(path, _Sizes, 2).load_with_body()):
         return None
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError, ModelError) as error:
-        raise Failure(f"the saved model {path} is damaged: {explain(error)}") from None
+    sizes, body = saved[0]["sizes"], saved[1]
+    if sum(sizes) != len(body):
+        raise UnusableState(f"{path} is damaged: its checksum is wrong")
+    ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    try:
+        return parse([(f"{path} ({start})", body[start:end]) for start, end in ends]).model
+    except ModelError as error:
+        raise UnusableState(f"{path} is damaged: {explain(error)}") from None
+
+
+@contextlib.contextmanager
+def emptied_on_failure(path: Path) -> Iterator[None]:
+    """An outdated copy could bring back a revoked rule. Emptying it works on a full disk, and makes room."""
+    try:
+        yield
+    except OSError as error:
+        outcome = "a restart would not find it"
+        try:
+            with contextlib.suppress(FileNotFoundError), opened(path, os.O_WRONLY | os.O_TRUNC) as outdated:
+                os.fsync(outdated)
+        except OSError:
+            outcome = "remove that file, or a restart may bring back an older model"
+        raise Failure(f"{path}: {error.strerror}; {outcome}") from None
+
+
+def refuse_if_emptied(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        if not path.stat().st_size:
+            raise UnusableState(f"{path} is empty: a newer model could not be saved, or the file is damaged")

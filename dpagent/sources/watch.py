@@ -16,7 +16,7 @@ _CONTENT_EVENTS = flags.MODIFY | flags.CLOSE_WRITE | flags.ATTRIB
 _MOST_LINKS = 40
 
 
-class News(IntEnum):
+class Activity(IntEnum):
     NONE = 0
     # A name came or went, which is often the first half of an editor's save.
     UNSETTLED = 1
@@ -90,21 +90,21 @@ class Watch:
     def _matters(self, descriptor: int, name: str) -> bool:
         return name in self._names.get(descriptor, ()) or (descriptor == self._folder and is_model_name(name))
 
-    def read(self) -> News:
-        news = News.NONE
+    def read(self) -> Activity:
+        activity = Activity.NONE
         for descriptor, mask, _, name in self._inotify.read(timeout=0):
             if mask & flags.Q_OVERFLOW:
                 self.forget_writers()
-                news = max(news, News.UNSETTLED)
+                activity = max(activity, Activity.UNSETTLED)
             elif not self._matters(descriptor, name):
                 continue
             elif mask & flags.MODIFY:
                 self._open_for_writing.add((descriptor, name))
                 self.was_written_since_armed = True
-                news = max(news, News.UNSETTLED)
+                activity = max(activity, Activity.UNSETTLED)
             else:
                 if not mask & flags.ATTRIB:
                     self._open_for_writing.discard((descriptor, name))
                 complete = mask & (flags.CLOSE_WRITE | flags.MOVED_TO)
-                news = max(news, News.COMPLETE if complete else News.UNSETTLED)
-        return news
+                activity = max(activity, Activity.COMPLETE if complete else Activity.UNSETTLED)
+        return activity

@@ -46,6 +46,27 @@ class TestModelFile(Scenario):
             status = self.apply()
         assert (status["source"]["error"], status["flow_mods_sent"], stream.lost) == (None, 0, 0)
 
+    def test_a_rule_revoked_on_a_full_disk_stays_revoked_beside_a_broken_model(self):
+        self.build()
+        state_path = self.host.state_path
+        state_path.mkdir()
+        self.host.run("mount", "-t", "tmpfs", "-o", "size=256k,mode=755", "tmpfs", state_path)
+        self.client.create_security_group("g", egress(), ingress("icmp"))
+        self.client.port("b")["security_groups"] = ["g"]
+        a, b = self.boot("a", "b")
+        assert a.reaches(b)
+
+        self.host.attempt("dd", "if=/dev/zero", f"of={state_path}/filler", "bs=4k", "count=100")
+        self.client.create_security_group("g", egress())
+        self.apply()
+        wait_for("the save", lambda: not self.host.agent.status()["warnings"])
+        self.host.agent.stop(signal.SIGKILL)
+        self.lab.model_file.write_text("{ broken")
+        self.host.agent.start()
+        assert self.host.agent.command("status", "--wait", 30).returncode == 1
+        assert [port["state"] for port in self.host.agent.status()["ports"]] == ["active", "active"]
+        assert not a.reaches(b, seconds=1)
+
     def test_file_is_not_read_while_it_is_being_written(self):
         self.build()
         a, _ = self.boot("a", "b")

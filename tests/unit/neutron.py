@@ -1,6 +1,10 @@
 """A stand-in for neutron-server's answers and pushes, shared by the unit tests."""
 
+import collections
+import copy
+
 from dpagent.sources.neutron.mirror import Mirror
+from dpagent.sources.neutron.rpc import L2_AGENT, Rpc
 
 
 def wrap(fields, kind=""):
@@ -27,8 +31,22 @@ def push(fields, event="updated", kind="Port"):
     return "push", {"resource_list": [wrap(fields, kind)], "event_type": event}
 
 
-class Server:
+def router(name, **fields):
+    floating = {"id": f"{name}-ip", "floating_ip_address": "203.0.113.9", "status": "DOWN"}
+    return {
+        "id": name,
+        "_floatingips": [floating | {"port_id": "p1", "fixed_ip_address": "198.51.100.1"}],
+    } | fields
+
+
+class Server(Rpc):
+    """Takes the place of the wire. `faults` has an exception for a method, a pulled kind or an id."""
+
     def __init__(self, *ports, rules=()):
+        self._host, self._routes, self._topics, self.calls_made = "here", {}, [], 0
+        self._versions = collections.defaultdict(str)
+        self.faults, self.routers, self.dhcp_networks = {}, {}, []
+        self.calls = []
         segment = wrap({"id": "seg", "network_type": "vxlan", "segmentation_id": 7})
         self.hosts = {"here": "192.0.2.1", "there": "192.0.2.2"}
         self.sent = []
@@ -44,28 +62,66 @@ class Server:
             ],
         }
 
-    def tunnel_ips(self):
-        return dict(self.hosts)
+    def start_listeners(self):
+        return False
 
-    def pull(self, kind, **filters):
-        [(name, wanted)] = filters.items()
+    def send(self, topic, method, arguments):
+        for handler in self._routes[topic].values():
+            handler(method, arguments)
+
+    def push(self, fields, event="updated", kind="Port"):
+        self.send("neutron-vo-Port-1.10", *push(fields, event, kind))
+
+    def _call(self, topic, version, method, arguments, *_):
+        return self.call(topic, version, method, arguments)
+
+    def report(self, state, interval):
+        return self.call("", "", "report_state", {})
+
+    def call(self, topic, version, method, arguments):
+        self.calls.append((method, arguments))
+        named = [arguments.get(key) for key in ("resource_type", "router_id")]
+        for name in (method, *named, *arguments.get("router_ids", ())):
+            if fault := self.faults.get(name):
+                raise fault
+        return copy.deepcopy(getattr(self, method, lambda **_: None)(**arguments))
+
+    def calls_of(self, method):
+        return [arguments for name, arguments in list(self.calls) if name == method]
+
+    def report_state(self):
+        return "alive"
+
+    def bulk_pull(self, resource_type, version, filter_kwargs):
+        if resource_type == "Agent":
+            agent = {"binary": "dpagent", "agent_type": L2_AGENT, "admin_state_up": True}
+            return [
+                wrap(agent | {"host": host, "configurations": {"tunneling_ip": address}})
+                for host, address in self.hosts.items()
+            ]
+        [(name, wanted)] = filter_kwargs.items()
         return [
-            each
-            for each in self.objects[kind]
+            wrap(each)
+            for each in self.objects[resource_type]
             if set(wanted) & set(each[name] if name.endswith("ids") else [each[name]])
         ]
 
-    def plugin(self, method, version, **arguments):
-        if method == "get_active_networks_info":
-            return []
-        if method == "get_ports":
-            return [
-                each
-                for each in self.objects["Port"]
-                if each["bindings"][0]["versioned_object.data"]["host"] == "here"
-            ]
-        self.sent.append((arguments["devices_up"], arguments["devices_down"]))
-        return {"failed_devices_up": [], "failed_devices_down": []}
+    def get_ports(self, filters):
+        ports = self.objects["Port"]
+        return [each for each in ports if each["bindings"][0]["versioned_object.data"]["host"] == "here"]
+
+    def get_active_networks_info(self, **_):
+        return [{"id": name} for name in self.dhcp_networks]
+
+    def get_router_ids(self, host):
+        return list(self.routers)
+
+    def sync_routers(self, host, router_ids):
+        return [self.routers[name] for name in router_ids if name in self.routers]
+
+    def update_device_list(self, devices_up, devices_down, **_):
+        self.sent.append(([name for name in devices_up if name not in self.faults], devices_down))
+        return {"failed_devices_up": list(self.faults.keys() & devices_up), "failed_devices_down": []}
 
 
 def synced(server, previous=None):

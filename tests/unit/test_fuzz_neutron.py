@@ -19,34 +19,26 @@ from dpagent.sources.neutron import records, routers
 from dpagent.sources.neutron.mirror import Mirror
 from dpagent.sources.neutron.translate import Translation
 from tests.unit.damage import mutated, with_each_value_odd
-from tests.unit.neutron import Server, port, push, synced, wrap
+from tests.unit.neutron import Server, port, push, router, synced, wrap
 from tests.unit.test_incremental import locality
 
 
 def test_what_neutron_sent_of_a_router(fuzz):
-    record = {
-        "id": "r",
-        "project_id": "p",
-        "kind": None,
-        "interfaces": ["i"],
-        "gateway": "g",
-        "enable_snat": True,
-    }
-    record |= {
-        "floating_ips": [["f", "203.0.113.9", "p", "198.51.100.9"]],
-        "routes": [["192.0.2.0/24", "198.51.100.9"]],
-    }
-    assert routers.router(record, "here").floating_ips
+    gateway = {"id": "g", "fixed_ips": [{"ip_address": "203.0.113.2"}], "address_scopes": {"4": None}}
+    routes = [{"destination": "192.0.2.0/24", "nexthop": "198.51.100.9"}]
+    sound = router("r", project_id="p", gw_port=gateway, _interfaces=[{"id": "i"}], routes=routes)
+    assert routers.router(routers.record_of(sound), "here").floating_ips
 
     def check(damaged):
         mirror = Mirror("here")
-        mirror.routers = {"r": damaged | {"id": "r"}}
+        fetched, mirror.skipped = records.sift("router", [damaged | {"id": "r"}], routers.record_of)
+        mirror.take_routers({each.id: each for each in fetched}, True)
         translation = Translation(mirror)
         assert translation.model.routers or "router r is skipped" in translation.warnings[0]
 
-    for damaged in with_each_value_odd(record):
+    for damaged in with_each_value_odd(sound):
         check(damaged)
-    fuzz(mutated(record), check)
+    fuzz(mutated(sound), check)
 
 
 def cloud_objects():
@@ -85,8 +77,21 @@ def wire(model):
     return [render(value, "lab") for value in view.values.values() if isinstance(value, DhcpSegment)]
 
 
+class UnfilteredServer(Server):
+    """Damaged objects can't be filtered."""
+
+    def bulk_pull(self, resource_type, version, filter_kwargs):
+        if resource_type == "Agent":
+            return super().bulk_pull(resource_type, version, filter_kwargs)
+        found = self.objects.get(resource_type, []) if isinstance(self.objects, dict) else self.objects
+        return list(map(wrap, found)) if isinstance(found, list) else found
+
+    def get_ports(self, filters):
+        return [port(1)]
+
+
 def model_from(objects, pushed):
-    server = Server()
+    server = UnfilteredServer()
     server.objects = objects
     mirror = synced(server)
     mirror.dhcp_networks = {"net"}
@@ -103,8 +108,8 @@ def test_what_neutron_sent_of_ports_networks_and_groups(fuzz):
 
     def check(sent):
         try:
-            model = model_from(sent["objects"], ("push", sent["pushed"]))
-        except (Failure, *records.MALFORMED):
+            model = model_from(sent.get("objects"), ("push", sent.get("pushed")))
+        except Failure:
             return
         wire(model)
 

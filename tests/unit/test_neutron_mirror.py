@@ -1,6 +1,5 @@
 """The order and absence of messages, which a real server can't be made to get wrong on demand."""
 
-import json
 from ipaddress import ip_network
 
 import pytest
@@ -8,6 +7,7 @@ import pytest
 from dpagent.common.errors import Failure
 from dpagent.model.resources import RemoteSet
 from dpagent.sources.neutron.mirror import Mirror
+from dpagent.sources.neutron.rpc import Refused
 from dpagent.sources.neutron.translate import Translation
 from tests.unit.neutron import Server, port, push, synced, wrap
 
@@ -17,7 +17,7 @@ def test_older_revision_is_ignored_and_a_deleted_port_stays_deleted():
     mirror.take(push(port(1, revision=4, admin_state_up=False)))
     mirror.take(push({"id": "p2"}, "deleted"))
     mirror.take(push(port(2, revision=9)))
-    assert [(name, held["admin_state_up"]) for name, held in mirror.ports.items()] == [("p1", True)]
+    assert [(name, held.admin_state_up) for name, held in mirror.ports.items()] == [("p1", True)]
 
 
 def test_port_that_went_while_we_were_away_is_not_brought_back_by_a_late_push():
@@ -32,7 +32,7 @@ def test_port_that_went_while_we_were_away_is_not_brought_back_by_a_late_push():
 def test_change_of_status_alone_is_no_change():
     mirror = synced(Server(port(1)))
     mirror.take(push(port(1, revision=2, status="ACTIVE")))
-    assert (mirror.has_work, mirror.ports["p1"]["status"]) == (False, "ACTIVE")
+    assert (mirror.has_work, mirror.ports["p1"].status) == (False, "ACTIVE")
 
 
 def test_rest_of_the_clouds_churn_leaves_no_work_and_a_bounded_trace():
@@ -49,7 +49,7 @@ def test_empty_replies_delete_nothing():
     mirror = synced(server)
     model = Translation(mirror).model
     server.objects, server.hosts = {kind: [] for kind in server.objects}, {}
-    mirror.suspect_ports(["p1"])
+    mirror.refetch_ports(["p1"])
     for kind, name in (("Network", "net"), ("SecurityGroup", "web")):
         mirror.take(push({"id": name}, kind=kind))
     mirror.complete(server)
@@ -63,7 +63,7 @@ def test_resync_with_some_replies_empty_is_refused():
     mirror = synced(server)
     for kind in ("Network", "Subnet", "SecurityGroup", "Port"):
         kept, server.objects[kind] = server.objects[kind], []
-        server.plugin = lambda *arguments, **fields: [port(1)]
+        server.get_ports = lambda filters: [port(1)]
         with pytest.raises(Failure, match="not trusted"):
             synced(server, mirror)
         server.objects[kind] = kept
@@ -87,12 +87,6 @@ def test_members_on_networks_that_we_do_not_hold_count_and_bad_rules_are_skipped
 def test_port_whose_group_is_missing_is_blocked():
     model = Translation(synced(Server(port(1, security_group_ids=["lost"])))).model
     assert "could not be fetched" in model.ports["p1"].problem
-
-
-def test_stored_form_gives_the_same_model():
-    mirror = synced(Server(port(1), port(2, "there"), rules=[{"id": "r", "remote_group_id": "web"}]))
-    restored = Mirror.from_stored_form(json.loads(json.dumps(mirror.stored_form())))
-    assert Translation(restored).model == Translation(mirror).model
 
 
 def test_port_of_another_agent_on_this_host_is_not_ours_to_report():
@@ -136,6 +130,51 @@ def test_ports_are_translated_again_only_when_they_or_what_they_rest_on_change()
     assert (second.model, second.warnings) == (Translation(mirror).model, first.warnings)
 
     server.objects["Network"][0]["qos_policy_id"] = "gold"
-    mirror.suspect("net")
+    mirror.refetch("net")
     mirror.complete(server)
     assert Translation(mirror, second).model.ports["p1"].qos_policy_id == "gold"
+
+
+def test_a_malformed_port_rule_or_subnet_is_named_and_fails_alone():
+    rules = [{"id": "sound"}, {"id": "odd", "port_range_min": "twenty"}]
+    server = Server(port(1), port(2, admin_state_up="no"), rules=rules)
+    server.objects["Subnet"].append({"id": "bare", "network_id": "net"})
+    translation = Translation(synced(server))
+    model = translation.model
+    assert (list(model.ports), len(model.security_groups["web"].rules)) == (["p1"], 1)
+    assert [subnet.id for subnet in model.networks["net"].subnets] == ["sub"]
+    for warning, (name, field) in zip(
+        translation.warnings,
+        [("port p2", "admin_state_up"), ("subnet bare", "cidr"), ("rule odd", "port_range_min")],
+        strict=True,
+    ):
+        assert warning.startswith(f"{name} is skipped") and field in warning
+
+
+def test_a_group_that_turns_malformed_blocks_its_ports_until_it_is_sound():
+    server = Server(port(1))
+    mirror = synced(server)
+    for stateful, is_blocked in (("maybe", True), (True, False)):
+        server.objects["SecurityGroup"][0]["stateful"] = stateful
+        mirror.take(push({"id": "web"}, kind="SecurityGroup"))
+        assert mirror.has_work
+        mirror.complete(server)
+        translation = Translation(mirror)
+        assert (bool(translation.model.ports["p1"].problem), bool(translation.warnings)) == (is_blocked,) * 2
+
+
+def test_a_member_with_a_bad_address_leaves_the_other_members():
+    odd = port(2, "there", network="far", fixed_ips=[wrap({"ip_address": "x", "subnet_id": "s"})])
+    translation = Translation(synced(Server(port(1), odd, rules=[{"id": "r", "remote_group_id": "web"}])))
+    assert translation.model.address_groups["web"].addresses == {ip_network("198.51.100.1")}
+    assert "p2 is skipped" in translation.warnings[0]
+
+
+def test_a_resync_outlives_a_refused_kind_only_if_nothing_would_be_missing():
+    server = Server(port(1), rules=[{"id": "r"}])
+    before = synced(server)
+    server.faults["SecurityGroup"] = Refused("no")
+    after = synced(server, before)
+    assert (after.groups, list(after.refusals)) == (before.groups, ["security groups"])
+    with pytest.raises(Refused, match="security groups can't be fetched"):
+        synced(server)

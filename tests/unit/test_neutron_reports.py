@@ -1,11 +1,12 @@
 """What Neutron is told of ports. Each report can become an event that Nova acts on."""
 
 import asyncio
+import zlib
 from types import SimpleNamespace
 
 from dpagent.sources.neutron import records
 from dpagent.sources.neutron.lease_reports import LeaseReports
-from dpagent.sources.neutron.progress import Progress
+from dpagent.sources.neutron.port_reports import PortReports
 from tests.unit.neutron import Server, port, wrap
 
 
@@ -24,7 +25,7 @@ class Host:
 
     def __init__(self):
         self.ports, self.wired = {}, {}
-        self._progress = Progress("here", self, lambda: self.ports)
+        self._reports = PortReports("here", self, lambda: self.ports)
 
     def hear(self, fields):
         self.ports[fields["id"]] = records.port(fields)
@@ -37,13 +38,13 @@ class Host:
 
     def dhcp_clients(self):
         for name, held in self.ports.items():
-            addresses = [address for address, _ in held["fixed_ips"]]
-            yield SimpleNamespace(id=name, mac_address=held["mac_address"], fixed_ips=addresses)
+            addresses = [address for address, _ in held.fixed_ips]
+            yield SimpleNamespace(id=name, mac_address=held.mac_address, fixed_ips=addresses)
 
     def reports(self):
         server = Server()
         for _ in range(2):
-            asyncio.run(self._progress.send_some(server))
+            asyncio.run(self._reports.send(server, asyncio.Lock()))
         return server.sent
 
 
@@ -104,7 +105,11 @@ def test_a_lease_is_reported_once_for_each_set_of_addresses_even_over_a_restart(
     def reported():
         sent = []
         server = SimpleNamespace(plugin=lambda *method, port_ids: sent.extend(port_ids))
-        asyncio.run(LeaseReports("here", host, lambda: host.ports, tmp_path / "said").send_some(server))
+        asyncio.run(
+            LeaseReports("here", host, lambda: host.ports, tmp_path / "said", print).send(
+                server, asyncio.Lock()
+            )
+        )
         return sent
 
     host.hear(port(1))
@@ -116,3 +121,15 @@ def test_a_lease_is_reported_once_for_each_set_of_addresses_even_over_a_restart(
     assert reported() == []
     host.hear(port(2, "there", fixed_ips=[wrap({"ip_address": "198.51.100.99", "subnet_id": "sub"})]))
     assert reported() == ["p2"]
+
+
+def test_lease_reports_that_the_release_saved_are_not_repeated(tmp_path):
+    host, server = Host(), Server()
+    host.hear(port(2, "there"))
+    digest = zlib.crc32(b"fa:16:3e:00:00:02 198.51.100.2")
+    (tmp_path / "said").write_text(f'{{"format": 1, "ports": {{"p2": {digest}}}}}')
+    host.hear(port(3, "there"))
+    asyncio.run(
+        LeaseReports("here", host, lambda: host.ports, tmp_path / "said", print).send(server, asyncio.Lock())
+    )
+    assert server.calls_of("dhcp_ready_on_ports") == [{"port_ids": ["p3"]}]

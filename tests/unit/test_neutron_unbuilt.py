@@ -75,3 +75,10 @@ def test_a_private_vlan_blocks_its_ports():
     server = Server(port(1))
     server.objects["Network"][0]["pvlan"] = True
     assert "pvlan" in Translation(synced(server)).model.ports["p1"].problem
+
+
+def test_a_floating_ip_with_a_qos_policy_is_named():
+    floating = {"floating_ip_address": "203.0.113.9", "port_id": "p", "fixed_ip_address": "198.51.100.9"}
+    both = [floating | {"id": "limited", "qos_policy_id": "gold"}, floating | {"id": "plain"}]
+    problem, [warning] = judge(_floatingips=both)
+    assert (problem, "floating IP limited of router r: qos_policy_id" in warning) == (None, True)

@@ -1,6 +1,7 @@
 """oslo.messaging's own log: passed on to ours, and read as the only sign of an outage.
 
-It reconnects by itself and tells no caller, though pushes are lost meanwhile.
+It reconnects by itself and tells no caller, though pushes are lost meanwhile. Heartbeats would miss an
+outage that falls between two. Only the driver's name and a record's level are relied on, never its words.
 """
 
 import logging

@@ -1,15 +1,21 @@
-"""Neutron's versioned objects, cut down to the fields that we use. Unset fields are absent on the wire."""
+"""Neutron's data, checked and cut down to the fields that we use. Unset fields are absent on the wire."""
 
 import json
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
+from msgspec import Struct, ValidationError, convert
+
+from dpagent.common.errors import explain
 from dpagent.model.resources import DHCP_OWNER, GATEWAY_OWNER
 
-Record = dict[str, Any]
+# An object or a message as it came, and not yet checked.
+Fields = dict[str, Any]
+_T = TypeVar("_T")
 
 ACTIVE = "ACTIVE"
-# What using a reply of a shape that we don't expect raises.
-MALFORMED = LookupError, TypeError, ValueError, AttributeError
+# What reading fields of a shape that we don't expect raises.
+MALFORMED = ValidationError, LookupError, TypeError, ValueError, AttributeError
 # Any other binding belongs to another agent, such as SR-IOV's, and we must not report its port as down.
 _OUR_VIF_TYPES = ("ovs", "vhostuser", "distributed", "unbound", "binding_failed")
 # We pin the first of each, which Neutron 28 has and later servers convert to. A server always publishes its
@@ -25,125 +31,243 @@ VERSIONS = {
 PINNED_VERSIONS = {kind: versions[0] for kind, versions in VERSIONS.items()}
 
 
-def data(primitive: Record | None) -> Record:
-    fields: Record = primitive["versioned_object.data"] if primitive else {}
-    return fields
+class Record(Struct, frozen=True):
+    """Saved as it is, so a field that is added needs a default."""
+
+    id: str
 
 
-def _each(fields: Record, name: str) -> list[Record]:
-    return [data(item) for item in fields.get(name) or ()]
+class Binding(Struct, frozen=True):
+    status: str | None = None
+    vif_type: str | None = None
+    vnic_type: str | None = None
+    segment: str | None = None
+    migrating_to: str | None = None
+    is_trunk: bool = False
 
 
-def _pick(fields: Record, *names: str) -> Record:
-    return {name: fields.get(name) for name in names}
+class PortHead(Record, frozen=True):
+    """What a port's versioned object and its form in the API have in common."""
+
+    network_id: str
+    device_id: str
+    device_owner: str
+
+    @property
+    def is_held_dhcp_port(self) -> bool:
+        """One that an agent serves from, and not one that is reserved for the next."""
+        return self.device_owner == DHCP_OWNER and self.device_id.startswith("dhcp")
 
 
-def embedded_json(value: object) -> Record:
+class Port(PortHead, frozen=True):
+    mac_address: str
+    admin_state_up: bool
+    # Each address with its subnet.
+    fixed_ips: tuple[tuple[str, str], ...] = ()
+    bindings: dict[str, Binding] = {}
+    is_secured: bool = True
+    groups: tuple[str, ...] = ()
+    # Each address with its MAC.
+    pairs: tuple[tuple[str, str], ...] = ()
+    # Each name with its value and IP version.
+    dhcp_options: tuple[tuple[str, str | int | None, int | str | None], ...] = ()
+    dns_name: str | None = None
+    qos_policy_id: str | None = None
+    project_id: str | None = None
+    unbuilt: tuple[str, ...] = ()
+    status: str | None = None
+    revision: int = -1
+
+    @property
+    def hosts(self) -> set[str]:
+        """Where it is bound, or is migrating to."""
+        return set(filter(None, [*self.bindings, *(each.migrating_to for each in self.bindings.values())]))
+
+    @property
+    def active_host(self) -> str:
+        return next((host for host, binding in self.bindings.items() if binding.status == ACTIVE), "")
+
+    @property
+    def migration_target(self) -> str | None:
+        """The host that Nova says it is moving the port to."""
+        return self.bindings.get(self.active_host, Binding()).migrating_to
+
+    def qos_policy_on(self, network: "Network") -> str | None:
+        owner = self.device_owner
+        inherits = not owner.startswith(("network:", "neutron:")) or owner == GATEWAY_OWNER
+        return self.qos_policy_id or (network.qos_policy_id if inherits else None)
+
+
+class Segment(Record, frozen=True):
+    network_type: str
+    physical_network: str | None = None
+    segmentation_id: int | None = None
+
+
+class Subnet(Record, frozen=True):
+    cidr: str
+    gateway_ip: str | None = None
+    segment_id: str | None = None
+    enable_dhcp: bool | None = None
+    ipv6_address_mode: str | None = None
+    ipv6_ra_mode: str | None = None
+    dns_nameservers: tuple[str, ...] = ()
+    host_routes: tuple[tuple[str, str], ...] = ()
+
+
+class Network(Record, frozen=True):
+    segments: tuple[Segment, ...]
+    subnets: tuple[Subnet, ...]
+    mtu: int | None = None
+    admin_state_up: bool | None = None
+    project_id: str | None = None
+    dns_domain: str | None = None
+    qos_policy_id: str | None = None
+    unbuilt: tuple[str, ...] = ()
+    # By id, a warning for each malformed subnet.
+    skipped: dict[str, str] = {}
+
+    @property
+    def part_ids(self) -> set[str]:
+        return {each.id for each in (*self.segments, *self.subnets)} | self.skipped.keys()
+
+
+class Rule(Record, frozen=True):
+    direction: str
+    ethertype: str
+    protocol: str | int | None = None
+    port_range_min: int | None = None
+    port_range_max: int | None = None
+    remote_ip_prefix: str | None = None
+    remote_group_id: str | None = None
+    remote_address_group_id: str | None = None
+
+
+class SecurityGroup(Record, frozen=True):
+    rules: tuple[Rule, ...]
+    stateful: bool = True
+    # By id, a warning for each malformed rule.
+    skipped: dict[str, str] = {}
+
+    @property
+    def part_ids(self) -> set[str]:
+        return {each.id for each in self.rules} | self.skipped.keys()
+
+
+class AddressGroup(Record, frozen=True):
+    addresses: tuple[str, ...]
+
+
+class Router(Record, frozen=True):
+    project_id: str | None
+    # Set for the kinds that are not supported.
+    kind: str | None
+    interfaces: tuple[str, ...]
+    gateway: str | None
+    enable_snat: bool
+    # Each id with its address, its port and that port's address. One with port forwardings has no port.
+    floating_ips: tuple[tuple[str, str, str | None, str | None], ...]
+    routes: tuple[tuple[str, str], ...]
+    unbuilt: tuple[str, ...] = ()
+    floating_ips_with_qos: tuple[str, ...] = ()
+
+
+class Agent(Struct, frozen=True):
+    host: str
+    binary: str
+    agent_type: str
+    admin_state_up: bool
+    configurations: Fields
+
+
+def sift(kind: str, items: Iterable[Any], read: Callable[[Fields], _T]) -> tuple[list[_T], dict[str, str]]:
+    """The sound records, and by id a warning for each malformed one."""
+    sound, skipped = [], {}
+    for item in items:
+        try:
+            sound.append(read(item))
+        except MALFORMED as error:
+            name = str(item.get("id") if isinstance(item, dict) else None)
+            cause = f"it has no {error}" if isinstance(error, KeyError) else explain(error)
+            skipped[name] = f"{kind} {name} is skipped, as neutron-server sent it malformed: {cause}"
+    return sound, skipped
+
+
+def data(primitive: object) -> Fields:
+    """The fields of a versioned object, and none of anything else."""
+    fields = primitive.get("versioned_object.data") if isinstance(primitive, dict) else None
+    return fields if isinstance(fields, dict) else {}
+
+
+def _each(fields: Fields, name: str, order: str = "id") -> list[Fields]:
+    return sorted(map(data, fields.get(name) or ()), key=lambda each: each.get(order) or 0)
+
+
+def _rows(fields: Fields, name: str, *columns: str) -> list[list[Any]]:
+    return sorted([data(item)[column] for column in columns] for item in fields.get(name) or ())
+
+
+def _embedded_json(value: object) -> Fields:
     parsed = json.loads(value) if isinstance(value, str) and value else value
     return parsed if isinstance(parsed, dict) else {}
 
 
-def _segment(fields: Record) -> Record:
-    return _pick(fields, "id", "network_type", "physical_network", "segmentation_id")
-
-
-def port(fields: Record) -> Record:
-    levels = sorted(_each(fields, "binding_levels"), key=lambda level: level["level"])
-    segments = {level["host"]: level.get("segment_id") for level in levels}
-    bindings = {}
-    for binding in _each(fields, "bindings"):
-        if binding.get("vif_type") not in _OUR_VIF_TYPES:
-            continue
-        profile, details = embedded_json(binding.get("profile")), embedded_json(binding.get("vif_details"))
-        bindings[binding["host"]] = _pick(binding, "status", "vif_type", "vnic_type") | {
+def port(fields: Fields) -> Port:
+    segments = {level["host"]: level.get("segment_id") for level in _each(fields, "binding_levels", "level")}
+    bindings = {
+        binding["host"]: {
+            **binding,
             "segment": segments.get(binding["host"]),
-            "migrating_to": profile.get("migrating_to"),
-            "is_trunk": str(details.get("bridge_name")).startswith("tbr-"),
+            "migrating_to": _embedded_json(binding.get("profile")).get("migrating_to"),
+            "is_trunk": str(_embedded_json(binding.get("vif_details")).get("bridge_name")).startswith("tbr-"),
         }
-    plain = ("id", "network_id", "mac_address", "admin_state_up", "device_id", "device_owner", "status")
-    return _pick(fields, *plain) | {
+        for binding in map(data, fields.get("bindings") or ())
+        if binding.get("vif_type") in _OUR_VIF_TYPES
+    }
+    derived = {
         "revision": fields.get("revision_number") or 0,
         "bindings": bindings,
-        "fixed_ips": sorted([ip["ip_address"], ip["subnet_id"]] for ip in _each(fields, "fixed_ips")),
+        "fixed_ips": _rows(fields, "fixed_ips", "ip_address", "subnet_id"),
         "is_secured": data(fields.get("security")).get("port_security_enabled", True),
-        "groups": sorted(fields.get("security_group_ids") or ()),
-        "pairs": sorted(
-            [pair["ip_address"], pair["mac_address"]] for pair in _each(fields, "allowed_address_pairs")
-        ),
-        "dhcp_options": sorted(
-            [option["opt_name"], option["opt_value"], option["ip_version"]]
-            for option in _each(fields, "dhcp_options")
-        ),
+        "groups": sorted(convert(fields.get("security_group_ids") or (), list[str])),
+        "pairs": _rows(fields, "allowed_address_pairs", "ip_address", "mac_address"),
+        "dhcp_options": _rows(fields, "dhcp_options", "opt_name", "opt_value", "ip_version"),
         "dns_name": data(fields.get("dns")).get("dns_name"),
-        "qos_policy_id": fields.get("qos_policy_id"),
-        "project_id": fields.get("project_id"),
-        "unbuilt": ["hints"] if embedded_json(data(fields.get("hints")).get("hints")) else [],
+        "unbuilt": ["hints"] if _embedded_json(data(fields.get("hints")).get("hints")) else [],
     }
+    return convert(fields | derived, Port)
 
 
-def hosts_of(record: Record) -> set[str]:
-    """Where a port is bound, or is migrating to."""
-    bindings = record["bindings"]
-    return set(filter(None, [*bindings, *(binding["migrating_to"] for binding in bindings.values())]))
-
-
-def migration_target(record: Record) -> str | None:
-    """The host that Nova says it is moving the port to."""
-    binding = record["bindings"].get(active_host(record))
-    return binding["migrating_to"] if binding else None
-
-
-def qos_policy_id(record: Record, its_network: Record) -> str | None:
-    owner = record["device_owner"] or ""
-    takes_networks = not owner.startswith(("network:", "neutron:")) or owner == GATEWAY_OWNER
-    # A copy saved by an earlier version has no policies.
-    return record.get("qos_policy_id") or (its_network.get("qos_policy_id") if takes_networks else None)
-
-
-def is_unicast(mac: str) -> bool:
-    return not int(mac[:2], 16) & 1
-
-
-def is_held_dhcp_port(record: Record) -> bool:
-    """One that an agent serves from, and not one that is reserved for the next."""
-    return bool(record["device_owner"] == DHCP_OWNER and record["device_id"].startswith("dhcp"))
-
-
-def active_host(record: Record) -> str:
-    return next((host for host, binding in record["bindings"].items() if binding["status"] == ACTIVE), "")
-
-
-def network(fields: Record, subnets: list[Record]) -> Record:
-    segments = sorted(
-        _each(fields, "segments"), key=lambda segment: (segment.get("segment_index") or 0, segment["id"])
-    )
-    return _pick(fields, "id", "mtu", "admin_state_up", "project_id", "dns_domain", "qos_policy_id") | {
-        "segments": [_segment(segment) for segment in segments],
-        "subnets": sorted(map(_subnet, subnets), key=lambda subnet: subnet["id"]),
+def network(fields: Fields, all_subnets: list[Fields]) -> Network:
+    own = (each for each in all_subnets if each.get("network_id") == fields["id"])
+    subnets, skipped = sift("subnet", own, _subnet)
+    derived = {
+        "segments": sorted(_each(fields, "segments"), key=lambda segment: segment.get("segment_index") or 0),
+        "subnets": sorted(subnets, key=lambda subnet: subnet.id),
         "unbuilt": [name for name in ("pvlan", "qinq", "vlan_transparent") if fields.get(name)],
+        "skipped": skipped,
     }
+    return convert(fields | derived, Network)
 
 
-def _subnet(fields: Record) -> Record:
-    servers = sorted(_each(fields, "dns_nameservers"), key=lambda server: server["order"])
-    return _pick(
-        fields, "id", "cidr", "gateway_ip", "segment_id", "enable_dhcp", "ipv6_address_mode", "ipv6_ra_mode"
-    ) | {
-        "dns_nameservers": [server["address"] for server in servers],
-        "host_routes": sorted(
-            [route["destination"], route["nexthop"]] for route in _each(fields, "host_routes")
-        ),
+def _subnet(fields: Fields) -> Subnet:
+    derived = {
+        "dns_nameservers": [server["address"] for server in _each(fields, "dns_nameservers", "order")],
+        "host_routes": _rows(fields, "host_routes", "destination", "nexthop"),
     }
+    return convert(fields | derived, Subnet)
 
 
-def security_group(fields: Record) -> Record:
-    names = ("id", "direction", "ethertype", "protocol", "port_range_min", "port_range_max")
-    remotes = ("remote_ip_prefix", "remote_group_id", "remote_address_group_id")
-    rules = sorted(
-        (_pick(rule, *names, *remotes) for rule in _each(fields, "rules")), key=lambda rule: rule["id"]
-    )
-    return {"id": fields["id"], "stateful": fields.get("stateful", True), "rules": rules}
+def security_group(fields: Fields) -> SecurityGroup:
+    rules, skipped = sift("rule", map(data, fields.get("rules") or ()), lambda rule: convert(rule, Rule))
+    derived = {"rules": sorted(rules, key=lambda rule: rule.id), "skipped": skipped}
+    return convert(fields | derived, SecurityGroup)
 
 
-def address_group(fields: Record) -> Record:
-    return {"id": fields["id"], "addresses": sorted(entry["address"] for entry in _each(fields, "addresses"))}
+def address_group(fields: Fields) -> AddressGroup:
+    addresses = [address for [address] in _rows(fields, "addresses", "address")]
+    return convert(fields | {"addresses": addresses}, AddressGroup)
+
+
+def agent(fields: Fields) -> Agent:
+    return convert(fields | {"configurations": _embedded_json(fields.get("configurations"))}, Agent)

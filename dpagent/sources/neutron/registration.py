@@ -7,7 +7,7 @@ from dpagent.common.names import OUR_BINARY, OVS_BINARY
 from dpagent.model.locality import Locality
 from dpagent.sources.neutron import records
 from dpagent.sources.neutron.mirror import Mirror
-from dpagent.sources.neutron.records import Record
+from dpagent.sources.neutron.records import Fields
 from dpagent.sources.neutron.rpc import DHCP_AGENT, DHCP_TOPIC, L2_AGENT, L3_AGENT, L3_TOPIC, Rpc
 from dpagent.sources.neutron.settings import NeutronSettings
 
@@ -15,9 +15,9 @@ from dpagent.sources.neutron.settings import NeutronSettings
 class Registration:
     def __init__(self, settings: NeutronSettings) -> None:
         self._settings = settings
-        self._accepted: Record | None = None
+        self._accepted: Fields | None = None
 
-    def reach(self, locality: Locality) -> Record:
+    def capabilities(self, locality: Locality) -> Fields:
         mappings = self._settings.bridge_mappings
         return {
             "bridge_mappings": {
@@ -27,20 +27,20 @@ class Registration:
             "tunneling_ip": locality.local_ip and str(locality.local_ip),
         }
 
-    def beat(self, rpc: Rpc, locality: Locality, mirror: Mirror, pins: Mapping[str, str]) -> bool:
+    def send_heartbeats(self, rpc: Rpc, locality: Locality, mirror: Mirror, pins: Mapping[str, str]) -> bool:
         """Blocks. Says whether the server had lost sight of us."""
-        settings, reach = self._settings, self.reach(locality)
+        settings, offered = self._settings, self.capabilities(locality)
         # The server maps segments to this host only on the very report that has both the change and the flag.
         common = {"binary": OUR_BINARY, "host": locality.host} | (
-            {"start_flag": True} if reach != self._accepted else {}
+            {"start_flag": True} if offered != self._accepted else {}
         )
         l2 = {
             "agent_type": L2_AGENT,
             "topic": "N/A",
             # Only for this name does the server remove a deleted agent's tunnel endpoint.
-            "binary": OVS_BINARY if reach["tunnel_types"] else OUR_BINARY,
+            "binary": OVS_BINARY if offered["tunnel_types"] else OUR_BINARY,
             "resource_versions": {**pins, **records.PINNED_VERSIONS},
-            "configurations": reach
+            "configurations": offered
             | {
                 "integration_bridge": settings.integration_bridge,
                 "datapath_type": settings.datapath_type,
@@ -72,7 +72,7 @@ class Registration:
         }
         agents = ((l2, True), (dhcp, locality.serves_dhcp), (l3, settings.serves_routers))
         answers = {rpc.report(common | state, settings.report_interval) for state, is_on in agents if is_on}
-        if "None" in answers:
+        if None in answers:
             raise Failure("neutron-server ignores this host's reports; check that their clocks agree")
-        self._accepted = reach
+        self._accepted = offered
         return answers != {"alive"}

@@ -4,21 +4,30 @@ They are fetched on a thread of their own, since the server binds their ports as
 """
 
 import asyncio
+import logging
 from collections.abc import Callable, Iterable, Mapping
+
+from msgspec import convert
 
 from dpagent.model import values
 from dpagent.model.resources import FloatingIp, Route, Router, RouterInterface
 from dpagent.sources.neutron import records, unbuilt
-from dpagent.sources.neutron.records import ACTIVE, Record
-from dpagent.sources.neutron.rpc import Rpc
+from dpagent.sources.neutron.records import ACTIVE, Fields
+from dpagent.sources.neutron.rpc import Refused, Rpc, checked
+
+LOG = logging.getLogger(__name__)
 
 _PLUGIN = "q-l3-plugin"
 _ROUTERS_PER_CALL = 16
 
+# By router, with None for one that is not here. The flag says that all this host's routers have now come.
+Fetched = tuple[dict[str, records.Router | None], bool]
+_Statuses = dict[str, str | None]
 
-def record_of(fields: Record) -> Record:
+
+def record_of(fields: Fields) -> records.Router:
     floating = [*fields.get("_floatingips", ()), *fields.get("_pf_floatingips", ())]
-    return {
+    derived = {
         "id": fields["id"],
         "project_id": fields.get("project_id"),
         "kind": "distributed (DVR)" if fields.get("distributed") else "HA" if fields.get("ha") else None,
@@ -33,119 +42,136 @@ def record_of(fields: Record) -> Record:
         "unbuilt": unbuilt.asked_of_router(fields),
         "floating_ips_with_qos": sorted(each["id"] for each in floating if each.get("qos_policy_id")),
     }
+    return convert(derived, records.Router)
 
 
-def fetch_routers(rpc: Rpc, host: str, router_ids: list[str]) -> dict[str, Record]:
+def fetch_routers(rpc: Rpc, host: str, router_ids: list[str]) -> list[object]:
     """Blocks. The server also binds their ports to the host."""
-    reply = rpc.call(_PLUGIN, "1.0", "sync_routers", {"host": host, "router_ids": router_ids})
-    return {fields["id"]: fields for fields in reply}
-
-
-def port_ids(record: Record) -> list[str]:
-    return [] if record["kind"] else list(filter(None, [*record["interfaces"], record["gateway"]]))
-
-
-def router(record: Record, host: str) -> Router:
-    problem = f"{record['kind']} routers are not supported; move it to another agent, or make it a legacy one"
-    return Router(
-        values.identifier(record["id"]),
-        host,
-        record["project_id"],
-        tuple(RouterInterface(port_id) for port_id in record["interfaces"]),
-        record["gateway"],
-        record["enable_snat"],
-        tuple(
-            FloatingIp(name, values.address(address), port_id, values.address(fixed) if fixed else None)
-            for name, address, port_id, fixed in record["floating_ips"]
-        ),
-        tuple(Route(values.prefix(to), values.address(via)) for to, via in record["routes"]),
-        problem if record["kind"] else unbuilt.router_problem(record),
+    return checked(
+        rpc.call(_PLUGIN, "1.0", "sync_routers", {"host": host, "router_ids": router_ids}), list[object]
     )
 
 
-class RouterFeed:
-    def __init__(self, rpc: Rpc, host: str, deliver: Callable[[Record], None]) -> None:
-        """`deliver` gets the arguments of the mirror's `take_routers`."""
-        self.due = asyncio.Event()
-        self.is_working = False
+def _with_statuses(fields: Fields) -> tuple[records.Router, _Statuses]:
+    return record_of(fields), {each["id"]: each.get("status") for each in fields.get("_floatingips", ())}
+
+
+def port_ids(record: records.Router) -> list[str]:
+    return [] if record.kind else list(filter(None, [*record.interfaces, record.gateway]))
+
+
+def router(record: records.Router, host: str) -> Router:
+    problem = f"{record.kind} routers are not supported; move it to another agent, or make it a legacy one"
+    return Router(
+        values.identifier(record.id),
+        host,
+        record.project_id,
+        tuple(RouterInterface(port_id) for port_id in record.interfaces),
+        record.gateway,
+        record.enable_snat,
+        tuple(
+            FloatingIp(name, values.address(address), port_id, values.address(fixed) if fixed else None)
+            for name, address, port_id, fixed in record.floating_ips
+        ),
+        tuple(Route(values.prefix(to), values.address(via)) for to, via in record.routes),
+        problem if record.kind else unbuilt.router_problem(record),
+    )
+
+
+class Routers:
+    def __init__(
+        self, rpc: Rpc, host: str, request_fetch: Callable[[], None], deliver: Callable[[Fetched], None]
+    ) -> None:
+        # By id, a warning for each router that came malformed.
+        self.skipped: dict[str, str] = {}
         self._rpc = rpc
         self._host = host
+        self._request_fetch = request_fetch
         self._deliver = deliver
         self._loop = asyncio.get_running_loop()
         self._wants_all = True
         self._stale: set[str] = set()
+        self._in_flight: set[str] = set()
         # By router, the status that Neutron has of each floating IP.
-        self._statuses: dict[str, dict[str, str | None]] = {}
+        self._statuses: dict[str, _Statuses] = {}
         # The routers that have lost a floating IP, which the server takes down at their next report.
         self._owed: set[str] = set()
 
-    def remember(self, routers: Mapping[str, Record]) -> None:
-        self._statuses = {
-            name: {each[0]: None for each in record["floating_ips"]} for name, record in routers.items()
-        }
+    def remember(self, routers: Iterable[records.Router]) -> None:
+        self._statuses = {router.id: {each[0]: None for each in router.floating_ips} for router in routers}
 
     def fetch_all(self) -> None:
         self._wants_all = True
-        self.due.set()
+        self._request_fetch()
 
-    def take(self, method: str, arguments: Record) -> None:
+    def take(self, method: str, arguments: Fields) -> None:
         """A message from the server, on any thread. It only says what to fetch."""
-        if method in ("routers_updated", "router_added_to_agent"):
-            named = arguments["routers" if method == "routers_updated" else "payload"]
-            self._loop.call_soon_threadsafe(self._suspect, list(named))
-        elif method in ("router_deleted", "router_removed_from_agent"):
-            router_id = arguments.get("payload", arguments)["router_id"]
-            self._loop.call_soon_threadsafe(self._suspect_if_ours, router_id)
-        elif method == "push":
-            for item in arguments["resource_list"]:
-                self._loop.call_soon_threadsafe(self._suspect_if_ours, records.data(item).get("router_id"))
-        elif method == "agent_updated":
-            self._loop.call_soon_threadsafe(self.fetch_all)
+        self._loop.call_soon_threadsafe(self._take, method, arguments)
 
-    def _suspect_if_ours(self, router_id: str | None) -> None:
-        # Every agent hears of every deletion. An answer that is on its way may hold the router too.
-        if router_id and (router_id in self._statuses or self.is_working):
-            self._suspect([router_id])
-
-    def _suspect(self, router_ids: Iterable[str]) -> None:
-        self._stale.update(router_ids)
-        self.due.set()
+    def _take(self, method: str, arguments: Fields) -> None:
+        # Every agent hears of every deletion and push.
+        ours = {*self._statuses, *self.skipped, *self._in_flight}
+        try:
+            if method in ("routers_updated", "router_added_to_agent"):
+                self._stale |= convert(
+                    arguments["routers" if method == "routers_updated" else "payload"], set[str]
+                )
+            elif method in ("router_deleted", "router_removed_from_agent"):
+                self._stale |= ours & {arguments.get("payload", arguments)["router_id"]}
+            elif method == "push":
+                self._stale |= ours & {
+                    records.data(item).get("router_id") for item in arguments["resource_list"]
+                }
+            elif method == "agent_updated":
+                self.fetch_all()
+        except records.MALFORMED as error:
+            LOG.warning("neutron: a malformed %s came, so all routers are fetched: %s", method, error)
+            self.fetch_all()
+        if self._stale:
+            self._request_fetch()
 
     async def fetch(self) -> None:
-        """Raises Failure, and then all are fetched the next time."""
-        wants_all, self._wants_all, self.is_working = self._wants_all, False, True
+        """Raises Failure, and then what was not fetched stays stale."""
+        if self._wants_all:
+            self._wants_all = False
+            try:
+                arguments = {"host": self._host}
+                reply = await asyncio.to_thread(self._rpc.call, _PLUGIN, "1.9", "get_router_ids", arguments)
+                self._stale.update(checked(reply, list[str]), self._statuses, self.skipped)
+            except BaseException:
+                self._wants_all = True
+                raise
+        queue, self._in_flight, self._stale = sorted(self._stale), self._stale, set()
+        refusals = []
         try:
-            if wants_all:
-                self._stale.clear()
-                scheduled = await asyncio.to_thread(
-                    self._rpc.call, _PLUGIN, "1.9", "get_router_ids", {"host": self._host}
-                )
-                self._stale.update(scheduled, self._statuses)
-            queue = sorted(self._stale)
-            self._stale.clear()
             for start in range(0, len(queue), _ROUTERS_PER_CALL):
-                await self._fetch_some(queue[start : start + _ROUTERS_PER_CALL])
-            if wants_all:
-                self._deliver({"fetched": {}, "only": set(self._statuses)})
-        except BaseException:
-            self._wants_all = True
-            raise
+                refusals += await self._fetch_some(queue[start : start + _ROUTERS_PER_CALL])
         finally:
-            self.is_working = False
+            self._stale, self._in_flight = self._stale | self._in_flight, set()
+        _raise_first(refusals)
+        self._deliver(({}, True))
 
-    async def _fetch_some(self, router_ids: list[str]) -> None:
-        fetched = await asyncio.to_thread(fetch_routers, self._rpc, self._host, router_ids)
-        cut_down = {name: record_of(fetched[name]) if name in fetched else None for name in router_ids}
-        for name, record in cut_down.items():
-            earlier = self._statuses.pop(name, {})
-            if record:
-                statuses = {each["id"]: each["status"] for each in fetched[name].get("_floatingips", ())}
-                self._statuses[name] = statuses
-                if earlier.keys() - statuses.keys():
-                    self._owed.add(name)
-        self._deliver({"fetched": cut_down, "only": None})
+    async def _fetch_some(self, router_ids: list[str]) -> list[str]:
+        """Returns the server's refusals. After one, each router is asked for alone."""
+        try:
+            reply = await asyncio.to_thread(fetch_routers, self._rpc, self._host, router_ids)
+        except Refused as error:
+            if len(router_ids) == 1:
+                return [f"router {router_ids[0]}: {error}"]
+            return [refusal for name in router_ids for refusal in await self._fetch_some([name])]
+        sound, skipped = records.sift("router", reply, _with_statuses)
+        self.skipped = {name: text for name, text in self.skipped.items() if name not in router_ids} | skipped
+        earlier = {name: self._statuses.pop(name, {}) for name in router_ids}
+        for record, statuses in sound:
+            self._statuses[record.id] = statuses
+            if earlier.get(record.id, {}).keys() - statuses.keys():
+                self._owed.add(record.id)
+        self._in_flight.difference_update(router_ids)
+        self._deliver((dict.fromkeys(router_ids) | {record.id: record for record, _ in sound}, False))
+        return []
 
     async def report(self, states: Iterable[tuple[str, Mapping[str, bool]]]) -> None:
+        refusals = []
         for router_id, working in list(states):
             known = self._statuses.get(router_id)
             # The host may not have caught up with what was fetched.
@@ -153,10 +179,20 @@ class RouterFeed:
                 continue
             statuses = {name: ACTIVE if works else "ERROR" for name, works in working.items()}
             changed = {name: status for name, status in statuses.items() if known[name] != status}
-            if changed or router_id in self._owed:
-                arguments = {"router_id": router_id, "fip_statuses": changed}
+            if not changed and router_id not in self._owed:
+                continue
+            arguments = {"router_id": router_id, "fip_statuses": changed}
+            try:
                 await asyncio.to_thread(
                     self._rpc.call, _PLUGIN, "1.1", "update_floatingip_statuses", arguments
                 )
                 known.update(changed)
                 self._owed.discard(router_id)
+            except Refused as error:
+                refusals.append(f"router {router_id}: {error}")
+        _raise_first(refusals)
+
+
+def _raise_first(refusals: list[str]) -> None:
+    if refusals:
+        raise Refused(refusals[0] + (f" (and {len(refusals) - 1} more)" if refusals[1:] else ""))

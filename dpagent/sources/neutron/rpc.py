@@ -1,12 +1,15 @@
 """The wire: calls to neutron-server, and what it sends us. Every method blocks."""
 
+import logging
 import os
+import re
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 import oslo_messaging
 from oslo_concurrency import lockutils
 from oslo_config import cfg
@@ -16,8 +19,10 @@ from dpagent.common.errors import BadInput, Failure, explain
 from dpagent.common.options import HELPER_OPTIONS
 from dpagent.sources.neutron import records
 from dpagent.sources.neutron.broker_log import BrokerLog, without_password
-from dpagent.sources.neutron.records import Record
+from dpagent.sources.neutron.records import Fields, PortHead
 from dpagent.sources.neutron.settings import NeutronSettings
+
+LOG = logging.getLogger(__name__)
 
 L2_AGENT, DHCP_AGENT, DHCP_TOPIC = "Open vSwitch agent", "DHCP agent", "dhcp_agent"
 L3_AGENT, L3_TOPIC = "L3 agent", "l3_agent"
@@ -34,8 +39,9 @@ _PULLED_VERSIONS = records.PINNED_VERSIONS | {"Agent": "1.1", "Network": records
 # The core's handler, which sorts before any extension's.
 CORE = ""
 
-Notice = tuple[str, Record]
-Handler = Callable[[str, Record], Any]
+Notice = tuple[str, Fields]
+Handler = Callable[[str, Fields], Any]
+_T = TypeVar("_T")
 
 
 class Unreachable(Failure):
@@ -47,7 +53,14 @@ class TimedOut(Unreachable):
 
 
 class Refused(Failure):
-    """The server answered with an error."""
+    """The server answered with an error, or with nonsense."""
+
+
+def checked(reply: object, schema: type[_T]) -> _T:
+    try:
+        return msgspec.convert(reply, schema)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise Refused(f"neutron-server sent something unexpected: {error}") from None
 
 
 class _Endpoint:
@@ -89,7 +102,8 @@ def _transport(settings: NeutronSettings, host: str, lock_path: Path | None) -> 
         conf(["--config-file", f"/proc/self/fd/{ini}"], default_config_dirs=[], use_env=False)
         return oslo_messaging.get_rpc_transport(conf)
     except (oslo_messaging.MessagingException, cfg.Error, ValueError, RuntimeError) as error:
-        cause = type(error).__name__ if "://" in str(error) else explain(error)
+        # A URL that can't be parsed may have its password anywhere.
+        cause = re.sub("://.*", "://...", explain(error))
         raise BadInput(f"transport_url or [oslo_messaging_rabbit] is not usable: {cause}") from None
 
 
@@ -169,12 +183,12 @@ class Rpc:
             # Built-in exceptions come back from the server as themselves.
             raise Refused(f"neutron-server answered {type(error).__name__}: {explain(error)[:300]}") from None
 
-    def call(self, topic: str, version: str, method: str, arguments: Record) -> Any:
+    def call(self, topic: str, version: str, method: str, arguments: Fields) -> Any:
         limits = self._settings.first_timeout, self._settings.longest_timeout
         return self._call_patiently(topic, version, method, arguments, *limits)
 
     def _call_patiently(
-        self, topic: str, version: str, method: str, arguments: Record, first: float, longest: float
+        self, topic: str, version: str, method: str, arguments: Fields, first: float, longest: float
     ) -> Any:
         """With a fixed time-out, an answer that always takes longer would never arrive."""
         seconds = self._timeouts.get(method, first)
@@ -189,7 +203,7 @@ class Rpc:
         topic: str,
         version: str,
         method: str,
-        arguments: Record,
+        arguments: Fields,
         seconds: float,
         host: str | None = None,
     ) -> Any:
@@ -198,7 +212,7 @@ class Rpc:
         client = oslo_messaging.get_rpc_client(self._transport, target, timeout=seconds, retry=0)
         return self._guarded(lambda: client.call(dict(_CONTEXT), method, **arguments))
 
-    def cast(self, topic: str, version: str, method: str, arguments: Record) -> None:
+    def cast(self, topic: str, version: str, method: str, arguments: Fields) -> None:
         target = oslo_messaging.Target(topic=topic, version=version)
         client = oslo_messaging.get_rpc_client(self._transport, target, retry=0)
         self._guarded(lambda: client.cast(dict(_CONTEXT), method, **arguments))
@@ -206,7 +220,7 @@ class Rpc:
     def plugin(self, method: str, version: str, /, **arguments: object) -> Any:
         return self.call("q-plugin", version, method, arguments)
 
-    def pull(self, kind: str, **filters: object) -> list[Record]:
+    def pull(self, kind: str, **filters: object) -> list[Fields]:
         version = self._versions[kind]
         try:
             reply = self.plugin(
@@ -218,9 +232,10 @@ class Rpc:
                 raise
             reply = self.plugin("bulk_pull", "1.1", resource_type=kind, version=pinned, filter_kwargs=filters)
             self._versions[kind] = pinned
-        return [records.data(item) for item in reply]
+        return [records.data(item) for item in checked(reply, list[object])]
 
-    def report(self, state: Record, interval: float) -> str:
+    def report(self, state: Fields, interval: float) -> str | None:
+        """The agent's state as the server saw it, or None if the server ignored the report."""
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%f")
         arguments = {"agent_state": {"agent_state": state}, "time": now}
         first, started = max(interval, _SECONDS_FOR_A_HEARTBEAT), time.monotonic()
@@ -230,16 +245,24 @@ class Rpc:
         # Heartbeats are how an outage is noticed, so a quick one ends the patience.
         if time.monotonic() - started < first / 2:
             self._timeouts.pop("report_state", None)
-        return str(answer)
+        return None if answer is None else str(answer)
+
+    def bound_ports(self, host: str) -> tuple[list[PortHead], dict[str, str]]:
+        reply = checked(self.plugin("get_ports", "1.0", filters={"binding:host_id": [host]}), list[object])
+        return records.sift("port", reply, lambda fields: msgspec.convert(fields, PortHead))
+
+    def agents(self, **filters: list[str]) -> list[records.Agent]:
+        agents, skipped = records.sift("agent", self.pull("Agent", **filters), records.agent)
+        for warning in skipped.values():
+            LOG.warning("neutron: %s", warning)
+        return agents
 
     def tunnel_ips(self) -> dict[str, str | None]:
         """Each L2 agent's host, with its tunnel address."""
-        agents = self.pull("Agent", agent_type=[L2_AGENT])
-        return {
-            agent["host"]: records.embedded_json(agent.get("configurations")).get("tunneling_ip")
-            for agent in agents
-        }
+        agents = self.agents(agent_type=[L2_AGENT])
+        return {each.host: str(each.configurations.get("tunneling_ip") or "") or None for each in agents}
 
     def is_dhcp_agent_disabled(self) -> bool:
-        agents = self.pull("Agent", agent_type=[DHCP_AGENT], host=[self._host])
-        return any(not agent["admin_state_up"] for agent in agents)
+        return any(
+            not each.admin_state_up for each in self.agents(agent_type=[DHCP_AGENT], host=[self._host])
+        )

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Set
 from typing import NamedTuple
 
+from dpagent.common.errors import Failure
 from dpagent.common.names import DHCP_BINARY, L3_BINARY, OVS_BINARY
 from dpagent.model.resources import GATEWAY_OWNER, ROUTER_OWNER
 from dpagent.sources.neutron import records, routers
@@ -29,36 +30,38 @@ class Survey(NamedTuple):
 
 def answering_agents(rpc: Rpc, host: str, binaries: Collection[str]) -> Iterator[str]:
     """The server counts an agent as alive for over a minute after its end, so each is asked itself."""
-    for binary in sorted({agent["binary"] for agent in rpc.pull("Agent", host=[host])}):
+    for binary in sorted({agent.binary for agent in rpc.agents(host=[host])}):
         if binary in binaries and binary in _TOPICS and rpc.is_answered(_TOPICS[binary], _SECONDS_TO_ANSWER):
             yield binary
 
 
 def survey(rpc: Rpc, settings: NeutronSettings, host: str, plugged: Set[str]) -> Survey:
-    agents = rpc.pull("Agent", host=[host])
-    bound = rpc.plugin("get_ports", "1.0", filters={"binding:host_id": [host]})
+    agents = rpc.agents(host=[host])
+    bound, _ = rpc.bound_ports(host)
     mirror = Mirror(host)
     mirror.set_plugged(plugged)
-    mirror.suspect_ports(port["id"] for port in bound)
+    mirror.refetch_ports(port.id for port in bound)
     mirror.complete(rpc)
+    mirror.raise_refusals()
 
     def routers_with(*owners: str) -> set[str]:
-        return {
-            port["device_id"] for port in bound if port["device_owner"] in owners and settings.serves_routers
-        }
+        return {port.device_id for port in bound if port.device_owner in owners and settings.serves_routers}
 
     # Only routers whose ports are bound here already are fetched, since fetching one binds them.
     ha_routers = routers_with(_HA_OWNER)
     if legacy := sorted(routers_with(ROUTER_OWNER, GATEWAY_OWNER) - ha_routers):
-        fetched = routers.fetch_routers(rpc, host, legacy)
-        mirror.routers = {name: routers.record_of(fields) for name, fields in fetched.items()}
+        fetched, skipped = records.sift("router", routers.fetch_routers(rpc, host, legacy), routers.record_of)
+        mirror.routers = {each.id: each for each in fetched}
+        mirror.skipped |= skipped
+    if mirror.skipped:
+        raise Failure(min(mirror.skipped.values()))
     hosts = {
-        name: records.active_host(port)
+        name: port.active_host
         for name, port in mirror.ports.items()
-        if name in plugged and port["status"] == records.ACTIVE
+        if name in plugged and port.status == records.ACTIVE
     }
-    is_known = host in hosts.values() or any(agent["agent_type"] == L2_AGENT for agent in agents)
-    configurations = {agent["binary"]: records.embedded_json(agent.get("configurations")) for agent in agents}
+    is_known = host in hosts.values() or any(agent.agent_type == L2_AGENT for agent in agents)
+    configurations = {agent.binary: agent.configurations for agent in agents}
     return Survey(
         Translation(mirror, extensions=settings.extensions),
         {name for name, its_host in hosts.items() if its_host == host},

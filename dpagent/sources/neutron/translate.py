@@ -1,8 +1,9 @@
 """From the mirror to a Model. What can't be used is skipped, or blocks its port if it bears on security."""
 
+import contextlib
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
 
 from dpagent.common.text import quote
@@ -32,10 +33,10 @@ from dpagent.model.resources import (
 )
 from dpagent.sources.neutron import records, routers, unbuilt
 from dpagent.sources.neutron.mirror import Mirror
-from dpagent.sources.neutron.records import Record
 
 _T = TypeVar("_T")
-_Ports = dict[str, tuple[Record, Port]]
+_R = TypeVar("_R", bound=records.Record)
+_Ports = dict[str, tuple[records.Port, Port]]
 
 
 _OTHERS_DHCP = "network:dhcp_elsewhere"
@@ -43,15 +44,15 @@ _OTHERS_DHCP = "network:dhcp_elsewhere"
 _ROAMING_OWNERS = ("network:ha_router_replicated_interface", "network:router_interface_distributed")
 
 
-def segment(record: Record) -> Segment | None:
+def segment(record: records.Segment) -> Segment | None:
     try:
-        kind = NetworkType(record["network_type"])
-        physnet, highest = record["physical_network"], HIGHEST_SEGMENTATION_ID.get(kind)
+        kind = NetworkType(record.network_type)
+        physnet, highest = record.physical_network, HIGHEST_SEGMENTATION_ID.get(kind)
         return Segment(
-            values.identifier(record["id"]),
+            values.identifier(record.id),
             kind,
             values.printable(physnet) if physnet else None,
-            _number(record["segmentation_id"], highest) if highest else None,
+            _number(record.segmentation_id, highest) if highest else None,
         )
     except ValueError:
         return None
@@ -61,19 +62,14 @@ class Translation:
     def __init__(
         self, mirror: Mirror, earlier: "Translation | None" = None, extensions: Collection[str] = ()
     ) -> None:
-        self.warnings: list[str] = []
+        holders: list[Mirror | records.Network | records.SecurityGroup]
+        holders = [mirror, *mirror.networks.values(), *mirror.groups.values()]
+        self.warnings = [warning for each in holders for warning in each.skipped.values()]
         self._mirror = mirror
-        self._networks = {
-            each.id: each for each in self._usable("network", mirror.networks.values(), self._network)
-        }
-        self._address_groups = {
-            each.id: each
-            for each in self._usable("address group", mirror.address_groups.values(), _address_group)
-        }
-        self._groups = {
-            each.id: each for each in self._usable("security group", mirror.groups.values(), self._group)
-        }
-        on_known_networks = [port for port in mirror.ports.values() if port["network_id"] in self._networks]
+        self._networks = self._by_id("network", mirror.networks.values(), self._network)
+        self._address_groups = self._by_id("address group", mirror.address_groups.values(), _address_group)
+        self._groups = self._by_id("security group", mirror.groups.values(), self._group)
+        on_known_networks = [port for port in mirror.ports.values() if port.network_id in self._networks]
         # All that a port's translation rests on besides its own record. Records are replaced, never edited.
         self._basis: object = (
             dict(mirror.networks),
@@ -83,58 +79,55 @@ class Translation:
         )
         self._earlier: _Ports = earlier._sound_ports if earlier and earlier._basis == self._basis else {}
         self._sound_ports: _Ports = {}
-        ports = {each.id: each for each in self._usable("port", on_known_networks, self._port_once)}
+        ports = self._by_id("port", on_known_networks, self._port_once)
         self._earlier = {}
-        peers = [{"id": name, "tunnel_ip": address} for name, address in mirror.tunnel_ips.items() if address]
-        hosts = {each.id: each for each in self._usable("host", peers, _host)}
+        peers = [records.Record(name) for name, address in mirror.tunnel_ips.items() if address]
+        hosts = self._by_id("host", peers, self._host)
         self._add_members()
-        own = self._usable(
+        own = self._by_id(
             "router", mirror.routers.values(), lambda record: routers.router(record, mirror.host)
         )
         self.has_routers = mirror.knows_routers
-        self.model = Model(
-            hosts,
-            self._with_dhcp_servers(),
-            ports,
-            self._groups,
-            self._address_groups,
-            {each.id: each for each in own},
-        )
-        self.warnings += [
-            f"router {each.id}: {each.problem}" for each in self.model.routers.values() if each.problem
-        ]
-        local = [port for port in on_known_networks if port["id"] in ports and mirror.is_local(port)]
-        served = [mirror.routers[each.id] for each in self.model.routers.values() if not each.problem]
+        self.model = Model(hosts, self._with_dhcp_servers(), ports, self._groups, self._address_groups, own)
+        self.warnings += [f"router {each.id}: {each.problem}" for each in own.values() if each.problem]
+        local = [port for port in on_known_networks if port.id in ports and mirror.is_local(port)]
+        served = [mirror.routers[each.id] for each in own.values() if not each.problem]
         self.gaps = list(unbuilt.gaps(local, mirror.networks, served, extensions))
 
-    def _usable(self, kind: str, items: Iterable[Record], convert: Callable[[Record], _T]) -> Iterator[_T]:
+    def _by_id(self, kind: str, items: Iterable[_R], convert: Callable[[_R], _T]) -> dict[str, _T]:
+        usable = {}
         for item in items:
             try:
-                yield convert(item)
-            except records.MALFORMED as error:
-                self.warnings.append(f"{kind} {item['id']} is skipped: a value {error}")
+                usable[item.id] = convert(item)
+            except (ValueError, LookupError) as error:
+                self.warnings.append(f"{kind} {item.id} is skipped: a value {error}")
+        return usable
 
-    def _network(self, record: Record) -> Network:
-        segments = tuple(filter(None, map(segment, record["segments"])))
+    def _host(self, record: records.Record) -> Host:
+        return Host(record.id, values.address(self._mirror.tunnel_ips[record.id] or ""))
+
+    def _network(self, record: records.Network) -> Network:
+        segments = tuple(filter(None, map(segment, record.segments)))
         if not segments:
             raise ValueError("of network_type or segmentation_id is not supported")
-        domain = self._usable("the DNS domain of network", [record] if record["dns_domain"] else [], _domain)
+        domains = self._by_id("the DNS domain of network", [record], _domain)
         return Network(
-            values.identifier(record["id"]),
+            values.identifier(record.id),
             segments,
-            tuple(self._usable("subnet", record["subnets"], _subnet)),
-            _number(record["mtu"] or 1500, 65535),
-            next(domain, None),
-            record["project_id"],
-            wants_dhcp=record["admin_state_up"],
+            tuple(self._by_id("subnet", record.subnets, _subnet).values()),
+            _number(record.mtu or 1500, 65535),
+            domains.get(record.id),
+            record.project_id,
+            wants_dhcp=bool(record.admin_state_up),
         )
 
     def _with_dhcp_servers(self) -> dict[str, Network]:
         servers = defaultdict(list)
         for port in self._mirror.ports.values():
-            if records.is_held_dhcp_port(port):
-                for address, subnet_id in port["fixed_ips"]:
-                    servers[subnet_id].append((records.active_host(port), values.address(address)))
+            if port.is_held_dhcp_port:
+                for address, subnet_id in port.fixed_ips:
+                    with contextlib.suppress(ValueError):
+                        servers[subnet_id].append((port.active_host, values.address(address)))
         return {
             name: dataclasses.replace(
                 network,
@@ -148,12 +141,12 @@ class Translation:
             for name, network in self._networks.items()
         }
 
-    def _group(self, record: Record) -> SecurityGroup:
+    def _group(self, record: records.SecurityGroup) -> SecurityGroup:
         # Rules only allow, so doing without one opens nothing.
         return SecurityGroup(
-            values.identifier(record["id"]),
-            frozenset(self._usable("rule", record["rules"], _rule)),
-            record["stateful"],
+            values.identifier(record.id),
+            frozenset(self._by_id("rule", record.rules, _rule).values()),
+            record.stateful,
         )
 
     def _add_members(self) -> None:
@@ -164,79 +157,78 @@ class Translation:
             for rule in group.rules
             if isinstance(rule.remote, RemoteSet) and rule.remote.id not in self._address_groups
         }
-        for port in self._mirror.ports.values():
-            for group in port["groups"]:
-                if group in members:
-                    prefixes = (values.prefix(address) for address, _ in port["fixed_ips"] + port["pairs"])
-                    members[group].update(prefix for prefix in prefixes if prefix.prefixlen)
+        ports = (port for port in self._mirror.ports.values() if not members.keys().isdisjoint(port.groups))
+        for name, prefixes in self._by_id("group member", ports, _member_prefixes).items():
+            for group in members.keys() & self._mirror.ports[name].groups:
+                members[group].update(prefixes)
         self._address_groups |= {name: AddressGroup(name, frozenset(each)) for name, each in members.items()}
 
-    def _port_once(self, record: Record) -> Port:
-        known, warnings = self._earlier.get(record["id"]), len(self.warnings)
+    def _port_once(self, record: records.Port) -> Port:
+        known, warnings = self._earlier.get(record.id), len(self.warnings)
         port = known[1] if known and known[0] is record else self._port(record)
         if len(self.warnings) == warnings:
             self._sound_ports[port.id] = record, port
         return port
 
-    def _port(self, record: Record) -> Port:
-        mirror, network = self._mirror, self._networks[record["network_id"]]
-        host, owner = records.active_host(record), record["device_owner"] or ""
+    def _port(self, record: records.Port) -> Port:
+        mirror, network = self._mirror, self._networks[record.network_id]
+        host, owner = record.active_host, record.device_owner
         is_local, is_service = mirror.is_local(record), owner.startswith("network:")
-        binding = record["bindings"].get(mirror.host) or record["bindings"].get(host) or {}
+        binding = record.bindings.get(mirror.host) or record.bindings.get(host) or records.Binding()
         is_own_server = (
-            host == mirror.host and network.id in mirror.dhcp_networks and records.is_held_dhcp_port(record)
+            host == mirror.host and network.id in mirror.dhcp_networks and record.is_held_dhcp_port
         )
         if owner == DHCP_OWNER and not is_own_server:
             owner = _OTHERS_DHCP
-        subnets = {subnet["id"]: subnet for subnet in mirror.networks[network.id]["subnets"]}
-        addresses = [(ip, subnets[subnet]) for ip, subnet in record["fixed_ips"] if subnet in subnets]
+        subnets = {subnet.id: subnet for subnet in mirror.networks[network.id].subnets}
+        addresses = [(ip, subnets[subnet]) for ip, subnet in record.fixed_ips if subnet in subnets]
         if owner == DHCP_OWNER:
-            addresses = [(ip, subnet) for ip, subnet in addresses if subnet["enable_dhcp"]]
-        segment_id = binding.get("segment") or next((subnet["segment_id"] for _, subnet in addresses), None)
+            addresses = [(ip, subnet) for ip, subnet in addresses if subnet.enable_dhcp]
+        segment_id = binding.segment or next((subnet.segment_id for _, subnet in addresses), None)
         if all(each.id != segment_id for each in network.segments):
             segment_id = None
 
-        is_secured = record["is_secured"] and not is_service
-        groups = tuple(record["groups"]) if is_local and is_secured else None
+        is_secured = record.is_secured and not is_service
+        groups = record.groups if is_local and is_secured else None
         problem = unbuilt.network_problem(mirror.networks[network.id]) if is_local else None
         problem = problem or (self._problem(binding, groups or (), is_service) if is_local else None)
         if problem:
-            self.warnings.append(f"port {record['id']}: {problem}")
-        names = self._usable("the DNS name of port", [record] if record["dns_name"] else [], _dns_name)
+            self.warnings.append(f"port {record.id}: {problem}")
+        names = self._by_id("the DNS name of port", [record], _dns_name)
         return Port(
-            values.identifier(record["id"]),
+            values.identifier(record.id),
             network.id,
             host,
-            values.mac(record["mac_address"]),
+            values.mac(record.mac_address),
             tuple(values.address(ip) for ip, _ in addresses),
             is_secured,
             None if problem else groups,
             tuple(
                 AddressPair(values.prefix(ip), values.mac(mac))
-                for ip, mac in record["pairs"]
-                if records.is_unicast(mac)
+                for ip, mac in record.pairs
+                if unbuilt.is_unicast(mac)
             ),
-            record["admin_state_up"],
-            next(names, None),
+            record.admin_state_up,
+            names.get(record.id),
             tuple(
                 DhcpOption(name.lower(), str(value), 6 if str(version) == "6" else 4)
-                for name, value, version in record["dhcp_options"]
+                for name, value, version in record.dhcp_options
             ),
             segment_id,
             owner if is_service else "",
-            (ANY_HOST,) if owner in _ROAMING_OWNERS else tuple(sorted(records.hosts_of(record) - {host})),
+            (ANY_HOST,) if owner in _ROAMING_OWNERS else tuple(sorted(record.hosts - {host})),
             problem,
-            records.qos_policy_id(record, mirror.networks[network.id]),
-            record["device_id"] or "",
-            record.get("project_id") or "",
+            record.qos_policy_on(mirror.networks[network.id]),
+            record.device_id,
+            record.project_id or "",
         )
 
-    def _problem(self, binding: Record, groups: tuple[str, ...], is_service: bool) -> str | None:
-        if binding.get("is_trunk"):
+    def _problem(self, binding: records.Binding, groups: tuple[str, ...], is_service: bool) -> str | None:
+        if binding.is_trunk:
             return "trunk ports are not supported; remove the trunk, or use a host with Neutron's agent"
-        if binding.get("vnic_type") not in (None, "normal"):
-            return f"vnic_type {quote(binding['vnic_type'])} (hardware offload) is not supported"
-        if binding.get("vif_type") == "binding_failed" and not is_service:
+        if binding.vnic_type not in (None, "normal"):
+            return f"vnic_type {quote(binding.vnic_type)} (hardware offload) is not supported"
+        if binding.vif_type == "binding_failed" and not is_service:
             return "Neutron failed to bind it; check that this host reaches a segment of its network"
         if missing := [group for group in groups if group not in self._groups]:
             return f"its security group {missing[0]} could not be fetched"
@@ -249,69 +241,68 @@ def _number(value: object, highest: int) -> int:
     return values.number(0, highest)(str(value))
 
 
-def _host(record: Record) -> Host:
-    return Host(record["id"], values.address(record["tunnel_ip"]))
+def _member_prefixes(record: records.Port) -> list[Prefix]:
+    prefixes = (values.prefix(address) for address, _ in record.fixed_ips + record.pairs)
+    return [prefix for prefix in prefixes if prefix.prefixlen]
 
 
-def _domain(record: Record) -> str:
-    return values.dns_domain(record["dns_domain"])
+def _domain(record: records.Network) -> str | None:
+    return values.dns_domain(record.dns_domain) if record.dns_domain else None
 
 
-def _dns_name(record: Record) -> str:
-    return values.dns_name(record["dns_name"])
+def _dns_name(record: records.Port) -> str | None:
+    return values.dns_name(record.dns_name) if record.dns_name else None
 
 
-def _address_group(record: Record) -> AddressGroup:
-    return AddressGroup(record["id"], frozenset(map(values.prefix, record["addresses"])))
+def _address_group(record: records.AddressGroup) -> AddressGroup:
+    return AddressGroup(record.id, frozenset(map(values.prefix, record.addresses)))
 
 
-def _subnet(record: Record) -> Subnet:
-    cidr = values.prefix(record["cidr"])
-    routes = (Route(values.prefix(to), values.address(via)) for to, via in record["host_routes"])
+def _subnet(record: records.Subnet) -> Subnet:
+    cidr = values.prefix(record.cidr)
+    routes = (Route(values.prefix(to), values.address(via)) for to, via in record.host_routes)
     return Subnet(
-        record["id"],
+        record.id,
         cidr,
-        values.address(record["gateway_ip"]) if record["gateway_ip"] else None,
-        record["segment_id"],
+        values.address(record.gateway_ip) if record.gateway_ip else None,
+        record.segment_id,
         (),
         tuple(
-            server
-            for server in map(values.address, record["dns_nameservers"])
-            if server.version == cidr.version
+            server for server in map(values.address, record.dns_nameservers) if server.version == cidr.version
         ),
         tuple(
             route for route in routes if route.destination.version == route.nexthop.version == cidr.version
         ),
-        Ipv6Mode(record["ipv6_address_mode"]) if record["ipv6_address_mode"] else None,
-        Ipv6Mode(record["ipv6_ra_mode"]) if record.get("ipv6_ra_mode") else None,
+        Ipv6Mode(record.ipv6_address_mode) if record.ipv6_address_mode else None,
+        Ipv6Mode(record.ipv6_ra_mode) if record.ipv6_ra_mode else None,
     )
 
 
-def _rule(record: Record) -> Rule:
-    version = {"IPv4": 4, "IPv6": 6}[record["ethertype"]]
-    protocol = protocols.parse(str(record["protocol"] or "any"))
+def _rule(record: records.Rule) -> Rule:
+    version = {"IPv4": 4, "IPv6": 6}[record.ethertype]
+    protocol = protocols.parse(str(record.protocol or "any"))
     if protocol == protocols.ICMP:
         protocol = protocols.ICMP_OF_VERSION[version]
     highest = 65535 if protocol in protocols.WITH_PORTS else 255
     low, high = (
-        None if record[end] is None else _number(record[end], highest)
-        for end in ("port_range_min", "port_range_max")
+        None if end is None else _number(end, highest)
+        for end in (record.port_range_min, record.port_range_max)
     )
     if low is None and high is not None:
         raise ValueError("of port_range_max has no port_range_min")
     if protocol in protocols.WITH_PORTS and low is not None:
         low, high = (None, None) if (low, high) == (1, 65535) else (low, high or low)
     elif low is not None and protocol != protocols.ICMP_OF_VERSION[version]:
-        raise ValueError(f"of port_range_min is not supported with protocol {record['protocol']}")
+        raise ValueError(f"of port_range_min is not supported with protocol {record.protocol}")
 
     remote: Prefix | RemoteSet | None = None
-    if remote_id := record["remote_group_id"] or record["remote_address_group_id"]:
+    if remote_id := record.remote_group_id or record.remote_address_group_id:
         remote = RemoteSet(True, values.identifier(remote_id))
-    elif record["remote_ip_prefix"]:
-        prefix = values.prefix(record["remote_ip_prefix"])
+    elif record.remote_ip_prefix:
+        prefix = values.prefix(record.remote_ip_prefix)
         if prefix.version != version:
             raise ValueError("of remote_ip_prefix is of the other family")
         remote = prefix if prefix.prefixlen else None
     return Rule(
-        Direction(record["direction"]), version, Service(protocol, low, high) if protocol else None, remote
+        Direction(record.direction), version, Service(protocol, low, high) if protocol else None, remote
     )

@@ -7,8 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
-from dpagent.sources.neutron import records
-from dpagent.sources.neutron.records import Record
+from dpagent.sources.neutron.records import Fields, Network, Port, Router
 
 
 class Gap(NamedTuple):
@@ -39,11 +38,11 @@ _ROUTER_BLOCKS = {
 }
 
 
-def _has_version(port: Record, version: int) -> bool:
+def _has_version(port: Fields, version: int) -> bool:
     return any((":" in each["ip_address"]) == (version == 6) for each in port.get("fixed_ips") or ())
 
 
-def asked_of_router(fields: Record) -> list[str]:
+def asked_of_router(fields: Fields) -> list[str]:
     """From an answer to `sync_routers`, the keys of the tables above that apply."""
     gateway, interfaces = fields.get("gw_port") or {}, fields.get("_interfaces") or []
     ports = [*interfaces, gateway]
@@ -67,55 +66,59 @@ def asked_of_router(fields: Record) -> list[str]:
     return [name for name in (*_ROUTER_BLOCKS, *_ROUTER_GAPS) if facts.get(name)]
 
 
-def router_problem(router: Record) -> str | None:
-    return next((_ROUTER_BLOCKS[name] for name in router.get("unbuilt", ()) if name in _ROUTER_BLOCKS), None)
+def is_unicast(mac: str) -> bool:
+    return not int(mac[:2], 16) & 1
 
 
-def network_problem(network: Record) -> str | None:
-    if "pvlan" in network.get("unbuilt", ()):
+def router_problem(router: Router) -> str | None:
+    return next((_ROUTER_BLOCKS[name] for name in router.unbuilt if name in _ROUTER_BLOCKS), None)
+
+
+def network_problem(network: Network) -> str | None:
+    if "pvlan" in network.unbuilt:
         return "its network is a private VLAN (pvlan), which is not supported; switch that off"
     return None
 
 
 def gaps(
-    local_ports: Collection[Record],
-    networks: Mapping[str, Record],
-    routers: Collection[Record],
+    local_ports: Collection[Port],
+    networks: Mapping[str, Network],
+    routers: Collection[Router],
     extensions: Collection[str],
 ) -> Iterator[Gap]:
-    for name in sorted({port["network_id"] for port in local_ports} & networks.keys()):
+    for name in sorted({port.network_id for port in local_ports} & networks.keys()):
         yield from _listed("network", networks[name], _NETWORK_GAPS)
     for port in local_ports:
-        if "hints" in port.get("unbuilt", ()):
-            yield Gap(f"port {port['id']}: hints is not supported, and has no effect", False)
-        for address, mac in port["pairs"]:
-            if not records.is_unicast(mac):
+        if "hints" in port.unbuilt:
+            yield Gap(f"port {port.id}: hints is not supported, and has no effect", False)
+        for address, mac in port.pairs:
+            if not is_unicast(mac):
                 text = f"its address pair for {address} is skipped: {mac} is a multicast MAC"
-                yield Gap(f"port {port['id']}: {text}", True)
+                yield Gap(f"port {port.id}: {text}", True)
     if "qos" not in extensions:
         yield from _idle_policies(local_ports, networks)
     for router in routers:
         yield from _listed("router", router, _ROUTER_GAPS)
-        for name in router.get("floating_ips_with_qos", ()):
+        for name in router.floating_ips_with_qos:
             text = "qos_policy_id is not supported: its QoS policy has no effect"
-            yield Gap(f"floating IP {name} of router {router['id']}: {text}", False)
-        if "port_forwarding" not in extensions and any(not each[3] for each in router["floating_ips"]):
+            yield Gap(f"floating IP {name} of router {router.id}: {text}", False)
+        if "port_forwarding" not in extensions and any(not each[3] for each in router.floating_ips):
             text = "its port_forwardings have no effect; add port_forwarding to [agent] extensions"
-            yield Gap(f"router {router['id']}: {text}", True)
+            yield Gap(f"router {router.id}: {text}", True)
 
 
-def _listed(kind: str, record: Record, table: Mapping[str, tuple[str, bool]]) -> Iterator[Gap]:
-    for name in record.get("unbuilt", ()):
+def _listed(kind: str, record: Network | Router, table: Mapping[str, tuple[str, bool]]) -> Iterator[Gap]:
+    for name in record.unbuilt:
         if name in table:
             consequence, cuts_traffic = table[name]
-            yield Gap(f"{kind} {record['id']}: {name} is not supported: {consequence}", cuts_traffic)
+            yield Gap(f"{kind} {record.id}: {name} is not supported: {consequence}", cuts_traffic)
 
 
-def _idle_policies(ports: Collection[Record], networks: Mapping[str, Record]) -> Iterator[Gap]:
+def _idle_policies(ports: Collection[Port], networks: Mapping[str, Network]) -> Iterator[Gap]:
     holders = defaultdict(list)
     for port in ports:
-        if policy := records.qos_policy_id(port, networks.get(port["network_id"], {})):
-            holders[policy].append(port["id"])
+        if policy := port.qos_policy_on(networks[port.network_id]):
+            holders[policy].append(port.id)
     for policy, names in sorted(holders.items()):
         others = f" and {len(names) - 1} more" if len(names) > 1 else ""
         text = f"qos_policy_id {policy} has no effect; add qos to [agent] extensions"

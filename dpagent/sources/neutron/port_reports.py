@@ -1,0 +1,114 @@
+"""Telling Neutron which ports pass traffic.
+
+Each report can become an event for Nova, which acts on it, so only real changes are sent.
+"""
+
+import asyncio
+from collections.abc import Callable, Collection, Mapping
+
+from msgspec import Struct
+
+from dpagent.sources.neutron.records import ACTIVE, Port
+from dpagent.sources.neutron.rpc import Refused, Rpc, checked
+from dpagent.sources.source import HostReport
+
+# The server takes up to a third of a second for each, and a newly plugged port should not wait for many.
+_PORTS_PER_CALL = 5
+
+
+class _Reply(Struct):
+    failed_devices_up: list[str]
+    failed_devices_down: list[str]
+
+
+class PortReports:
+    def __init__(self, host: str, report: HostReport, ports: Callable[[], Mapping[str, Port]]) -> None:
+        self._host = host
+        self._report = report
+        self._ports = ports
+        # Our last report of each port bound here, and at which revision. A newer one may need another.
+        self._reported: dict[str, tuple[bool, int]] = {}
+        # Plugged ports that have been bound here. Once bound elsewhere, they would look as if they arrived.
+        self._leaving: set[str] = set()
+        # Ports that are migrating here, and have been reported.
+        self._arrived: set[str] = set()
+        self._is_starting = True
+        self._due: dict[str, bool] = {}
+
+    def forget(self) -> None:
+        self._reported = {}
+
+    def _forget_departed(self, ports: Mapping[str, Port]) -> None:
+        plugged = self._report.plugged_ids()
+        here = {name: port for name, port in ports.items() if self._host in port.hosts}
+        bound = {name for name, port in here.items() if port.active_host == self._host}
+        if self._is_starting:
+            # With no memory, only Nova's own word tells a migration's target from its source.
+            self._leaving, self._is_starting = set(here), False
+        self._leaving = {
+            name
+            for name in (self._leaving | bound) & here.keys()
+            if name in plugged and here[name].migration_target != self._host
+        }
+        self._arrived = {name for name in (self._arrived & here.keys()) - bound if name in plugged}
+        self._reported = {name: last for name, last in self._reported.items() if name in bound}
+
+    def _needs_report(self, port: Port, is_up: bool) -> bool:
+        if port.active_host != self._host:
+            # On a migration's target, this is what lets Nova move the guest.
+            return is_up and port.id not in self._leaving and port.id not in self._arrived
+        if is_up and port.migration_target not in (None, self._host):
+            # Nova would take our report for the target's.
+            return False
+        was_up, revision = self._reported.get(port.id, (None, -1))
+        # Our last report may still be in flight, so Neutron's status can't be trusted yet.
+        if was_up is not None and was_up != is_up:
+            return True
+        return bool((port.status == ACTIVE) != is_up and revision != port.revision)
+
+    def _next_batch(self, failed: Collection[str]) -> dict[str, bool]:
+        ports = dict(self._ports())
+        self._forget_departed(ports)
+        due = {
+            name: is_up
+            for name, port in ports.items()
+            if (is_up := self._report.passes_traffic(name)) is not None
+            and self._needs_report(port, is_up)
+            and self._host in port.hosts
+        }
+        # The newest come first.
+        self._due = {
+            name: due[name] for name in [*(due.keys() - self._due.keys()), *self._due] if name in due
+        }
+        return dict([each for each in self._due.items() if each[0] not in failed][:_PORTS_PER_CALL])
+
+    async def send(self, rpc: Rpc, turn: asyncio.Lock) -> None:
+        """A port that the server fails on does not hold up the others."""
+        failed: set[str] = set()
+        while True:
+            async with turn:
+                if not (batch := self._next_batch(failed)):
+                    break
+                failed |= await self._send_batch(rpc, batch)
+        if failed:
+            raise Refused(f"neutron-server could not record the state of port {min(failed)}")
+
+    async def _send_batch(self, rpc: Rpc, batch: dict[str, bool]) -> set[str]:
+        """Returns the ports whose state the server could not record."""
+        ports = filter(None, map(self._ports().get, batch))
+        revisions = {port.id: port.revision for port in ports if port.active_host == self._host}
+        answer = await asyncio.to_thread(
+            rpc.plugin,
+            "update_device_list",
+            "1.9",
+            devices_up=[name for name, is_up in batch.items() if is_up],
+            devices_down=[name for name, is_up in batch.items() if not is_up],
+            agent_id=f"ovs-agent-{self._host}",
+            host=self._host,
+            refresh_tunnels=False,
+        )
+        reply = checked(answer, _Reply)
+        failed = {*reply.failed_devices_up, *reply.failed_devices_down}
+        self._reported |= {name: (batch[name], revisions[name]) for name in revisions.keys() - failed}
+        self._arrived |= batch.keys() - revisions.keys() - failed
+        return failed
