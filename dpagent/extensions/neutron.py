@@ -20,7 +20,7 @@ class NeutronError(Exception):
     """Neutron can't be reached, or answered with an error."""
 
 
-class Link(Protocol):
+class NeutronConnection(Protocol):
     """The source's connection. Any thread may use it, and what fails raises Failure."""
 
     @property
@@ -32,7 +32,11 @@ class Link(Protocol):
 
     def pin(self, resource_type: str, version: str) -> None: ...
 
-    def resync(self) -> None: ...
+    def resync(self) -> None:
+        """Have `handle_resync` called, which is retried until it succeeds."""
+
+
+Link = NeutronConnection
 
 
 def _plain(value: Any) -> Any:
@@ -45,16 +49,16 @@ def _plain(value: Any) -> Any:
 
 
 class Neutron:
-    def __init__(self, name: str, link: Link, runner: Runner) -> None:
+    def __init__(self, name: str, connection: NeutronConnection, runner: Runner) -> None:
         self._name = name
-        self._link = link
+        self._connection = connection
         self._runner = runner
         self._served: dict[str, Mapping[str, Callable[..., Any]]] = {}
         self._numbers = itertools.count()
 
     @property
     def is_connected(self) -> bool:
-        return self._link.is_connected
+        return self._connection.is_connected
 
     def call(self, topic: str, version: str, method: str, /, **arguments: Any) -> Any:
         """Blocks until the server answers. Raises NeutronError, and at once while the agent is offline."""
@@ -67,7 +71,7 @@ class Neutron:
         if not self.is_connected:
             raise NeutronError("the agent is offline")
         try:
-            return self._link.call(topic, version, method, arguments, wait=wait)
+            return self._connection.call(topic, version, method, arguments, wait=wait)
         except Failure as error:
             raise NeutronError(str(error)) from None
 
@@ -85,8 +89,8 @@ class Neutron:
                     f"a pushed {resource_type}", functools.partial(callback, arguments["event_type"], item)
                 )
 
-        self._link.pin(resource_type, version)
-        self._link.listen(f"neutron-vo-{resource_type}-{version}", self._name, take)
+        self._connection.pin(resource_type, version)
+        self._connection.listen(f"neutron-vo-{resource_type}-{version}", self._name, take)
 
     def serve(self, topic: str, methods: Mapping[str, Callable[..., Any]]) -> None:
         """Take calls and casts on a topic, sent to this host or to all. Methods get keyword arguments."""
@@ -107,12 +111,20 @@ class Neutron:
             self._submit(f"RPC method {method}", run)
             return answer.result(_SECONDS_TO_ANSWER)
 
-        self._link.listen(topic, self._name, take)
+        self._connection.listen(topic, self._name, take)
 
     def _submit(self, label: str, function: Callable[[], object]) -> None:
+        def handle() -> None:
+            try:
+                function()
+            except NeutronError:
+                # A message is not replayed, since it could undo a newer one. What it failed to fetch is owed.
+                self._connection.resync()
+                raise
+
         if self._runner.backlog < _LONGEST_BACKLOG:
             self._runner.submit(
-                Call(("message", label, next(self._numbers)), label, function, is_retried=False)
+                Call(("message", label, next(self._numbers)), label, handle, is_retried=False)
             )
         elif self._runner.backlog == _LONGEST_BACKLOG:
-            self._runner.submit(Call("overflow", "a resync", self._link.resync))
+            self._runner.submit(Call("overflow", "a resync", self._connection.resync))

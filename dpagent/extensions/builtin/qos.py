@@ -16,10 +16,12 @@ from dpagent.extensions.api import (
     Port,
     Section,
     SetField,
+    Timer,
 )
 
 _POLICY = "QosPolicy", "1.10"
 _STATE_VERSION = 1
+_SECONDS_BETWEEN_SAVES = 5
 _DIRECTIONS = {"egress": Hook.FROM_PORT, "ingress": Hook.TO_PORT}
 _IP_TYPES = 0x0800, 0x86DD
 # A kernel datapath meters a TCP segment of 64 KiB whole, so a smaller burst would stop it for good.
@@ -94,6 +96,7 @@ class Qos(L2Extension):
         self._with_policy: set[str] = set()
         # Neutron's policies by id. They are saved, so that limits return when a host starts without it.
         self._fetched: dict[str, dict[str, Any]] = {}
+        self._next_save: Timer | None = None
         if api.neutron:
             api.neutron.subscribe(*_POLICY, self._policy_pushed)
             saved = api.load_state()
@@ -108,9 +111,12 @@ class Qos(L2Extension):
         self._fetch({port.qos_policy_id for port in self._api.view.ports.values() if port.qos_policy_id})
 
     def _policy_pushed(self, event: str, policy: Mapping[str, Any]) -> None:
-        # Pushes may overtake each other, so one only says what to fetch.
-        if policy["id"] in self._fetched and event != "deleted":
+        def refetch() -> None:
             self._fetch({policy["id"]})
+
+        # Pushes may overtake each other, so one only says what to fetch. A timer is tried again if it fails.
+        if policy["id"] in self._fetched and event != "deleted":
+            self._api.call_later(0, refetch)
 
     def _fetch(self, ids: set[str]) -> None:
         assert self._api.neutron
@@ -124,6 +130,12 @@ class Qos(L2Extension):
         in_use = {port.qos_policy_id for port in self._api.view.ports.values()}
         self._fetched = {name: policy for name, policy in self._fetched.items() if name in in_use}
         self._fetched |= {policy["id"]: _from_neutron(policy) for policy in fetched}
+        self._save()
+        self._limit_all()
+
+    def _save(self) -> None:
+        if self._next_save:
+            self._next_save.cancel()
         try:
             self._api.save_state({"version": _STATE_VERSION, "policies": self._fetched})
             self._api.set_status("saved state", None)
@@ -131,7 +143,7 @@ class Qos(L2Extension):
             self._api.set_status(
                 "saved state", f"the policies can't be saved: {error.strerror}", is_problem=True
             )
-        self._limit_all()
+            self._next_save = self._api.call_later(_SECONDS_BETWEEN_SAVES, self._save)
 
     def handle_port(self, port: Port) -> None:
         if self._api.neutron and port.qos_policy_id and port.qos_policy_id not in self._fetched:
