@@ -11,9 +11,11 @@ from pathlib import Path
 
 from dpagent.common.errors import Failure, explain
 
+_Parsers = Sequence[argparse.ArgumentParser]
+
 
 class _NoEventlet:
-    """python-ovs and oslo would import it wherever it is installed, which is slow and prints a warning."""
+    """python-ovs and oslo would import it wherever it is installed, which costs 17 MB and prints warnings."""
 
     def find_spec(self, name: str, path: object, target: object = None) -> None:
         if name == "eventlet":
@@ -76,25 +78,18 @@ def make_parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, summary: str, *parents: argparse.ArgumentParser) -> argparse.ArgumentParser:
-        return commands.add_parser(
-            name, help=summary, description=summary, parents=parents, allow_abbrev=False
-        )
+    def command(name: str, text: str, parents: _Parsers = (configured, reporting)) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=text, description=text, parents=parents, allow_abbrev=False)
 
-    run = command("run", "run the daemon in the foreground", configured)
+    run = command("run", "run the daemon in the foreground", [configured])
     run.add_argument("--takeover", action="store_true", help="adopt this host from Neutron's stopped agents")
     run.add_argument("--eventlet", action="store_true", help="run on eventlet, for extensions written for it")
-    check = command("check", "validate a model, without root or Open vSwitch", configured, reporting)
-    plan = command("plan", "show what the running agent would change for a model", configured, reporting)
+    check = command("check", "validate a model, without root or Open vSwitch")
+    plan = command("plan", "show what the running agent would change for a model")
     for each in (check, plan):
-        _takes_a_path(
-            each.add_argument(
-                "model", metavar="MODEL", type=Path, help="a YAML or JSON file, or a folder of them"
-            )
-        )
-    status = command(
-        "status", "show what this host serves and, for all it does not, why", configured, reporting
-    )
+        meaning = "a YAML or JSON file, or a folder of them"
+        _takes_a_path(each.add_argument("model", metavar="MODEL", type=Path, help=meaning))
+    status = command("status", "show what this host serves and, for all it does not, why")
     status.add_argument(
         "--wait",
         metavar="SECONDS",
@@ -102,48 +97,39 @@ def make_parser() -> argparse.ArgumentParser:
         help="first wait until the model and the plugged ports are applied",
     )
     status.add_argument("port", metavar="PORT", nargs="?", help="explain this port alone")
-    verify = command(
-        "verify", "compare the switch and the namespaces with what is wanted", configured, reporting
-    )
+    verify = command("verify", "compare the switch and the namespaces with what is wanted")
     verify.add_argument("--repair", action="store_true", help="mend what differs")
-    flows = command("flows", "list the installed flows, with their names and counters", configured, reporting)
+    flows = command("flows", "list the installed flows, with their names and counters")
     flows.add_argument(
         "resource", metavar="ID", nargs="?", help="only those of this port, segment, group or extension"
     )
-    trace = command(
-        "trace", "follow a packet through the switch, and explain the verdict", configured, reporting
-    )
+    trace = command("trace", "follow a packet through the switch, and explain the verdict")
     trace.add_argument("--from", dest="sender", metavar="PORT", required=True, help="the port that sends it")
     trace.add_argument("--to", metavar="ADDRESS", required=True, help="an IP address, or a port's id")
     kind = trace.add_mutually_exclusive_group()
     for name in ("tcp", "udp"):
         kind.add_argument(f"--{name}", metavar="N", type=_port, help=f"{name.upper()} to this port")
     kind.add_argument("--icmp", action="store_true", help="a ping (the default)")
-    topology = command(
-        "topology", "draw this host's bridges, segments, ports and namespaces", configured, reporting
-    )
+    topology = command("topology", "draw this host's bridges, segments, ports and namespaces")
     topology.add_argument("--format", choices=("text", "dot", "svg"), default="text", help="default: text")
-    doctor = command(
-        "doctor",
-        "check this host's switch, versions, mappings, MTUs, privileges and broker",
-        configured,
-        reporting,
-    )
+    doctor = command("doctor", "check this host's switch, versions, mappings, MTUs, privileges and broker")
     doctor.add_argument(
         "--takeover", action="store_true", help="also name all that stands in the way of 'run --takeover'"
     )
     install = command(
-        "install", "install the systemd unit, its users, sudoers, rootwrap and a sample configuration"
+        "install", "install the systemd unit, its users, sudoers, rootwrap and a sample configuration", []
     )
     install.add_argument(
         "--root", metavar="FOLDER", type=Path, default=Path("/"), help="install into an image mounted here"
     )
-    command("completion", "print a shell's completion script").add_argument("shell", choices=("bash", "zsh"))
-    demo = command("demo", "show two hosts and their guests in a throw-away lab", reporting)
+    command("completion", "print a shell's completion script", []).add_argument(
+        "shell", choices=("bash", "zsh")
+    )
+    demo = command("demo", "show two hosts and their guests in a throw-away lab", [reporting])
     demo.add_argument("--keep", action="store_true", help="leave the lab up to explore")
     demo.add_argument("--neutron", action="store_true", help="run the hosts under a real neutron-server")
     demo.add_argument("--nova", action="store_true", help="boot a guest through real Nova, and migrate it")
-    command("cleanup", "remove all that the agent made, and nothing else", configured, reporting)
+    command("cleanup", "remove all that the agent made, and nothing else")
     return parser
 
 

@@ -15,7 +15,6 @@ from dpagent.extensions.flows import (
     Forward,
     Goto,
     Group,
-    Meter,
     Move,
     Output,
     OwnPort,
@@ -39,6 +38,7 @@ from dpagent.model.format.section import Section
 from dpagent.model.locality import Location
 from dpagent.model.resources import FloatingIp
 from dpagent.model.routers import RouterInfo, RouterPort
+from dpagent.ovs.flow import Meter
 from dpagent.ovs.pipeline.hooks import Hook
 
 __all__ = [

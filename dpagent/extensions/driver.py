@@ -2,7 +2,7 @@
 
 import abc
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, Generic, TypeVar
 
 from dpagent.extensions.agent_api import AgentApi, Context
@@ -10,7 +10,7 @@ from dpagent.extensions.base import Extension, L2Extension, L3Extension
 from dpagent.extensions.l2_api import L2AgentApi, Packet
 from dpagent.extensions.l3_api import L3AgentApi, RouterEvent
 from dpagent.extensions.runner import START, Call
-from dpagent.extensions.view import News, Port
+from dpagent.extensions.view import Port
 from dpagent.model.routers import RouterInfo
 
 SECTION, VIEW, RESYNC, RESOURCE = "section", "view", "resync", "resource"
@@ -31,6 +31,8 @@ class Driver(abc.ABC, Generic[_Extension, _Api]):
         self.context = context
         self.api = api
         self._serials = itertools.count()
+        # Each port or router as the extension last had it.
+        self._handled: dict[str, Any] = {}
         context.runner.before_call = self._refresh
 
     def _refresh(self) -> None:
@@ -63,22 +65,12 @@ class Driver(abc.ABC, Generic[_Extension, _Api]):
         yield self._call(VIEW, "handle_view", lambda: self.extension.handle_view(self.api.view))
 
     @abc.abstractmethod
-    def news(self, news: News) -> Collection[str] | None:
-        """The ids of its resources that have changed, or None if nothing concerns it."""
-
-    @abc.abstractmethod
     def _handle(self, resource_id: str, /) -> None: ...
 
 
 class L2Driver(Driver[L2Extension, L2AgentApi]):
     _noun = "port"
-
-    def __init__(self, kind: type[L2Extension], context: Context, api: L2AgentApi) -> None:
-        super().__init__(kind, context, api)
-        self._handled: dict[str, Port] = {}
-
-    def news(self, news: News) -> Collection[str] | None:
-        return news.port_ids if news.port_ids or news.has_segments or news.has_surroundings else None
+    _handled: dict[str, Port]
 
     def _handle(self, port_id: str) -> None:
         if port := self.api.view.ports.get(port_id):
@@ -109,18 +101,12 @@ def _items(router: RouterInfo | None) -> dict[tuple[RouterEvent, RouterEvent], t
 
 class L3Driver(Driver[L3Extension, L3AgentApi]):
     _noun = "router"
-
-    def __init__(self, kind: type[L3Extension], context: Context) -> None:
-        super().__init__(kind, context, L3AgentApi(context))
-        self._handled: dict[str, RouterInfo] = {}
+    _handled: dict[str, RouterInfo]
 
     def _start(self) -> None:
         # An attempt that failed may have subscribed.
         self.api._subscribers.clear()
         super()._start()
-
-    def news(self, news: News) -> Collection[str] | None:
-        return news.router_ids if news.router_ids or news.has_surroundings else None
 
     def _handle(self, router_id: str) -> None:
         old, new = self._handled.get(router_id), self.api.view.routers.get(router_id)

@@ -18,7 +18,7 @@ from dpagent.ovs.pipeline import hooks
 from dpagent.ovs.pipeline.hooks import Hook
 from dpagent.ovs.pipeline.layout import IS_COPY, PORT, SEGMENT, Priority
 
-_TO_EXTENSION = ovs.ToAgent(ovs.Meter("packets to the extension", rate=100, burst=100, counts_packets=True))
+_TO_EXTENSION = ovs.ToAgent(ovs.Meter("packets to the extension", pps=100))
 _SENDING = flows.Redirect | flows.Forward | flows.Output
 _MOST_WAYS = 64
 _PORT_HOOKS = Hook.FROM_PORT_BEFORE_FIREWALL, Hook.FROM_PORT, Hook.TO_PORT_BEFORE_FIREWALL, Hook.TO_PORT
@@ -46,23 +46,9 @@ class Scope(NamedTuple):
     may_skip_firewall: bool
 
 
-def table_claim(table: Table) -> Claim:
-    turn = "" if table._turn is None else f"{table.hook}:{table._turn}"
-    return Claim(Sort.TABLE, table.owner, table.bridge, table.name, turn)
-
-
-def check(scope: Scope, stated: Iterable[flows.Flow]) -> None:
-    """Raises FlowError."""
-    numbers: dict[Claim, int] = {}
-
-    def stand_in(claim: Claim) -> int:
-        return 0 if claim.sort is Sort.REGISTER else numbers.setdefault(claim, len(numbers) % 250 + 1)
-
-    Encoder(scope, stand_in).encode(stated)
-
-
 class Encoder:
-    def __init__(self, scope: Scope, take: Callable[[Claim], int]) -> None:
+    def __init__(self, scope: Scope, take: Callable[[Claim], int] = lambda claim: 0) -> None:
+        """Without `take`, which gives the numbers, it serves only to check. Its methods raise FlowError."""
         self.needs: Needs = {}
         self._scope = scope
         self._take = take
@@ -93,7 +79,9 @@ class Encoder:
 
     def _table(self, table: Table) -> ovs.Table:
         self._check_own(table, Table)
-        return ovs.Table(self._scope.role, self._claim(table_claim(table)), table.name)
+        turn = "" if table._turn is None else f"{table.hook}:{table._turn}"
+        number = self._claim(Claim(Sort.TABLE, table.owner, table.bridge, table.name, turn))
+        return ovs.Table(self._scope.role, number, table.name)
 
     def _next_table(self, table: Table) -> ovs.Table:
         encoded = self._table(table)
@@ -107,6 +95,9 @@ class Encoder:
         self._check_own(register, Register)
         claim = Claim(Sort.REGISTER, register.owner, "", register.name, str(register.width))
         return register_at(self._claim(claim), register.width)
+
+    def _bits(self, register: Register, value: object) -> Bits:
+        return self._register(register).holds(fields.number(register.name, register.width, value))
 
     def _port(self, port: OwnPort) -> int:
         self._check_own(port, OwnPort)
@@ -123,10 +114,8 @@ class Encoder:
         if not isinstance(flow.priority, int) or not Priority.MISS < flow.priority <= 0xFFFF:
             raise FlowError(f"priority {quote(flow.priority)} is not from 1 to 65535; 0 is the table's miss")
         self._hook, self._match = flow.table.hook, flow.match
-        if flow.actions and isinstance(first := flow.actions[0], flows.Meter):
-            encoded: Sequence[ovs.Action] = _meter(first), *self._actions(flow.actions[1:])
-        else:
-            encoded = self._actions(flow.actions)
+        meters = tuple(_meter(first) for first in flow.actions[:1] if isinstance(first, ovs.Meter))
+        encoded = meters + self._actions(flow.actions[len(meters) :])
         for each in self._matches():
             yield ovs.Flow(table, flow.priority, each, encoded)
 
@@ -135,7 +124,7 @@ class Encoder:
         choices: dict[str, Sequence[FieldValue]] = {}
         for name, value in self._match.items():
             if isinstance(name, Register):
-                bits.append(self._register(name).holds(fields.number(name.name, name.width, value)))
+                bits.append(self._bits(name, value))
                 continue
             field = fields.field_named(name)
             fields.check_needs(name, self._match)
@@ -174,7 +163,7 @@ class Encoder:
                 return ovs.Clone((switch.load(IS_COPY.holds(1)), *self._actions(actions)))
             case flows.Group(buckets):
                 return ovs.Group(tuple(map(self._actions, buckets)), bool(action.select))
-            case flows.Meter():
+            case ovs.Meter():
                 raise FlowError(
                     "a Meter must be a flow's first action; use a second table for a second meter"
                 )
@@ -184,9 +173,7 @@ class Encoder:
                 self._check_own(zone, Zone)
                 fields.check_needs("ip_proto", self._match)
                 number = self._claim(Claim(Sort.ZONE, zone.owner, "", zone.name))
-                return switch.track_in(
-                    number, self._next_table(then) if then else None, commits=action.commit
-                )
+                return switch.track(number, self._next_table(then) if then else None, commits=action.commit)
         if isinstance(action, _SENDING | flows.Resume) or action in (flows.REPLY, flows.NORMAL):
             return self._sending(action)
         return self._rewriting(action)
@@ -224,9 +211,7 @@ class Encoder:
     def _rewriting(self, action: Action) -> bytes:
         match action:
             case flows.SetField(Register() as register, value):
-                return switch.load(
-                    self._register(register).holds(fields.number(register.name, register.width, value))
-                )
+                return switch.load(self._bits(register, value))
             case flows.SetField(str(name), value):
                 width = self._writable(name).width
                 return switch.set_field(name, _TYPED.get(width, int)(fields.number(name, width, value)))
@@ -270,12 +255,13 @@ class Encoder:
         return switch.whole(field.in_moves)
 
 
-def _meter(meter: flows.Meter) -> ovs.Meter:
-    rate = meter.kbps or meter.pps
-    if not rate or (meter.kbps and meter.pps):
+def _meter(meter: ovs.Meter) -> ovs.Meter:
+    if bool(meter.kbps) == bool(meter.pps):
         raise FlowError(f"meter {quote(meter.name)} needs a rate above 0, as either kbps or pps")
-    rate, burst = (fields.number("a meter's rate or burst", 32, each) for each in (rate, meter.burst or rate))
-    return ovs.Meter(meter.name, rate, burst, counts_packets=bool(meter.pps))
+    for limit in (meter.kbps or meter.pps, meter.burst or 0):
+        if not isinstance(limit, int) or not 0 <= limit < 1 << 32:
+            raise FlowError(f"a meter's rate or burst can't be {quote(limit)}: it holds 32 bits")
+    return meter
 
 
 def _ofport(value: object) -> int:

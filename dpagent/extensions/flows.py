@@ -6,6 +6,7 @@ from enum import Enum
 from types import MappingProxyType
 from typing import Any
 
+from dpagent.ovs.flow import Meter
 from dpagent.ovs.pipeline.hooks import Hook
 
 
@@ -143,17 +144,6 @@ class Track:
     then: Table | None = None
     _: KW_ONLY
     commit: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class Meter:
-    """Drops what exceeds a rate. Flows with equal meters share one. `burst` is in kilobits, or packets."""
-
-    name: str
-    _: KW_ONLY
-    kbps: int | None = None
-    pps: int | None = None
-    burst: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -118,10 +118,6 @@ class Hosted:
                 self._runner.call_later(self._deadline * _DEADLINES_HELD_FOR_A_MESSAGE, call)
         self._holds[call.topic] = call.resource_id, why
 
-    def retry(self) -> None:
-        """Don't wait out the pause of the calls that failed."""
-        self._runner.retry_now()
-
     def becomes_ready(self) -> bool:
         """True once: when it has dealt with a whole model without a fault."""
         if self.is_ready or not self.is_sure:

@@ -111,11 +111,9 @@ class Installer:
                     f"tunnel-{kind}": tunnel_interface(self._switch, kind)
                     for kind in self._switch.tunnel_types
                 }
-                others |= {
-                    each.name: (each.type, dict(each.options))
-                    for each in self.additions.ports.values()
-                    if each.type == port._type and each.name != port.name
-                }
+                for each in self.additions.ports.values():
+                    if each.type == port._type and each.name != port.name:
+                        others[each.name] = each.type, dict(each.options)
                 for name, interface in others.items():
                     if _traffic_of(*interface) == _traffic_of(port._type, dict(port._options)):
                         raise FlowError(
@@ -185,15 +183,13 @@ class Installer:
         """`patches` has the ofport that leads from each physnet bridge to the integration bridge."""
         new = {name for name, bridge in bridges.items() if self._bridges.get(name) is not bridge}
         self._bridges = dict(bridges)
-        for name in new:
-            bridges[name].retained_owners = {self.owner_numbers[owner] for owner in self._unready}
-            bridges[name].flows.scopes = {
-                number: f"{owner}/{name}" for owner, number in self.owner_numbers.items()
-            }
-        if new:
+        for bridge in (bridges[name] for name in new):
+            for owner, number in self.owner_numbers.items():
+                bridge.flows.scopes[number] = f"{owner}/{bridge.name}"
+            bridge.retained_owners = {self.owner_numbers[owner] for owner in self._unready}
             for key, statement in self._statements.items():
-                if statement.scope.bridge in new:
-                    bridges[statement.scope.bridge].flows.set(key, statement.flows)
+                if statement.scope.bridge == bridge.name:
+                    bridge.flows.set(key, statement.flows)
         if new or self._chains_are_stale or patches != self._patches:
             self._chains_are_stale, self._patches = False, patches
             for bridge in bridges.values():
@@ -207,11 +203,10 @@ class Installer:
             if claim.bridge == bridge.name and claim.sort is Sort.PORT:
                 ofports[claim.owner].append(self._claims.numbers[claim])
             elif claim.bridge == bridge.name and claim.sort is Sort.TABLE:
-                tables.append(Table(bridge.role, self._claims.numbers[claim], claim.name))
-                bridge.flows.owners[tables[-1].number] = self.owner_numbers[claim.owner]
-                bridge.receivers[tables[-1].number] = functools.partial(
-                    self._on_packet, claim.owner, bridge.name
-                )
+                number = self._claims.numbers[claim]
+                tables.append(Table(bridge.role, number, claim.name))
+                bridge.flows.owners[number] = self.owner_numbers[claim.owner]
+                bridge.receivers[number] = functools.partial(self._on_packet, claim.owner, bridge.name)
                 hook, _, turn = claim.detail.partition(":")
                 if hook in list(Hook) and turn.isdigit():
                     turns[tables[-1]] = Hook(hook), self._names.index(claim.owner), int(turn)

@@ -6,10 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from dpagent.common.text import quote
-from dpagent.extensions import encoding
 from dpagent.extensions.agent_api import AgentApi, Context
 from dpagent.extensions.claims import REGISTER_BITS
-from dpagent.extensions.encoding import Scope
+from dpagent.extensions.encoding import Encoder, Scope
 from dpagent.extensions.flows import Action, Flow, FlowError, OwnPort, Register, Table, Zone
 from dpagent.model import values
 from dpagent.model.resources import TUNNEL_TYPES, NetworkType
@@ -88,11 +87,9 @@ class Bridge:
         if tunnel_type not in TUNNEL_TYPES:
             raise FlowError(f"{quote(tunnel_type)} is not one of {', '.join(sorted(TUNNEL_TYPES))}")
         kind, options = tunnel_interface(switch, NetworkType(tunnel_type))
-        options |= {
-            name: str(int(value))
-            for name, value in (("key", key), ("dst_port", udp_port))
-            if value is not None
-        }
+        for option, value in (("key", key), ("dst_port", udp_port)):
+            if value is not None:
+                options[option] = str(int(value))
         return OwnPort(
             self._scope.owner, self.name, self._port_name(name), kind, tuple(sorted(options.items()))
         )
@@ -114,13 +111,13 @@ class Bridge:
     def set_flows(self, key: str, flows: Iterable[Flow]) -> None:
         """Replace the flows stated under `key` on this bridge. Raises FlowError, and then changes nothing."""
         flows = tuple(flows)
-        encoding.check(self._scope, flows)
+        Encoder(self._scope).encode(flows)
         self._api._runner.state((FLOWS, self._scope, str(key)), flows)
 
     def send_packet(self, data: bytes, actions: Sequence[Action]) -> bool:
         """Says False, and sends nothing, above the rate limit."""
         actions = tuple(actions)
-        encoding.Encoder(self._scope, lambda claim: 1).packet_actions(actions)
+        Encoder(self._scope).packet_actions(actions)
         if len(data) not in _PACKET_BYTES:
             raise FlowError(f"a frame of {len(data)} bytes can't be sent")
         number = self._api._next_packet()
@@ -187,10 +184,8 @@ class L2AgentApi(AgentApi):
     def _next_packet(self) -> int | None:
         now = self._runner.clock()
         earned = (now - self._credited_at) * PACKETS_OUT_PER_SECOND
-        self._packet_credit, self._credited_at = (
-            min(self._packet_credit + earned, PACKETS_OUT_PER_SECOND),
-            now,
-        )
+        self._packet_credit = min(self._packet_credit + earned, PACKETS_OUT_PER_SECOND)
+        self._credited_at = now
         if self._packet_credit < 1:
             return None
         self._packet_credit -= 1

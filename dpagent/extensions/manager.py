@@ -17,6 +17,7 @@ from dpagent.extensions.flows import FlowError
 from dpagent.extensions.hosted import EarlierFlows, Hosted
 from dpagent.extensions.installer import Installer
 from dpagent.extensions.l2_api import BRIDGE, FLOWS, PACKET, WATCH, L2AgentApi, Packet
+from dpagent.extensions.l3_api import L3AgentApi
 from dpagent.extensions.neutron import Link
 from dpagent.extensions.router_parts import RouterParts
 from dpagent.extensions.runner import Runner, Statements
@@ -93,7 +94,7 @@ class Manager:
         runner = Runner(lambda: self._loop.call_soon_threadsafe(self._heard))
         context = Context(loaded.name, runner, loaded.conf, core.state_path, core.link, self._viewer.view)
         if issubclass(kind, L3Extension):
-            return Hosted(L3Driver(kind, context), core.deadline, frozenset())
+            return Hosted(L3Driver(kind, context, L3AgentApi(context)), core.deadline, frozenset())
         assert issubclass(kind, L2Extension)
         api = L2AgentApi(
             context, core.switch, self._installer.owner_numbers[loaded.name], loaded.may_skip_firewall
@@ -122,7 +123,7 @@ class Manager:
     def resync(self) -> None:
         for each in self._hosted.values():
             each.submit([each.driver.resync()])
-            each.retry()
+            each.driver.context.runner.retry_now()
 
     def feed(self, changes: Changes, has_sections: bool) -> None:
         """Tell the extensions of a refresh of the host's view."""
@@ -132,10 +133,12 @@ class Manager:
         )
         routers = self._core.routers.with_namespace()
         self._has_every_router = not self._core.routers.awaits_namespaces
-        news = self._viewer.update(changes, self._core.wiring.physnet_bridges(), named, routers)
+        port_ids, router_ids = self._viewer.update(
+            changes, self._core.wiring.physnet_bridges(), named, routers
+        )
         for name, each in self._hosted.items():
             each.driver.context.latest_view = self._viewer.view
-            calls, resource_ids = [], each.driver.news(news)
+            calls, resource_ids = [], port_ids if each in self._l2 else router_ids
             if has_sections and (name in self._changed_sections or not each.has_section):
                 each.has_section = True
                 calls.append(each.driver.section(sections[name].value if name in sections else None))

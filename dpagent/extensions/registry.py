@@ -81,12 +81,9 @@ def guarded(read: Callable[[Section], object]) -> SectionReader:
         def run() -> None:
             try:
                 answer.set_result(read(section))
-            except ValueError as error:
-                answer.set_exception(error)
             except BaseException as error:
-                answer.set_exception(
-                    ValueError(f"reading it raised {type(error).__name__}: {explain(error)}")
-                )
+                fault = ValueError(f"reading it raised {type(error).__name__}: {explain(error)}")
+                answer.set_exception(error if isinstance(error, ValueError) else fault)
 
         threading.Thread(target=run, daemon=True).start()
         try:

@@ -104,6 +104,7 @@ class Runner:
         return timer
 
     def retry_now(self) -> None:
+        """Don't wait out the pause of the calls that failed."""
         # The same timers, so that a newer call with the key still cancels them.
         with self._condition:
             for timer, _ in self._retries.copy().values():
@@ -127,14 +128,13 @@ class Runner:
                 has_news, noticed = False, self.clock()
                 self._notify()
             with self._condition:
-                if not call and not self._first_key():
+                if not call and self._first_key() is None:
                     pause = self._timers[0][0] - self.clock() if self._timers else math.inf
                     self._condition.wait(min(pause, threading.TIMEOUT_MAX))
 
-    def _first_key(self) -> list[Hashable]:
-        if self._has_started:
-            return list(itertools.islice(self._queue, 1))
-        return [START] if START in self._queue else []
+    def _first_key(self) -> Hashable | None:
+        key = next(iter(self._queue), None) if self._has_started else START
+        return key if key in self._queue else None
 
     def next_call(self) -> Call | None:
         with self._condition:
@@ -145,7 +145,7 @@ class Runner:
                     self._queue.setdefault(call.key, call)
                     if timer._period:
                         heapq.heappush(self._timers, (now + timer._period, next(self._order), timer))
-            return next((self._queue.pop(key) for key in self._first_key()), None)
+            return self._queue.pop(self._first_key(), None)
 
     def make(self, call: Call) -> bool:
         """Says whether the core has to hear of the outcome."""

@@ -19,7 +19,7 @@ from dpagent.extensions.base import Extension, L2Extension, L3Extension
 from dpagent.extensions.driver import Driver, L2Driver, L3Driver
 from dpagent.extensions.flows import CONTINUE, Action, Flow, Goto, Table
 from dpagent.extensions.l2_api import FLOWS, PACKET, L2AgentApi, Packet
-from dpagent.extensions.l3_api import CHAINS, PART, WAITER
+from dpagent.extensions.l3_api import CHAINS, PART, WAITER, L3AgentApi
 from dpagent.extensions.runner import Call, Runner, Statements
 from dpagent.extensions.view import Port, Segment, View
 from dpagent.l3.render import ADDRESSES, ROUTES
@@ -330,7 +330,7 @@ class L3Harness(_Harness[_L3]):
         state_path: Path | None = None,
     ) -> None:
         super().__init__(kind, options or {}, View(host="here"), neutron, state_path)
-        self._driver = L3Driver(kind, self._context)
+        self._driver = L3Driver(kind, self._context, L3AgentApi(self._context))
         self._run(self._driver.start())
         self.set_section(section)
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from dpagent.model.locality import Location, locate
 from dpagent.model.resources import Address, AddressPair
@@ -63,16 +63,6 @@ class View:
     routers: Mapping[str, RouterInfo] = field(default_factory=dict)
 
 
-class News(NamedTuple):
-    """What has changed in a view."""
-
-    port_ids: Collection[str]
-    router_ids: Collection[str]
-    has_segments: bool
-    # Peers, physnets or locations.
-    has_surroundings: bool
-
-
 class Viewer:
     def __init__(self, core: HostView) -> None:
         self.view = View(host=core.locality.host, local_ip=core.locality.local_ip)
@@ -95,32 +85,23 @@ class Viewer:
         physnets: Mapping[str, str],
         named: Iterable[str],
         routers: Mapping[str, RouterInfo],
-    ) -> News:
-        changed_ports, is_new = [], False
+    ) -> tuple[Collection[str] | None, Collection[str] | None]:
+        """The ids of the changed ports and routers. Each is None if nothing concerns its layer."""
+        port_ids, has_segments = [], False
         for (kind, name), value in changes.items():
-            if kind is Kind.PORT and _put(
-                self._ports, name, _port(value, self.view.host) if isinstance(value, LocalPort) else None
-            ):
-                changed_ports.append(name)
+            if kind is Kind.PORT and _put(self._ports, name, _port(value, self.view.host)):
+                port_ids.append(name)
             elif kind is Kind.SEGMENT:
-                is_new |= _put(
-                    self._segments, name, _segment(value) if isinstance(value, LocalSegment) else None
-                )
+                has_segments |= _put(self._segments, name, _segment(value))
         ports = filter(None, map(self._core.store.ports.get, named))
         locations = {port.id: locate(port, self._peers.get(port.host)) for port in ports}
         old = self.view
-        news = News(
-            changed_ports,
-            [
-                name
-                for name in sorted({*old.routers, *routers})
-                if old.routers.get(name) is not routers.get(name)
-            ],
-            is_new,
-            (old.locations, old.peers, old.physnets) != (locations, self._peers, physnets),
-        )
-        if not any(news):
-            return news
+        every_router = sorted({*old.routers, *routers})
+        router_ids = [name for name in every_router if old.routers.get(name) is not routers.get(name)]
+        concerns_all = (old.locations, old.peers, old.physnets) != (locations, self._peers, physnets)
+        concerns_l2, concerns_l3 = port_ids or has_segments or concerns_all, router_ids or concerns_all
+        if not (concerns_l2 or concerns_l3):
+            return None, None
         self.view = View(
             host=old.host,
             local_ip=old.local_ip,
@@ -131,7 +112,7 @@ class Viewer:
             locations=MappingProxyType(locations),
             routers=MappingProxyType(dict(routers)),
         )
-        return news
+        return port_ids if concerns_l2 else None, router_ids if concerns_l3 else None
 
 
 def _put(values: dict[str, _Value], name: str, value: _Value | None) -> bool:
@@ -144,7 +125,9 @@ def _put(values: dict[str, _Value], name: str, value: _Value | None) -> bool:
     return True
 
 
-def _port(local: LocalPort, host: str) -> Port:
+def _port(local: object, host: str) -> Port | None:
+    if not isinstance(local, LocalPort):
+        return None
     port = local.port
     return Port(
         id=port.id,
@@ -163,7 +146,9 @@ def _port(local: LocalPort, host: str) -> Port:
     )
 
 
-def _segment(local: LocalSegment) -> Segment:
+def _segment(local: object) -> Segment | None:
+    if not isinstance(local, LocalSegment):
+        return None
     return Segment(
         id=local.segment.id,
         network_id=local.network_id,

@@ -101,19 +101,14 @@ def push_vlan(vlan: int) -> bytes:
 
 
 @_cached
-def track(zone: Register, then: Table) -> bytes:
-    return _encode(parser.NXActionCT(0, zone.field, _span(zone), then.number, 0, []))
+def track(zone: Register | int, then: Table | None, *, commits: bool = False) -> bytes:
+    source = (None, zone) if isinstance(zone, int) else (zone.field, _span(zone))
+    table = then.number if then else _NX_NO_TABLE
+    return _encode(parser.NXActionCT(_CT_COMMIT if commits else 0, *source, table, 0, []))
 
 
-@_cached
 def commit(zone: Register, then: Table | None = None) -> bytes:
-    table = then.number if then else _NX_NO_TABLE
-    return _encode(parser.NXActionCT(_CT_COMMIT, zone.field, _span(zone), table, 0, []))
-
-
-def track_in(zone: int, then: Table | None, *, commits: bool) -> bytes:
-    table = then.number if then else _NX_NO_TABLE
-    return _encode(parser.NXActionCT(_CT_COMMIT if commits else 0, None, zone, table, 0, []))
+    return track(zone, then, commits=True)
 
 
 def _nicira(subtype: int, body: bytes) -> bytes:
@@ -136,8 +131,8 @@ def encode(actions: Iterable[Action], id_of: Callable[[Family, str, bytes], int]
     """`id_of` is given each group's or meter's name and content."""
 
     def meter_id(meter: Meter) -> int:
-        unit = ofp.OFPMF_PKTPS if meter.counts_packets else ofp.OFPMF_KBPS
-        band = _BUCKET_OR_BAND.pack(ofp.OFPMBT_DROP, _BUCKET_OR_BAND.size, meter.rate, meter.burst)
+        unit, rate = (ofp.OFPMF_PKTPS, meter.pps) if meter.pps else (ofp.OFPMF_KBPS, meter.kbps)
+        band = _BUCKET_OR_BAND.pack(ofp.OFPMBT_DROP, _BUCKET_OR_BAND.size, rate, meter.burst or rate)
         return id_of(Family.METER, meter.name, (unit | ofp.OFPMF_BURST | ofp.OFPMF_STATS).to_bytes(2) + band)
 
     def encoded(action: Action) -> bytes:
@@ -189,16 +184,13 @@ def learn(
 
     specs = [spec(parser.NXFlowSpecMatch, *pair) for pair in matches]
     specs += [spec(parser.NXFlowSpecLoad, *pair) for pair in loads]
+    flags = _LEARN_DELETE_LEARNED
     plain = _encode(
-        parser.NXActionLearn(
-            table.number, specs, hard_timeout=seconds, cookie=cookie, flags=_LEARN_DELETE_LEARNED
-        )
+        parser.NXActionLearn(table.number, specs, hard_timeout=seconds, cookie=cookie, flags=flags)
     )
     # os-ken lacks the variant with a limit, which is the same action with eight more bytes of header.
-    limited = bytearray(plain[:_LEARN_HEAD_BYTES] + struct.pack("!I4x", limit) + plain[_LEARN_HEAD_BYTES:])
-    struct.pack_into("!H", limited, 2, len(limited))
-    struct.pack_into("!H", limited, 8, _LEARN_WITH_LIMIT)
-    return bytes(limited)
+    head, specs_bytes = plain[_NX_ACTION.size : _LEARN_HEAD_BYTES], plain[_LEARN_HEAD_BYTES:]
+    return _nicira(_LEARN_WITH_LIMIT, head + struct.pack("!I4x", limit) + specs_bytes)
 
 
 _PUSH_VLAN = _encode(parser.OFPActionPushVlan(ether.ETH_TYPE_8021Q))

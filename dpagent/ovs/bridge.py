@@ -76,9 +76,8 @@ class Bridge:
             try:
                 self.channel = await Channel.open(self._socket, self.suspect)
             except OSError as error:
-                raise ConnectionError(
-                    f"can't connect to {self._socket}: {error.strerror or explain(error)}"
-                ) from None
+                why = error.strerror or explain(error)
+                raise ConnectionError(f"can't connect to {self._socket}: {why}") from None
             self._needs_audit, self._next_audit = True, 0.0
             setup = messages.MATCH_FIRST_FRAGMENTS if self.role is Role.INTEGRATION else b""
             if refused := messages.errors(await self.channel.exchange(setup + messages.MONITOR_FLOWS)):
@@ -119,14 +118,14 @@ class Bridge:
             changes = [name for name in changes if name not in self.foreign]
         # A group or meter never changes under its id, so it can come before its flows and go after them.
         groups, meters = self.flows.id_tables[Family.GROUP], self.flows.id_tables[Family.METER]
-        await self._send(channel, meters.additions() + groups.additions())
+        await self._send(channel, [*meters.additions(), *groups.additions()])
         if changes:
             # Deletions go first, to make room in a table that has a limit.
             await self._commit(channel, preamble, sorted(changes, key=wanted.__contains__))
         elif preamble:
             await channel.exchange(preamble)
         self.flows.dirty = set()
-        await self._send(channel, groups.removals() + meters.removals())
+        await self._send(channel, [*groups.removals(), *meters.removals()])
 
     async def _send(self, channel: Channel, requests: list[bytes]) -> None:
         """If the switch refuses a group or meter, it refuses the flows that use it too."""
@@ -178,7 +177,7 @@ class Bridge:
         return flows, [
             f"{family} {number} {what}"
             for family, table in self.flows.id_tables.items()
-            for number, what in _differing(*table.contents(replies))
+            for number, what in _differing(table.read(replies), table.wanted)
         ]
 
     async def _commit(self, channel: Channel, preamble: bytes, changes: list[bytes]) -> None:
@@ -188,9 +187,8 @@ class Bridge:
             try:
                 bundle.append(messages.bundled_flow_mod(xid, name, wanted.get(name), self.flows.owner(name)))
             except messages.TooLarge:
-                raise self._rejected(
-                    changes, [(xid, "a flow is too long, as with too many rules with different remotes")]
-                ) from None
+                why = "a flow is too long, as with too many rules with different remotes"
+                raise self._rejected(changes, [(xid, why)]) from None
         self.flow_mods_sent += len(changes)
         # OVS drops a message that it can't decode and would commit the rest, so look before committing.
         if refused := messages.errors(await channel.exchange(b"".join(bundle))):

@@ -3,7 +3,7 @@
 import hashlib
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from enum import Enum, IntEnum, StrEnum
 from typing import NamedTuple
 
@@ -33,12 +33,14 @@ class Family(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Meter:
-    """A flow's first action. It counts kilobits, or packets. Equal meters of one owner are one."""
+    """A flow's first action, which drops what exceeds a rate. An owner's equal meters are one."""
 
     name: str
-    rate: int
-    burst: int
-    counts_packets: bool = False
+    _: KW_ONLY
+    kbps: int | None = None
+    pps: int | None = None
+    # In kilobits, or packets. By default, a second's worth.
+    burst: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -72,7 +72,7 @@ class FlowTable:
             del self._retained[name]
             self.dirty.add(name)
         for table in self.id_tables.values():
-            table.release(owner)
+            table.drop_uses({owner})
 
     def merge(self, installed: Mapping[bytes, bytes] = {}) -> None:
         """Update `wanted` once all keys are set, since one may take over a flow that another gives up."""

@@ -2,8 +2,8 @@
 
 import struct
 import zlib
-from collections import Counter
-from collections.abc import Iterable, Mapping, Set
+from collections import ChainMap, Counter
+from collections.abc import Iterable, Iterator, Set
 
 from dpagent.model.ids import Exhausted
 from dpagent.ovs import messages
@@ -17,11 +17,11 @@ class IdTable:
         self._family = family
         self._ids: dict[str, int] = {}
         self._names: dict[int, str] = {}
-        # Contents, by id. The retained ones stay until their owner has said what it wants.
-        self._wanted: dict[int, bytes] = {}
-        self._retained: dict[int, bytes] = {}
+        # Contents, by id.
+        self.wanted: dict[int, bytes] = {}
         self._installed: dict[int, bytes] = {}
-        self._ids_by_flow: dict[bytes, list[int]] = {}
+        # A user is a flow, by its identity, or an owner whose entries are retained.
+        self._ids_by_user: dict[bytes | int, list[int]] = {}
         self._users: Counter[int] = Counter()
         self._dirty: set[int] = set()
 
@@ -29,63 +29,56 @@ class IdTable:
         """The id by which a flow names an entry. `installed` has that flow's actions in the switch."""
         if name not in self._ids:
             number = self._ids[name] = self._choose_id(owner, name, content, installed)
-            self._names[number], self._wanted[number] = name, content
-            self._dirty.add(number)
-        number = self._ids[name]
-        self._ids_by_flow.setdefault(flow_identity, []).append(number)
+            self._names[number] = name
+        self._add_use(flow_identity, self._ids[name], content)
+        return self._ids[name]
+
+    def _add_use(self, user: bytes | int, number: int, content: bytes) -> None:
+        self._ids_by_user.setdefault(user, []).append(number)
         self._users[number] += 1
-        return number
+        self.wanted[number] = content
+        self._dirty.add(number)
 
     def _choose_id(self, owner: int, name: str, content: bytes, installed: bytes) -> int:
         """Names can hash to one id, so the id that the flow has in the switch comes first."""
         ids, start = ids_of(owner), zlib.crc32(name.encode())
         for (word,) in struct.iter_unpack("!I", installed[: len(installed) // 4 * 4]):
-            if word in ids and word not in self._wanted and self._installed.get(word) == content:
+            if word in ids and word not in self._names and self._installed.get(word) == content:
                 return int(word)
+        known = ChainMap(self.wanted, self._installed)
         for number in (ids[index % len(ids)] for index in range(start, start + len(ids))):
-            if number not in self._wanted and self._installed.get(number, content) == content:
+            if number not in self._names and known.get(number, content) == content:
                 return number
         raise Exhausted(f"no {self._family} id is left")
 
-    def drop_uses(self, flow_identities: Set[bytes]) -> None:
-        for flow_identity in self._ids_by_flow.keys() & flow_identities:
-            numbers = self._ids_by_flow.pop(flow_identity)
+    def drop_uses(self, users: Set[bytes | int]) -> None:
+        for user in self._ids_by_user.keys() & users:
+            numbers = self._ids_by_user.pop(user)
             self._users.subtract(numbers)
             self._dirty.update(numbers)
 
-    def release(self, owner: int) -> None:
-        for number in [number for number in self._retained if owner_of_id(number) == owner]:
-            del self._retained[number]
-            self._dirty.add(number)
-
-    def _read(self, replies: Iterable[messages.Message]) -> dict[int, bytes]:
+    def read(self, replies: Iterable[messages.Message]) -> dict[int, bytes]:
         entries = (entry for reply in replies for entry in messages.dumped_entries(reply, self._family))
         return {number: content for number, content in entries if owner_of_id(number) is not None}
 
-    def contents(self, replies: Iterable[messages.Message]) -> tuple[Mapping[int, bytes], ...]:
-        """Those in a dump, and those that it should hold."""
-        return self._read(replies), self._retained | self._wanted
-
     def audit(self, replies: Iterable[messages.Message], retained_owners: Set[int]) -> None:
-        self._installed = self._read(replies)
-        self._retained |= {
-            number: each for number, each in self._installed.items() if owner_of_id(number) in retained_owners
-        }
-        self._dirty.update(self._installed, self._wanted, self._retained)
+        self._installed = self.read(replies)
+        for number, content in self._installed.items():
+            if (owner := owner_of_id(number)) and owner in retained_owners:
+                self._add_use(owner, number, content)
+        self._dirty.update(self._installed, self.wanted)
 
-    def additions(self) -> list[bytes]:
-        requests = []
+    def additions(self) -> Iterator[bytes]:
         for number in self._dirty:
-            if number in self._wanted and not self._users[number]:
-                del self._ids[self._names.pop(number)], self._wanted[number], self._users[number]
-            content = self._wanted.get(number) or self._retained.get(number)
-            if content and content != self._installed.get(number):
-                requests.append(messages.entry_mod(self._family, number, content, number in self._installed))
+            if self._users[number] and (content := self.wanted[number]) != self._installed.get(number):
+                yield messages.entry_mod(self._family, number, content, number in self._installed)
                 self._installed[number] = content
-        return requests
 
-    def removals(self) -> list[bytes]:
+    def removals(self) -> Iterator[bytes]:
         dirty, self._dirty = self._dirty, set()
-        unwanted = (number for number in dirty if number not in self._wanted and number not in self._retained)
-        gone = (number for number in unwanted if self._installed.pop(number, None))
-        return [messages.entry_mod(self._family, number, None) for number in gone]
+        for number in (number for number in dirty if not self._users[number]):
+            del self._users[number]
+            self.wanted.pop(number, None)
+            self._ids.pop(self._names.pop(number, ""), None)
+            if self._installed.pop(number, None):
+                yield messages.entry_mod(self._family, number, None)

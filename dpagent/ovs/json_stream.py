@@ -38,6 +38,6 @@ class MessageParser:
 
 
 def install() -> None:
-    """The wheel's own parser is pure Python, and takes most of the time of a start."""
+    """The wheel's own parser is pure Python, and adds over a second to a start with 5,000 ports."""
     if ovs.json.PARSER != ovs.json.PARSER_C:
         ovs.json.Parser = MessageParser

@@ -58,8 +58,8 @@ class PacketIn(NamedTuple):
     data: bytes
 
 
-def frame(kind: int, body: bytes) -> bytes:
-    return HEADER.pack(ofp.OFP_VERSION, kind, HEADER.size + len(body), 0) + body
+def frame(kind: int, body: bytes, xid: int = 0) -> bytes:
+    return HEADER.pack(ofp.OFP_VERSION, kind, HEADER.size + len(body), xid) + body
 
 
 def _serialize(message: Any, xid: int = 0) -> bytes:
@@ -73,9 +73,7 @@ def _bundle_control(kind: int) -> bytes:
 
 
 # With no list of versions, a bridge that lacks 1.4 would settle on an older one and ignore us.
-HELLO = HEADER.pack(ofp.OFP_VERSION, ofp.OFPT_HELLO, 16, 0) + struct.pack(
-    "!HHI", ofp.OFPHET_VERSIONBITMAP, 8, 1 << ofp.OFP_VERSION
-)
+HELLO = frame(ofp.OFPT_HELLO, struct.pack("!HHI", ofp.OFPHET_VERSIONBITMAP, 8, 1 << ofp.OFP_VERSION))
 BARRIER = _serialize(parser.OFPBarrierRequest(PROTOCOL))
 OPEN_BUNDLE = _bundle_control(ofp.OFPBCT_OPEN_REQUEST)
 COMMIT_BUNDLE = _bundle_control(ofp.OFPBCT_COMMIT_REQUEST)
@@ -83,25 +81,13 @@ DISCARD_BUNDLE = _bundle_control(ofp.OFPBCT_DISCARD_REQUEST)
 DUMP_FLOWS = _serialize(parser.OFPFlowStatsRequest(PROTOCOL))
 DUMP_GROUPS = _serialize(parser.OFPGroupDescStatsRequest(PROTOCOL))
 DUMP_METERS = _serialize(parser.OFPMeterConfigStatsRequest(PROTOCOL))
-MONITOR_FLOWS = _serialize(
-    parser.OFPFlowMonitorRequest(
-        PROTOCOL,
-        monitor_flags=ofp.OFPFMF_ADD | ofp.OFPFMF_REMOVED | ofp.OFPFMF_MODIFY | ofp.OFPFMF_INSTRUCTIONS,
-    )
-)
+_CHANGES = ofp.OFPFMF_ADD | ofp.OFPFMF_REMOVED | ofp.OFPFMF_MODIFY | ofp.OFPFMF_INSTRUCTIONS
+MONITOR_FLOWS = _serialize(parser.OFPFlowMonitorRequest(PROTOCOL, monitor_flags=_CHANGES))
 # By default even a first fragment hides its ports, and so would slip past every rule that drops by port.
 MATCH_FIRST_FRAGMENTS = _serialize(parser.OFPSetConfig(PROTOCOL, _FRAGMENTS_SHOW_PORTS, 0))
+_REASONS = parser.OFPAsyncConfigPropReasons(ofp.OFPACPT_PACKET_IN_MASTER, mask=(2 << ofp.OFPR_PACKET_OUT) - 1)
 # This also subscribes a management connection to packets, without touching the bridge's own settings.
-RECEIVE_PACKETS = _serialize(
-    parser.OFPSetAsync(
-        PROTOCOL,
-        [
-            parser.OFPAsyncConfigPropReasons(
-                ofp.OFPACPT_PACKET_IN_MASTER, mask=(1 << ofp.OFPR_PACKET_OUT + 1) - 1
-            )
-        ],
-    )
-)
+RECEIVE_PACKETS = _serialize(parser.OFPSetAsync(PROTOCOL, [_REASONS]))
 HIDE_FIRST_FRAGMENTS = _serialize(parser.OFPSetConfig(PROTOCOL, ofp.OFPC_FRAG_NORMAL, 0))
 
 
@@ -114,10 +100,8 @@ def echo_reply(request: Message) -> bytes:
 
 
 def flush_zone(zone: int) -> bytes:
-    body = struct.pack("!6xH", zone)
-    return _serialize(
-        parser.OFPExperimenter(PROTOCOL, ofproto_common.NX_EXPERIMENTER_ID, _NX_FLUSH_ZONE, body)
-    )
+    body = struct.pack("!II6xH", ofproto_common.NX_EXPERIMENTER_ID, _NX_FLUSH_ZONE, zone)
+    return frame(ofp.OFPT_EXPERIMENTER, body)
 
 
 def packet_out(data: bytes, actions: bytes) -> bytes:
@@ -150,17 +134,8 @@ def bundled_flow_mod(xid: int, flow_identity: bytes, actions: bytes | None, owne
     body += meter
     if actions:
         body += _TYPE_AND_LENGTH.pack(ofp.OFPIT_APPLY_ACTIONS, len(actions) + 8) + bytes(4) + actions
-    size = HEADER.size + len(body)
-    return b"".join(
-        (
-            HEADER.pack(
-                ofp.OFP_VERSION, ofp.OFPT_BUNDLE_ADD_MESSAGE, HEADER.size + _BUNDLE_ADD.size + size, xid
-            ),
-            _BUNDLE_ADD.pack(_BUNDLE_ID, _BUNDLE_FLAGS),
-            HEADER.pack(ofp.OFP_VERSION, ofp.OFPT_FLOW_MOD, size, xid),
-            body,
-        )
-    )
+    bundled = _BUNDLE_ADD.pack(_BUNDLE_ID, _BUNDLE_FLAGS) + frame(ofp.OFPT_FLOW_MOD, body, xid)
+    return frame(ofp.OFPT_BUNDLE_ADD_MESSAGE, bundled, xid)
 
 
 def entry_mod(family: Family, number: int, content: bytes | None, exists: bool = False) -> bytes:
@@ -202,14 +177,10 @@ def dumped_flows(message: Message) -> Iterator[DumpedFlow]:
         _, table, priority, flow_cookie, packets, _, match_length = _FLOW_STATS.unpack_from(entry)
         match_end = _FLOW_STATS.size - 4 + match_length
         meter, instructions = split_meter(entry[match_end + -match_length % 8 :])
-        only_applies = not instructions or _TYPE_AND_LENGTH.unpack_from(instructions) == (
-            ofp.OFPIT_APPLY_ACTIONS,
-            len(instructions),
-        )
+        applies = _TYPE_AND_LENGTH.pack(ofp.OFPIT_APPLY_ACTIONS, len(instructions))
+        actions = meter + instructions[8:] if instructions[:4] in (b"", applies) else None
         flow_identity = identity(table, priority, canonical(entry[_FLOW_STATS.size : match_end]))
-        yield DumpedFlow(
-            flow_identity, flow_cookie, meter + instructions[8:] if only_applies else None, packets
-        )
+        yield DumpedFlow(flow_identity, flow_cookie, actions, packets)
 
 
 def reports_outside_change(update: Message) -> bool:

@@ -23,8 +23,8 @@ def to_udp_port(number, *actions):
 
 FLOWS = [
     to_udp_port(COPIED, Group(((output(2),), (output(3),)))),
-    to_udp_port(LIMITED, Meter("limit", rate=1, burst=1, counts_packets=True), output(2)),
-    to_udp_port(REPORTED, Clone((ToAgent(Meter("reports", 100, 100, counts_packets=True)),))),
+    to_udp_port(LIMITED, Meter("limit", pps=1), output(2)),
+    to_udp_port(REPORTED, Clone((ToAgent(Meter("reports", pps=100)),))),
 ]
 
 
@@ -99,7 +99,7 @@ class TestCoreFlows(Scenario):
 
     def test_a_restart_writes_nothing_even_where_names_hash_to_one_id(self):
         # Among so many, some of the 65,536 ids are hit twice.
-        crowd = [to_udp_port(number, Meter(str(number), 1000, 1000)) for number in range(10, 1010)]
+        crowd = [to_udp_port(number, Meter(str(number), kbps=1000)) for number in range(10, 1010)]
         first, second = self.start(), self.start()
         for size in range(100, 1001, 100):
             self.install(first, CROWD, FLOWS + crowd[:size])

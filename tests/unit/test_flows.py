@@ -142,7 +142,7 @@ def test_move_is_what_os_ken_would_encode(source):
 def test_ids_of_an_extensions_groups_and_meters_are_those_of_release_20a255e():
     table = FlowTable()
     table.owners[TABLE.number], table.scopes[7] = 7, "qos/br-int"
-    table.set(ONE, [Flow(TABLE, 1, match(), [Meter("m", 8000, 2000), Group(((output(1),),))])])
+    table.set(ONE, [Flow(TABLE, 1, match(), [Meter("m", kbps=8000, burst=2000), Group(((output(1),),))])])
     table.merge()
     assert [each.hex() for each in table.wanted.values()] == ["00060008da07218300160008da078813"]
 

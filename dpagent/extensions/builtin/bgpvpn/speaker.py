@@ -13,8 +13,10 @@ import os
 import pwd
 import socket
 
+import msgspec
+
 from dpagent.extensions.builtin.bgpvpn.session import Session
-from dpagent.extensions.builtin.bgpvpn.talk import NOTHING, Desired, News, line
+from dpagent.extensions.builtin.bgpvpn.talk import NOTHING, Desired, News
 
 _ROUTES_PER_LINE = 250
 _LONGEST_LINE = 1 << 26
@@ -88,7 +90,7 @@ class Speaker:
                 news = self._next_news()
                 if news != told:
                     told = news._replace(routes={})
-                    writer.write(line(news))
+                    writer.write(msgspec.json.encode(news) + b"\n")
                     await writer.drain()
                 if not self._untold:
                     await self._has_news.wait()

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import msgspec
 import psutil
 
 from dpagent.extensions.api import L2AgentApi
@@ -58,7 +59,7 @@ class SpeakerClient:
                 with contextlib.suppress(ConnectionResetError):
                     self._listen(folder)
                 why = f"it has ended or was frozen; see {folder}/speaker.log"
-            except (OSError, ValueError) as error:
+            except (OSError, msgspec.DecodeError) as error:
                 why = str(error)
             with self._lock:
                 self._connection = None
@@ -86,7 +87,8 @@ class SpeakerClient:
             with connection.makefile("rb") as lines:
                 for text in lines:
                     self.may_read.clear()
-                    self._api.call_later(0, functools.partial(self._on_news, News.from_line(text)))
+                    news = msgspec.json.decode(text, type=News)
+                    self._api.call_later(0, functools.partial(self._on_news, news))
                     self.may_read.wait()
 
     def _probe(self, connection: socket.socket, folder: Path) -> None:

@@ -1,7 +1,9 @@
 """What the extension and its speaker process say to each other: one JSON object on each line."""
 
 import json
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import msgspec
 
 # A speaker outlives its agent, and ends when it meets one that has another version.
 VERSION = 1
@@ -24,11 +26,6 @@ class Route(NamedTuple):
     def key(self) -> str:
         """A route replaces the one with its key."""
         return f"{self.distinguisher} {self.tag} {self.mac} {self.address}"
-
-    @classmethod
-    def from_json(cls, values: list[Any]) -> "Route":
-        route = cls(*values)
-        return route._replace(targets=tuple(route.targets))
 
 
 class Peering(NamedTuple):
@@ -54,20 +51,15 @@ class Desired(NamedTuple):
 
     def line(self) -> bytes:
         imports = [(vni, sorted(targets)) for vni, targets in self.imports.items()]
-        return line(self._asdict() | {"version": VERSION, "imports": imports})
+        return json.dumps(self._asdict() | {"version": VERSION, "imports": imports}).encode() + b"\n"
 
     @classmethod
     def from_line(cls, text: bytes) -> "Desired":
         said = json.loads(text)
         if said["version"] != VERSION:
             return NOTHING
-        return cls(
-            {name: Peering(*values) for name, values in said["peers"].items()},
-            {vni: frozenset(targets) for vni, targets in said["imports"]},
-            list(map(Route.from_json, said["routes"])),
-            said["grace_seconds"],
-            said["route_limit"],
-        )
+        said["imports"] = dict(said["imports"])
+        return msgspec.convert([said[name] for name in cls._fields], cls)
 
 
 NOTHING = Desired({}, {}, [], 0, 0)
@@ -80,14 +72,3 @@ class News(NamedTuple):
     peers: dict[str, tuple[str, bool]]
     # All that the peers have has now been told.
     is_complete: bool
-
-    @classmethod
-    def from_line(cls, text: bytes) -> "News":
-        routes, peers, is_complete = json.loads(text)
-        return cls(
-            {name: each and Route.from_json(each) for name, each in routes.items()}, peers, is_complete
-        )
-
-
-def line(value: object) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode() + b"\n"
