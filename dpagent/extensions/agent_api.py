@@ -53,9 +53,8 @@ class AgentApi:
         self.name = context.name
         self.conf = context.conf
         self.view = context.latest_view
-        self.neutron: Neutron | None = (
-            _Neutron(context.name, context.link, context.runner) if context.link else None
-        )
+        link = context.link
+        self.neutron: Neutron | None = _Neutron(self.name, link, context.runner) if link else None
         self._runner = context.runner
         self._state_file = StateFile(context.state_path / STATE_FOLDER / f"{context.name}.json", _Saved, 1)
         self._next_save: Timer | None = None

@@ -67,12 +67,10 @@ class Installer:
         self._bridges: dict[str, Bridge] = {}
         self._patches: Mapping[str, int | None] = {}
         self._chains_are_stale = True
-        earlier_zones = {
-            self._claims.numbers[each]: str(each) for each in self._retained if each.sort is Sort.ZONE
-        }
-        for zone, name in earlier_zones.items():
+        earlier = {self._claims.numbers[each]: str(each) for each in self._uses if each.sort is Sort.ZONE}
+        for zone, name in earlier.items():
             zones.assign(name, zone)
-        zones.inherit(earlier_zones)
+        zones.inherit(earlier)
 
     def add_bridge(self, owner: str, name: str) -> None:
         if (other := self.additions.bridges.setdefault(name, owner)) != owner:

@@ -13,7 +13,7 @@ from dpagent.l3.render import ADDRESSES, ROUTES, TABLE, TRANSLATIONS, devices_of
 from dpagent.l3.rules import AddressLike, Chain, Connections, PrefixLike, RuleError
 from dpagent.model.routers import RouterInfo
 
-PART, FLUSH, WAITER = "part", "ending", "waiter"
+PART, FLUSH, WAITER = "part", "flush", "waiter"
 # The values behind the table, for the test harness.
 CHAINS = "chains"
 
@@ -67,9 +67,8 @@ class L3AgentApi(AgentApi):
     def set_chains(self, router_id: str, chains: Iterable[Chain]) -> None:
         """Its own nftables table in the router."""
         chains = list(chains)
-        self._state(
-            router_id, TABLE, nftables.table(chains, devices_of(self._router(router_id))) if chains else []
-        )
+        table = nftables.table(chains, devices_of(self._router(router_id))) if chains else []
+        self._state(router_id, TABLE, table)
         self._state(router_id, TRANSLATIONS, nftables.translations(chains))
         self._runner.state((CHAINS, router_id), chains)
 
@@ -87,18 +86,13 @@ class L3AgentApi(AgentApi):
         for destination, nexthop in pairs:
             if destination.version != nexthop.version:
                 raise RuleError(f"next hop {nexthop} is not IPv{destination.version}")
-        self._state(
-            router_id, ROUTES, sorted([str(destination), str(nexthop)] for destination, nexthop in pairs)
-        )
+        self._state(router_id, ROUTES, sorted(list(map(str, pair)) for pair in pairs))
 
     def delete_connections(self, router_id: str, connections: Connections) -> None:
         """Forget these connections, once what has been stated so far is in force."""
         selection = nftables.selection(connections)
-        if not any(
-            not str(value).endswith("/0")
-            for name, value in selection.items()
-            if name not in ("protocol", "is_dnat")
-        ):
+        bounds = (value for name, value in selection.items() if name not in ("protocol", "is_dnat"))
+        if all(str(bound).endswith("/0") for bound in bounds):
             raise RuleError("name an address or a port, or every owner's connections would end")
         self._runner.state((FLUSH, next(self._numbers), self._router(router_id).id), selection)
 

@@ -68,7 +68,6 @@ class Manager:
         self._loop = asyncio.get_running_loop()
         self._answered = asyncio.Event()
         self._viewer = Viewer(core.view)
-        self._viewer.hosts_changed()
         self._viewer.update({}, core.wiring.physnet_bridges(), (), {})
         self._installer = Installer(
             [each.name for each in extensions if issubclass(each.kind, L2Extension)],
@@ -96,9 +95,8 @@ class Manager:
         if issubclass(kind, L3Extension):
             return Hosted(L3Driver(kind, context, L3AgentApi(context)), core.deadline, frozenset())
         assert issubclass(kind, L2Extension)
-        api = L2AgentApi(
-            context, core.switch, self._installer.owner_numbers[loaded.name], loaded.may_skip_firewall
-        )
+        owner = self._installer.owner_numbers[loaded.name]
+        api = L2AgentApi(context, core.switch, owner, loaded.may_skip_firewall)
         return Hosted(L2Driver(kind, context, api), core.deadline, core.inventory.installed_ids())
 
     def _heard(self) -> None:
@@ -128,14 +126,10 @@ class Manager:
     def feed(self, changes: Changes, has_sections: bool) -> None:
         """Tell the extensions of a refresh of the host's view."""
         sections = self._core.view.store.extensions
-        named = (
-            port for name in self._hosted.keys() & sections.keys() for port in sections[name].named_ports
-        )
-        routers = self._core.routers.with_namespace()
+        named = (port for name in self._hosted if name in sections for port in sections[name].named_ports)
+        physnets, routers = self._core.wiring.physnet_bridges(), self._core.routers.with_namespace()
         self._has_every_router = not self._core.routers.awaits_namespaces
-        port_ids, router_ids = self._viewer.update(
-            changes, self._core.wiring.physnet_bridges(), named, routers
-        )
+        port_ids, router_ids = self._viewer.update(changes, physnets, named, routers)
         for name, each in self._hosted.items():
             each.driver.context.latest_view = self._viewer.view
             calls, resource_ids = [], port_ids if each in self._l2 else router_ids
@@ -154,11 +148,10 @@ class Manager:
                     self._answered.clear()
                     await self._answered.wait()
         self._collect()
-        for each in self._hosted.values():
-            if each.has_work:
-                each.is_late = True
-                if (seconds := each.seconds_until_late) > 0:
-                    self._core.wake(seconds)
+        for each in (each for each in self._hosted.values() if each.has_work):
+            each.is_late = True
+            if (seconds := each.seconds_until_late) > 0:
+                self._core.wake(seconds)
         for each in self._l2:
             if each.becomes_ready():
                 self._installer.release(each.name)

@@ -277,12 +277,8 @@ class L2Harness(_Harness[_L2]):
 
     def flows(self, key: str | None = None) -> list[Flow]:
         """Those stated under a key, or all."""
-        return [
-            flow
-            for name, value in self._stated.items()
-            if name[0] == FLOWS and key in (None, name[2])
-            for flow in value
-        ]
+        stated = (each for name, each in self._stated.items() if name[0] == FLOWS and key in (None, name[2]))
+        return list(itertools.chain.from_iterable(stated))
 
     def actions_at(self, hook: Hook, **packet: Any) -> list[Action]:
         """What the hook's tables do to a packet with these fields. It goes on if the list ends in CONTINUE.
@@ -301,15 +297,9 @@ class L2Harness(_Harness[_L2]):
         return [*done, CONTINUE]
 
     def _look_up(self, table: Table, packet: Mapping[str, Any]) -> list[Action]:
-        hits = [
-            flow
-            for flow in self.flows()
-            if flow.table == table
-            and all(_matches(name, wanted, packet) for name, wanted in flow.match.items())
-        ]
-        actions: list[Action] = (
-            list(max(hits, key=lambda flow: flow.priority).actions) if hits else [CONTINUE]
-        )
+        flows = (flow for flow in self.flows() if flow.table == table)
+        hits = [flow for flow in flows if all(_matches(*each, packet) for each in flow.match.items())]
+        actions: list[Action] = [*max(hits, key=lambda flow: flow.priority).actions] if hits else [CONTINUE]
         if actions and isinstance(last := actions[-1], Goto):
             return actions[:-1] + self._look_up(last.table, packet)
         return actions

@@ -1,7 +1,7 @@
 """What an extension sees of the host: values that never change, in a snapshot that is replaced."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import TypeVar
 
@@ -69,11 +69,11 @@ class Viewer:
         self._core = core
         self._ports: dict[str, Port] = {}
         self._segments: dict[str, Segment] = {}
-        self._peers: dict[str, Address] = {}
+        self.hosts_changed()
 
     def hosts_changed(self) -> None:
         locality = self._core.locality
-        self._peers = {
+        self._peers: dict[str, Address] = {
             host.id: host.tunnel_ip
             for host in self._core.store.hosts.values()
             if host.tunnel_ip and host.id != locality.host and locality.is_peer(host.tunnel_ip)
@@ -102,9 +102,8 @@ class Viewer:
         concerns_l2, concerns_l3 = port_ids or has_segments or concerns_all, router_ids or concerns_all
         if not (concerns_l2 or concerns_l3):
             return None, None
-        self.view = View(
-            host=old.host,
-            local_ip=old.local_ip,
+        self.view = replace(
+            old,
             ports=MappingProxyType(self._ports.copy()),
             segments=MappingProxyType(self._segments.copy()),
             peers=MappingProxyType(self._peers),

@@ -108,11 +108,8 @@ def _entry(name: str, value: FieldValue) -> bytes:
         number, mask = value
     if mask == everything:
         return field_header(name) + number.to_bytes(size)
-    if not mask:
-        return b""
-    return (
-        _HEADER.pack(kind << 9 | _HAS_MASK | size * 2) + (number & mask).to_bytes(size) + mask.to_bytes(size)
-    )
+    header = _HEADER.pack(kind << 9 | _HAS_MASK | size * 2)
+    return header + (number & mask).to_bytes(size) + mask.to_bytes(size) if mask else b""
 
 
 def masked_range(low: int, high: int, width: int = 16) -> list[Masked]:

@@ -107,9 +107,8 @@ class _Apply(command.BaseCommand):  # type: ignore[misc]
         return row
 
     def _insert_port(self, txn: Any, name: str, **columns: object) -> Any:
-        return self._insert(
-            txn, "Port", name=name, interfaces=[self._insert(txn, "Interface", name=name, **columns)]
-        )
+        interface = self._insert(txn, "Interface", name=name, **columns)
+        return self._insert(txn, "Port", name=name, interfaces=[interface])
 
     def _edit(self, edit: Edit) -> None:
         row = self._tables[_TABLES[type(edit.row)]].rows.get(edit.row.uuid)

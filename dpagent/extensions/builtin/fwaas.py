@@ -37,9 +37,8 @@ def _read_rule(rule: Section) -> Rule | None:
     version = rule.get("ip_version", rule.one_of("4", "6"))
     source, destination = (rule.get(f"{end}_ip_address", rule.prefix) for end in ("source", "destination"))
     ports = {key: rule.get(key, rule.port_range) for key in ("source_port", "destination_port")}
-    versions = {each.version for each in (source, destination) if each} | (
-        {int(version)} if version else set()
-    )
+    versions: set[int] = {each.version for each in (source, destination) if each}
+    versions |= {int(version)} if version else set()
     if len(versions) > 1:
         rule.fail("it mixes IPv4 and IPv6; write a rule for each")
     for key in ports:
@@ -77,6 +76,11 @@ def _from_neutron(rule: Mapping[str, Any]) -> Rule:
         source_ports=ports("source"),
         destination_ports=ports("destination"),
     )
+
+
+def _rules_of(group: Group, direction: str) -> list[Rule]:
+    rules = group[f"{direction}_rule_list"]
+    return [_from_neutron(rule) for rule in rules if rule["enabled"] and group["admin_state_up"]]
 
 
 def _swapped(rule: Rule) -> Rule:
@@ -166,11 +170,8 @@ class Fwaas(L3Extension):
         """Casts may overtake each other, so one only says that there is something to fetch."""
         groups = self._groups or {}
         added, removed = (firewall_group.get(f"{key}-port-ids") or () for key in ("add", "del"))
-        guests = [
-            name
-            for name, port in (firewall_group.get("port_details") or {}).items()
-            if port.get("host") == self._api.view.host
-        ]
+        details = firewall_group.get("port_details") or {}
+        guests = [name for name, port in details.items() if port.get("host") == self._api.view.host]
         if set(guests) & set(added) and firewall_group.get("name") != "default":
             problem = f"group {firewall_group['id']} can't filter the guest's port {guests[0]}"
             self._api.set_status(firewall_group["id"], problem, is_problem=True)
@@ -186,11 +187,8 @@ class Fwaas(L3Extension):
         neutron = self._api.neutron
         assert neutron
         has_plugin = "FIREWALL_V2" in neutron.call("q-l3-plugin", "1.3", "get_service_plugin_list")
-        everyones = (
-            neutron.call(_PLUGIN, "1.0", "get_firewall_groups_for_project", host=self._api.view.host)
-            if has_plugin
-            else []
-        )
+        method, host = "get_firewall_groups_for_project", self._api.view.host
+        everyones = neutron.call(_PLUGIN, "1.0", method, host=host) if has_plugin else []
         self._api.set_status("plugin", None if has_plugin else "neutron-server has no firewall_v2 plugin")
         by_port = {port_id: group for group in everyones for port_id in group["add-port-ids"]}
         before = {group["id"] for group in (self._groups or {}).values() if group}
@@ -199,11 +197,8 @@ class Fwaas(L3Extension):
         self._api.set_ready(True)
         # A group that has left this host's ports waits for our word too.
         for group in everyones:
-            if (
-                group["id"] in before
-                and group["status"].startswith("PENDING")
-                and group not in self._groups.values()
-            ):
+            has_left = group["id"] in before and group not in self._groups.values()
+            if has_left and group["status"].startswith("PENDING"):
                 self._report(group["id"], "ACTIVE" if group["add-port-ids"] else "INACTIVE")
 
     def _filter(self, router: RouterInfo) -> None:
@@ -217,14 +212,7 @@ class Fwaas(L3Extension):
                 continue
             status = "ACTIVE" if group["admin_state_up"] else "DOWN"
             try:
-                ingress, egress = (
-                    [
-                        _from_neutron(rule)
-                        for rule in group[f"{direction}_rule_list"]
-                        if rule["enabled"] and group["admin_state_up"]
-                    ]
-                    for direction in ("ingress", "egress")
-                )
+                ingress, egress = _rules_of(group, "ingress"), _rules_of(group, "egress")
             except ValueError as error:
                 ingress, egress, status = [], [], "ERROR"
                 problem = f"group {group['id']} denies everything: {error}"
@@ -239,11 +227,5 @@ class Fwaas(L3Extension):
     def _report(self, group_id: str, status: str) -> None:
         # While the agent is offline, the next resync finds the status still pending.
         if (neutron := self._api.neutron) and neutron.is_connected:
-            neutron.call(
-                _PLUGIN,
-                "1.0",
-                "set_firewall_group_status",
-                host=self._api.view.host,
-                fwg_id=group_id,
-                status=status,
-            )
+            arguments = {"host": self._api.view.host, "fwg_id": group_id, "status": status}
+            neutron.call(_PLUGIN, "1.0", "set_firewall_group_status", **arguments)

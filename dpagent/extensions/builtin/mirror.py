@@ -125,9 +125,8 @@ class Mirror(L2Extension):
                         "tunnel_id": _tunnel_id(tap.to),
                         f"tun_ipv{peer.version}_src": peer,
                     }
-                    yield Flow(
-                        self._arrivals, match=match, actions=[Copy([Redirect(view.ports[tap.to].ofport)])]
-                    )
+                    delivery = Copy([Redirect(view.ports[tap.to].ofport)])
+                    yield Flow(self._arrivals, match=match, actions=[delivery])
 
 
 def _why_not(target: str, view: View) -> str:

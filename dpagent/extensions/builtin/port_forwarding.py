@@ -10,6 +10,7 @@ from dpagent.extensions.api import (
     Dnat,
     L3AgentApi,
     L3Extension,
+    Location,
     RouterInfo,
     Rule,
     Section,
@@ -34,11 +35,9 @@ class Forwarding(NamedTuple):
     internal_ports: range
 
 
-def _inner_address(
-    forwarding: Forwarding, router: RouterInfo, network_id: str, fixed_ips: tuple[Address, ...]
-) -> Address | None:
-    cidrs = [cidr for port in router.interfaces if port.network_id == network_id for cidr in port.cidrs]
-    reached = (ip for ip in fixed_ips if ip.version == 4 and any(ip in cidr for cidr in cidrs))
+def _inner_address(forwarding: Forwarding, router: RouterInfo, guest: Location) -> Address | None:
+    cidrs = [cidr for port in router.interfaces if port.network_id == guest.network_id for cidr in port.cidrs]
+    reached = (ip for ip in guest.fixed_ips if ip.version == 4 and any(ip in cidr for cidr in cidrs))
     return next((ip for ip in reached if forwarding.internal_ip in (None, ip)), None)
 
 
@@ -69,14 +68,12 @@ def _read_rule(rule: Section) -> Forwarding | None:
         rule.fail("internal_port must be one port, or a range as long as external_port", "internal_port")
     forwarding = Forwarding(router_id, external_ip, protocol, outer, port_id, internal_ip, inner)
     if (router := rule.find_router(router_id)) and (port := rule.find_port(port_id)):
+        gateway = router.gateway
         if obstacle := _obstacle(forwarding, router):
             rule.fail(obstacle, "external_ip")
-        elif router.gateway and (holder := rule.holder_of(router.gateway.network_id, external_ip)) not in (
-            None,
-            router.gateway.id,
-        ):
+        elif gateway and (holder := rule.holder_of(gateway.network_id, external_ip)) and holder != gateway.id:
             rule.fail(f"external_ip '{external_ip}' is already used by {holder}", "external_ip")
-        if not _inner_address(forwarding, router, port.network_id, port.fixed_ips):
+        if not _inner_address(forwarding, router, port):
             rule.fail(
                 f"port {port_id!r} has no such IPv4 address on a subnet in the router's interfaces", "port"
             )
@@ -132,12 +129,8 @@ class PortForwarding(L3Extension):
         self._from_file = section or {}
 
     def _floating_ips(self) -> set[str]:
-        return {
-            each.id
-            for router in self._api.view.routers.values()
-            for each in router.floating_ips
-            if not each.fixed_ip
-        }
+        routers = self._api.view.routers.values()
+        return {each.id for router in routers for each in router.floating_ips if not each.fixed_ip}
 
     def handle_resync(self) -> None:
         self._reported.clear()
@@ -178,9 +171,8 @@ class PortForwarding(L3Extension):
         for router in self._api.view.routers.values():
             rules = list(self._rules(router, problems))
             self._api.set_chains(router.id, [Chain("forwardings", rules, Stage.DNAT)] if rules else [])
-            self._api.set_addresses(
-                router.id, [(router.gateway.id, str(rule.destination)) for rule in rules if router.gateway]
-            )
+            addresses = [(router.gateway.id, str(rule.destination)) for rule in rules if router.gateway]
+            self._api.set_addresses(router.id, addresses)
             self._report_floating_ips(router)
         for name in self._shown | problems.keys():
             self._api.set_status(name, problems.get(name), is_problem=True)
@@ -193,18 +185,13 @@ class PortForwarding(L3Extension):
         for name, forwarding in sorted(each for each in everyones.items() if each[1].router == router.id):
             address, location = forwarding.internal_ip, self._api.view.locations.get(forwarding.port)
             if name in self._from_file:
-                address = (
-                    _inner_address(forwarding, router, location.network_id, location.fixed_ips)
-                    if location
-                    else None
-                )
+                address = _inner_address(forwarding, router, location) if location else None
             obstacle = _obstacle(forwarding, router, " here")
             if forwarding.protocol not in _PROTOCOLS:
                 obstacle = f"the protocol {forwarding.protocol} is not supported"
             if obstacle or not address:
-                problems[name] = (
-                    f"rule {name}: {obstacle or f'the router does not reach port {forwarding.port}'}"
-                )
+                why = obstacle or f"the router does not reach port {forwarding.port}"
+                problems[name] = f"rule {name}: {why}"
                 continue
             same_ports = forwarding.internal_ports == forwarding.external_ports
             yield Rule(
@@ -216,12 +203,8 @@ class PortForwarding(L3Extension):
 
     def _report_floating_ips(self, router: RouterInfo) -> None:
         status = "ACTIVE" if router.gateway else "ERROR"
-        own = (
-            name
-            for name, group in self._fetched.items()
-            if any(each.router == router.id for each in group.values())
-        )
-        statuses = dict.fromkeys(own, status)
+        fetched = ((name, each) for name, group in self._fetched.items() for each in group.values())
+        statuses = {name: status for name, each in fetched if each.router == router.id}
         if self._api.neutron and self._reported.get(router.id, {}) != statuses:
             self._reported[router.id] = statuses
             self._api.when_applied(router.id, functools.partial(self._report, router.id, statuses))

@@ -65,41 +65,29 @@ class Bgpvpn(L2Extension):
             self._begin_grace()
 
     def handle_view(self, view: View) -> None:
-        found = {name: attach(vpn, view) for name, vpn in self._settings.vpns.items()}
-        old = self._attachments
-        new = self._attachments = {
-            each.vpn.vni: each for each in found.values() if isinstance(each, Attachment)
-        }
+        found = (attach(vpn, view) for vpn in self._settings.vpns.values())
+        old, new = self._attachments, {each.vpn.vni: each for each in found if isinstance(each, Attachment)}
+        self._attachments = new
         flows = [
             flow for vni, each in new.items() for flow in self._forwarding.attachment(vni, each.local_vlan)
         ]
         self._forwarding.bridge.set_flows("attachments", [*self._forwarding.common(), *flows] if new else [])
-        changed = {
-            vni
-            for vni in {*old, *new}
-            if vni not in old or vni not in new or old[vni].siblings != new[vni].siblings
-        }
-        if changed:
+        unchanged = {vni for vni in old.keys() & new.keys() if old[vni].siblings == new[vni].siblings}
+        if changed := {*old, *new} - unchanged:
             self._restate(subject for subject in self._table.subjects() if subject.vni in changed)
-        if self._retains_flows and any(
-            vni not in new or new[vni].local_vlan != vlan for vni, vlan in self._saved["vlans"]
-        ):
+        if self._retains_flows and any(pair not in self._vlans() for pair in self._saved["vlans"]):
             # The old flows would join a VPN to a VLAN that may now be another network's.
             self._release_flows()
         self._export()
 
+    def _vlans(self) -> list[list[int]]:
+        return sorted([vni, each.local_vlan] for vni, each in self._attachments.items())
+
     def _peerings(self) -> dict[str, Peering]:
-        view, settings = self._api.view, self._settings
+        view, local_as, local_ip = self._api.view, self._settings.local_as, str(self._api.view.local_ip)
         return {
-            name: Peering(
-                peer.address,
-                peer.port,
-                peer.remote_as,
-                settings.local_as,
-                router_id(view),
-                str(view.local_ip),
-            )
-            for name, peer in settings.peers.items()
+            name: Peering(peer.address, peer.port, peer.remote_as, local_as, router_id(view), local_ip)
+            for name, peer in self._settings.peers.items()
             if self._attachments and (peer.hosts is None or view.host in peer.hosts)
         }
 
@@ -120,13 +108,8 @@ class Bgpvpn(L2Extension):
             self._unconfirmed = set(self._table.routes)
             self._end_grace()
         self._show_vpns()
-        state = {
-            "version": _STATE_VERSION,
-            "vlans": sorted([vni, each.local_vlan] for vni, each in self._attachments.items()),
-            "sequences": sorted(
-                [mac.vni, mac.value, number] for mac, number in exports.sequences.items() if number
-            ),
-        }
+        sequences = sorted([mac.vni, mac.value, count] for mac, count in exports.sequences.items() if count)
+        state = {"version": _STATE_VERSION, "vlans": self._vlans(), "sequences": sequences}
         if state != self._saved:
             self._saved = state
             # The agent reports a failure, and tries again.
@@ -150,17 +133,13 @@ class Bgpvpn(L2Extension):
             problems = [found] if isinstance(found, str) else []
             if isinstance(found, Attachment) and not self._peerings():
                 problems.append("no peer is given for this host")
-            problems += [
-                f"the MAC of port {port} has moved to {vtep}"
-                for port, vtep in self._exports.moved.get(vpn.vni, ())
-            ]
+            for port, vtep in self._exports.moved.get(vpn.vni, ()):
+                problems.append(f"the MAC of port {port} has moved to {vtep}")
             if len(self._flood_vteps(vpn.vni)) > MOST_FLOOD_VTEPS:
                 problems.append(f"floods reach only {MOST_FLOOD_VTEPS} of its VTEPs")
             if found:
-                lines[name] = (
-                    "; ".join(problems) or f"network {vpn.network} is on vni {vpn.vni}",
-                    bool(problems),
-                )
+                line = "; ".join(problems) or f"network {vpn.network} is on vni {vpn.vni}"
+                lines[name] = line, bool(problems)
         self._show("vpn", lines)
 
     def _hear(self, news: News) -> None:
@@ -244,16 +223,11 @@ class Bgpvpn(L2Extension):
             vteps = self._flood_vteps(vni)
             return [forwarding.flood(vni, vteps[:MOST_FLOOD_VTEPS])] if vteps else []
         if kind is Kind.VTEP:
-            return (
-                [forwarding.sender(vni, value)]
-                if self._table.has_sender(subject) and value not in siblings
-                else []
-            )
+            may_send = self._table.has_sender(subject) and value not in siblings
+            return [forwarding.sender(vni, value)] if may_send else []
         route = best(self._table.about(subject))
         if route is None or route.mac is None or route.vtep in siblings:
             return []
-        return [
-            forwarding.mac(vni, value, route.vtep)
-            if kind is Kind.MAC
-            else forwarding.address(vni, value, route.mac)
-        ]
+        if kind is Kind.MAC:
+            return [forwarding.mac(vni, value, route.vtep)]
+        return [forwarding.address(vni, value, route.mac)]

@@ -102,11 +102,8 @@ class Session:
             return
         wanted = {route.key: route for route in self._desired.routes}
         messages = [wire.withdrawal(route) for key, route in self._sent.items() if key not in wanted]
-        messages += [
-            wire.advertisement(route, self.peering)
-            for key, route in wanted.items()
-            if self._sent.get(key) != route
-        ]
+        changed = (route for key, route in wanted.items() if self._sent.get(key) != route)
+        messages += [wire.advertisement(route, self.peering) for route in changed]
         self._writer.write(b"".join(messages))
         self._sent = wanted
 
@@ -149,9 +146,8 @@ class Session:
                 self._begin_grace()
             self._writer, self._is_up = None, False
             self._changed(None)
-            pause = (
-                _FIRST_PAUSE if loop.time() - began > _SECONDS_TO_CONNECT else min(pause * 2, _LONGEST_PAUSE)
-            )
+            has_lasted = loop.time() - began > _SECONDS_TO_CONNECT
+            pause = _FIRST_PAUSE if has_lasted else min(pause * 2, _LONGEST_PAUSE)
             await asyncio.sleep(pause)
 
     async def _converse(self) -> None:
@@ -171,12 +167,8 @@ class Session:
         writer.write(wire.KEEPALIVE)
         if not isinstance(await self._read(reader, wire.HOLD_SECONDS), wire.Keepalive):
             raise wire.SessionError("it did not confirm our OPEN", wire.OUT_OF_TURN)
-        self._is_up, self._can_refresh, self._has_overflowed, self._sent = (
-            True,
-            opening.can_refresh,
-            False,
-            {},
-        )
+        self._is_up, self._can_refresh = True, opening.can_refresh
+        self._has_overflowed, self._sent = False, {}
         self._advertise()
         writer.write(wire.END_OF_ROUTES)
         keeping = asyncio.create_task(_keep_alive(writer, opening.hold_seconds / 3))

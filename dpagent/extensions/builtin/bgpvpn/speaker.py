@@ -34,7 +34,8 @@ class Speaker:
         self._has_news = asyncio.Event()
         self._is_over = asyncio.Event()
         self._turn = asyncio.Lock()
-        self._end = asyncio.get_running_loop().call_later(_SECONDS_TO_BE_CONFIGURED, self._is_over.set)
+        self._loop = asyncio.get_running_loop()
+        self._end = self._loop.call_later(_SECONDS_TO_BE_CONFIGURED, self._is_over.set)
 
     async def run(self, listener: socket.socket) -> None:
         server = await asyncio.start_unix_server(self._serve, sock=listener, limit=_LONGEST_LINE)
@@ -55,9 +56,7 @@ class Speaker:
                 if telling:
                     telling.cancel()
                 writer.close()
-                self._end = asyncio.get_running_loop().call_later(
-                    self._desired.grace_seconds, self._is_over.set
-                )
+                self._end = self._loop.call_later(self._desired.grace_seconds, self._is_over.set)
 
     async def _follow(self, desired: Desired) -> None:
         self._desired = desired

@@ -140,9 +140,8 @@ def read(data: bytes, peering: Peering) -> Open | Update | Refresh | Keepalive:
     try:
         message = bgp.BGPMessage.parser(data)[0]
         if isinstance(message, bgp.BGPNotification):
-            raise SessionError(
-                f"it ended the session: {message.reason or (message.error_code, message.error_subcode)}"
-            )
+            reason = message.reason or (message.error_code, message.error_subcode)
+            raise SessionError(f"it ended the session: {reason}")
         if isinstance(message, bgp.BGPOpen):
             return _read_open(message, peering)
         if isinstance(message, bgp.BGPUpdate):
@@ -164,10 +163,8 @@ def _read_open(message: Any, peering: Peering) -> Open:
         raise SessionError(f"it speaks version {message.version} of BGP", _BAD_VERSION)
     if not (numbers := offered(bgp.BGPOptParamCapabilityFourOctetAsNumber)):
         raise SessionError("it lacks four-octet AS numbers, which are needed", _LACKS_CAPABILITY)
-    if numbers[0].as_number != peering.remote_as:
-        raise SessionError(
-            f"it is in AS {numbers[0].as_number}, and remote_as is {peering.remote_as}", _BAD_AS
-        )
+    if (theirs := numbers[0].as_number) != peering.remote_as:
+        raise SessionError(f"it is in AS {theirs}, and remote_as is {peering.remote_as}", _BAD_AS)
     if _FAMILY not in [(each.afi, each.safi) for each in offered(bgp.BGPOptParamCapabilityMultiprotocol)]:
         raise SessionError("it does not offer the address family l2vpn evpn", _LACKS_CAPABILITY)
     if message.hold_time in (1, 2):
@@ -223,10 +220,9 @@ def _read_communities(attribute: Any) -> dict[str, Any]:
         elif hasattr(each, "local_administrator") and each.subtype == _ROUTE_TARGET:
             administrator = each.ipv4_address if hasattr(each, "ipv4_address") else each.as_number
             targets.append(f"{administrator}:{each.local_administrator}")
+    is_vxlan = not encapsulations or _VXLAN in encapsulations
     # With no target, nothing imports it.
-    return found | {
-        "targets": tuple(targets) if encapsulations <= {_VXLAN} or _VXLAN in encapsulations else ()
-    }
+    return found | {"targets": tuple(targets) if is_vxlan else ()}
 
 
 def _is_sound(route: Route, peering: Peering) -> bool:

@@ -24,8 +24,7 @@ ESSENTIALS: list[Match] = [
 
 
 def classified(leg: Leg) -> Iterator[Match]:
-    for version in leg.traffic.versions:
-        yield _classified(leg, version)
+    return (_classified(leg, version) for version in leg.traffic.versions)
 
 
 def _classified(leg: Leg, version: int) -> Match:

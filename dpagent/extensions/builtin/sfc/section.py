@@ -33,11 +33,9 @@ def _chain(name: str, entry: Section) -> Chain | None:
 
 def _traffic(entry: Section) -> Traffic:
     protocol = entry.get("protocol", entry.protocol) or None
-    source = End(
-        entry.get("source_ip_prefix", entry.prefix), entry.get("source_port_range", entry.port_range)
-    )
-    destination = End(
-        entry.get("destination_ip_prefix", entry.prefix), entry.get("destination_port", entry.port_range)
+    source, destination = (
+        End(entry.get(f"{end}_ip_prefix", entry.prefix), entry.get(ports, entry.port_range))
+        for end, ports in (("source", "source_port_range"), ("destination", "destination_port"))
     )
     if (source.ports or destination.ports) and protocol not in PORT_FIELDS:
         entry.fail("a port number needs protocol tcp, udp or sctp", "protocol")
