@@ -1,6 +1,7 @@
 """A resource that lives in a namespace: its daemons are watched, and all of it is checked for working."""
 
 import contextlib
+import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -15,6 +16,8 @@ from dpagent.host.worker import off_loop
 from dpagent.privileged import inspection
 
 LOG = logging.getLogger(__name__)
+
+_FAULTS_NAMED = 3
 
 
 class Hosted(Resource[Spec]):
@@ -63,20 +66,21 @@ def check(resources: Sequence[Hosted[Any]]) -> list[str | None]:
             if (pid := daemon.pid) and (spec := daemon.spec)
         ]
     )
-    faults = []
-    for each, fingerprint in zip(
-        resources, inspection.fingerprints([n.name for n in namespaces]), strict=True
-    ):
-        namespace = each.namespace
-        found = [
-            f"{daemon.program.name} does not answer" for daemon in namespace.daemons if daemon.pid in silent
-        ]
-        found += each.listeners.faults(namespace.name)
-        if namespace.spec and (fingerprint is None or fingerprint != namespace.fingerprint):
-            try:
-                found += namespace.differences(with_extras=False)
-            except (Failure, OSError) as error:
-                found.append(f"it can't be checked: {explain(error)}")
-            namespace.fingerprint = None if found else fingerprint
-        faults.append("; ".join(found[:3]) or None)
-    return faults
+    fingerprints = inspection.fingerprints([namespace.name for namespace in namespaces])
+    return [
+        "; ".join(itertools.islice(_faults(each, fingerprint, silent), _FAULTS_NAMED)) or None
+        for each, fingerprint in zip(resources, fingerprints, strict=True)
+    ]
+
+
+def _faults(resource: Hosted[Any], fingerprint: int | None, silent: Sequence[int]) -> Iterator[str]:
+    namespace = resource.namespace
+    yield from (f"{each.program.name} does not answer" for each in namespace.daemons if each.pid in silent)
+    yield from resource.listeners.faults(namespace.name)
+    if namespace.spec and (fingerprint is None or fingerprint != namespace.fingerprint):
+        try:
+            found = list(namespace.differences(with_extras=False))
+        except (Failure, OSError) as error:
+            found = [f"it can't be checked: {explain(error)}"]
+        namespace.fingerprint = None if found else fingerprint
+        yield from found

@@ -76,11 +76,11 @@ class Resource(Worker, ABC, Generic[Spec]):
 
     def note_check(self, fault: str | None, *, overlapped_a_pass: bool) -> None:
         """A fault is reported at once and repaired if the next check fails too, as a stall may pass."""
-        if fault and self._failed_last_check:
+        # A check that overlaps a pass may see it half done, so it neither reports a fault nor clears one.
+        if self._failed_last_check and (fault or overlapped_a_pass):
             self.repair()
         self._failed_last_check = bool(fault)
-        # The check may have seen the pass half done.
-        if not (fault and overlapped_a_pass) and fault != self.fault:
+        if not overlapped_a_pass and fault != self.fault:
             self.fault = fault
             LOG.warning("%s: %s", self.name, fault or "it works again")
             self._wake()

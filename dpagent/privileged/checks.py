@@ -1,5 +1,6 @@
 """Checking what a verb is given."""
 
+import functools
 import re
 from pathlib import Path
 
@@ -19,5 +20,6 @@ def checked(pattern: re.Pattern[str], text: str) -> str:
     return text
 
 
+@functools.cache
 def state_path() -> Path:
     return Path(cfg.CONF.state_path).resolve()

@@ -1,8 +1,9 @@
-"""Daemons that run in a namespace, under their own user, and outlive the agent. For use inside verbs."""
+"""Finding, starting and stopping processes. Daemons run confined, and outlive the agent. For inside verbs."""
 
 import contextlib
 import os
 import pwd
+import re
 import select
 import shutil
 import signal
@@ -22,14 +23,12 @@ from dpagent.common.programs import SEARCH_PATH
 from dpagent.privileged import netns
 
 _CAPABILITIES = "-all,+net_admin,+net_raw,+net_bind_service"
-_SECONDS_TO_START = 20
-_SECONDS_TO_STOP = 2
+_SECONDS_TO_START, _SECONDS_TO_STOP, _SECONDS_TO_RUN = 20, 2, 60
 _LONGEST_COMPLAINT = 2000
 
 
 class Process(NamedTuple):
     pid: int
-    parent: int
     arguments: list[str]
 
 
@@ -50,54 +49,61 @@ def program(name: str, package: str) -> str:
     raise Failure(f"{name} is not installed; install the package {package}")
 
 
-def inspect(pid: int) -> Process | None:
+def run(path: str, *arguments: str, feed: str = "") -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        [path, *arguments],
+        input=feed,
+        capture_output=True,
+        errors="surrogateescape",
+        env={"PATH": SEARCH_PATH},
+        timeout=_SECONDS_TO_RUN,
+        check=False,
+    )
+
+
+def read_proc(path: str) -> bytes:
+    """Empty if it has gone. It is called for each namespace in each check, where pathlib would cost more."""
     try:
-        arguments = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")[:-1]
-        parent = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
-    except (OSError, IndexError):
-        return None
-    return Process(pid, parent, arguments)
+        with open(f"/proc/{path}", "rb", buffering=0) as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def inspect(pid: int) -> Process:
+    return Process(pid, os.fsdecode(read_proc(f"{pid}/cmdline")).split("\0")[:-1])
 
 
 def everyone() -> Iterator[Process]:
-    return filter(None, (inspect(int(name)) for name in os.listdir("/proc") if name.isdigit()))
+    return (inspect(int(name)) for name in os.listdir("/proc") if name.isdigit())
 
 
-def is_marked(process: Process | None, name: str, mark: str) -> bool:
+def is_marked(process: Process, name: str, mark: str) -> bool:
     """`mark` is an argument that names a file in our state folder, which nobody else's daemon would."""
-    return (
-        process is not None and mark in process.arguments and os.path.basename(process.arguments[0]) == name
-    )
+    return mark in process.arguments and os.path.basename(process.arguments[0]) == name
 
 
 def find(name: str, mark: str) -> list[Process]:
     """A daemon and the workers that it forked, the daemon first."""
-    found = []
-    needle = os.fsencode(mark)
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb", buffering=0) as file:
-            if needle in file.read() and (process := inspect(int(pid))) and is_marked(process, name, mark):
-                found.append(process)
-    pids = {process.pid for process in found}
-    return sorted(found, key=lambda process: (process.parent in pids, process.pid))
+    found = {process.pid: process for process in everyone() if is_marked(process, name, mark)}
+
+    def is_worker(pid: int) -> bool:
+        return any(
+            int(parent) in found for parent in re.findall(rb"\nPPid:\s*(\d+)", read_proc(f"{pid}/status"))
+        )
+
+    return [found[pid] for pid in sorted(sorted(found), key=is_worker)]
 
 
-def send(pid: int, name: str, mark: str, number: signal.Signals, wait_seconds: float = 0) -> bool:
-    """Signal the process only if it still is that daemon. Says whether it has gone."""
-    try:
-        handle = os.pidfd_open(pid)
-    except ProcessLookupError:
-        return True
-    try:
-        if not is_marked(inspect(pid), name, mark):
-            return True
-        with contextlib.suppress(ProcessLookupError):
+def send(pid: int, name: str, mark: str, number: signal.Signals, wait_seconds: float = 0) -> None:
+    """Signal the process only if it still is that daemon, and wait this long for its end."""
+    with contextlib.suppress(ProcessLookupError), contextlib.ExitStack() as stack:
+        stack.callback(os.close, handle := os.pidfd_open(pid))
+        if is_marked(inspect(pid), name, mark):
             signal.pidfd_send_signal(handle, number)
-        exits = select.poll()
-        exits.register(handle, select.POLLIN)
-        return bool(exits.poll(wait_seconds * 1000))
-    finally:
-        os.close(handle)
+            exits = select.poll()
+            exits.register(handle, select.POLLIN)
+            exits.poll(wait_seconds * 1000)
 
 
 def stop(name: str, mark: str) -> None:
@@ -143,7 +149,7 @@ def start(
         *command,
     ]
 
-    def run(errors: IO[bytes]) -> int:
+    def launch(errors: IO[bytes]) -> int:
         with netns.inside(namespace):
             _make_reachable(folder, account)
             return subprocess.run(
@@ -162,7 +168,7 @@ def start(
     with _opened_log(log) as errors, ThreadPoolExecutor(1) as thread:
         earlier = errors.tell()
         try:
-            status = thread.submit(run, errors).result()
+            status = thread.submit(launch, errors).result()
         except subprocess.TimeoutExpired:
             raise Failure(f"{command[0]} did not start within {_SECONDS_TO_START} seconds") from None
         if status:

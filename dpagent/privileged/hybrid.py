@@ -2,12 +2,12 @@
 
 import re
 import shutil
-import subprocess
 from collections.abc import Iterator, Sequence, Set
 
 from dpagent.common.errors import Failure
 from dpagent.common.names import OVS_BINARY
 from dpagent.common.programs import SEARCH_PATH
+from dpagent.privileged import daemons
 from dpagent.privileged.checks import checked
 from dpagent.privileged.context import default
 from dpagent.privileged.takeover import refuse_beside
@@ -19,7 +19,6 @@ _STOCK = "neutron-openvswi-"
 _FORWARD = f"{_STOCK}FORWARD"
 # It stands in Neutron's own chain, which Neutron's agent rewrites if it comes back.
 _PASS_BRIDGED = f"-A {_FORWARD} -i qbr+ -o qbr+ -j ACCEPT"
-_SECONDS = 60
 
 
 def commands(saved: str, ids: Set[str]) -> Iterator[str]:
@@ -49,16 +48,7 @@ def _past_the_hosts_firewall(lines: list[str]) -> Iterator[str]:
 
 
 def _run(program: str, *arguments: str, feed: str = "") -> str:
-    result = subprocess.run(
-        [program, *arguments],
-        input=feed,
-        capture_output=True,
-        text=True,
-        errors="surrogateescape",
-        env={"PATH": SEARCH_PATH},
-        timeout=_SECONDS,
-        check=False,
-    )
+    result = daemons.run(program, *arguments, feed=feed)
     if result.returncode:
         raise Failure(f"{program} failed: {' '.join(result.stderr.split())[:300]}")
     return result.stdout

@@ -5,7 +5,6 @@ import fcntl
 import socket
 import struct
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from dpagent.privileged import addressing, daemons, netns, nft, probes
@@ -14,11 +13,14 @@ from dpagent.privileged.namespaces import kind_of, program_in
 
 _UP_WITH_CARRIER = 0x1_0001
 _GET_FLAGS, _GET_MTU, _GET_MAC = 0x8913, 0x8921, 0x8927
+_ROUTE_WIDTH = 113
 
 
 def _forwarding() -> list[bool]:
-    paths = (Path("/proc/sys/net", name) for name in ("ipv4/ip_forward", "ipv6/conf/all/forwarding"))
-    return [path.read_text().strip() == "1" for path in paths if path.exists()]
+    values = (
+        daemons.read_proc(f"sys/net/{name}") for name in ("ipv4/ip_forward", "ipv6/conf/all/forwarding")
+    )
+    return [bool(int(value)) for value in values if value]
 
 
 @default.entrypoint
@@ -44,15 +46,17 @@ def describe_namespace(name: str) -> dict[str, Any] | None:
 
 
 def _fingerprint(name: str) -> int | None:
-    with contextlib.suppress(OSError), netns.inside(name), socket.socket() as control:
-        facts: list[object] = [_forwarding(), kind_of(name).has_rules and nft.generation()]
+    kind = kind_of(name)
+    with contextlib.suppress(OSError), netns.inside(name), socket.socket(type=socket.SOCK_DGRAM) as control:
+        facts: list[object] = [_forwarding(), kind.has_rules and nft.generation()]
         for _, device in socket.if_nameindex():
             request = struct.pack("40s", device.encode())
             facts += [fcntl.ioctl(control, what, request) for what in (_GET_FLAGS, _GET_MTU, _GET_MAC)]
-        for table in ("fib_trie", "route", "if_inet6", "ipv6_route"):
-            with contextlib.suppress(FileNotFoundError), open(f"/proc/thread-self/net/{table}", "rb") as file:
-                # The later columns of a route count its uses.
-                facts += [line.split()[:6] for line in file]
+        # These list the addresses too. The later columns of an IPv6 route count its uses.
+        facts += [daemons.read_proc(f"thread-self/net/{table}") for table in ("fib_trie", "route")]
+        facts += [
+            line[:_ROUTE_WIDTH] for line in daemons.read_proc("thread-self/net/ipv6_route").splitlines()
+        ]
         return hash(repr(facts))
     return None
 
@@ -60,7 +64,7 @@ def _fingerprint(name: str) -> int | None:
 @default.entrypoint
 def fingerprints(names: Sequence[str]) -> list[int | None]:
     """For each, a number that changes when its description or rules do, at a small part of their cost."""
-    return [_fingerprint(name) for name in names if kind_of(name)]
+    return [_fingerprint(name) for name in names]
 
 
 @default.entrypoint

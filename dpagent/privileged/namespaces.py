@@ -44,7 +44,8 @@ def _stop_daemons(namespace: str) -> None:
 
 @default.entrypoint
 def list_namespaces(prefix: str) -> list[str]:
-    return [name for kind in KINDS if kind.prefix == prefix for name in netns.names(prefix)]
+    present = (path.name for path in netns.FOLDER.glob("*"))
+    return [name for name in present if name.startswith(prefix) and netns.is_ours(name)]
 
 
 @default.entrypoint

@@ -70,10 +70,6 @@ def own(name: str) -> Iterator[Any]:
     raise Failure(f"namespace {name} is not the agent's")
 
 
-def names(prefix: str) -> list[str]:
-    return sorted(path.name for path in FOLDER.glob(f"{prefix}*") if is_ours(path.name))
-
-
 def mark(ip: Any) -> None:
     ip.link("set", index=_LOOPBACK, ifalias=_MARK, state="up")
 

@@ -4,7 +4,6 @@ import hashlib
 import json
 import socket
 import struct
-import subprocess
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -19,23 +18,14 @@ CORE_TABLE = "dpagent"
 _FAMILY = "inet"
 # None of these reaches beyond the namespace, as `log` or `queue` would.
 _STATEMENTS = {"match", "accept", "drop", "reject", "return", "jump", "snat", "dnat"}
-_SECONDS = 60
 _NETLINK_NETFILTER = 12
 _GET_GENERATION = struct.pack("=IHH12x", 20, 0x0A10, 1)
 
 
 def _run(arguments: Sequence[str], commands: Sequence[Json] | None = None) -> str:
     feed = json.dumps({"nftables": commands}) if commands else ""
-    result = subprocess.run(
-        [daemons.program("nft", "nftables"), "--json", *arguments, *(["--file", "-"] if commands else [])],
-        input=feed,
-        capture_output=True,
-        text=True,
-        errors="replace",
-        env={},
-        timeout=_SECONDS,
-        check=False,
-    )
+    source = ["--file", "-"] if commands else []
+    result = daemons.run(daemons.program("nft", "nftables"), "--json", *arguments, *source, feed=feed)
     if result.returncode:
         errors = (line.partition("Error: ")[2] for line in result.stderr.splitlines())
         raise Failure(f"nftables refuses the rules: {next(filter(None, errors), result.stderr[:200])}")

@@ -9,9 +9,8 @@ import re
 import socket
 import time
 from collections.abc import Iterable
-from pathlib import Path
 
-from dpagent.privileged import netns
+from dpagent.privileged import daemons, netns
 
 DHCP, DHCPV6, DNS, ADVERTS = "dhcp", "dhcpv6", "dns", "adverts"
 
@@ -34,17 +33,14 @@ def _send(probe: str) -> None:
 
 def _has_unread(pid: int, probe: str) -> bool:
     table, number = _SOCKETS[probe]
-    with contextlib.suppress(OSError):
-        listing = Path(f"/proc/{pid}/net/{table}").read_text()
-        queues = re.findall(rf"(?m)^ *\d+: \w+:{number:04X} \S+ \w+ \w+:(\w+)", listing)
-        return any(int(size, 16) for size in queues)
-    return False
+    listing = daemons.read_proc(f"{pid}/net/{table}").decode()
+    return any(int(size, 16) for size in re.findall(rf"\d: \w+:{number:04X} \S+ \w+ \w+:(\w+)", listing))
 
 
-def silent(daemons: Iterable[tuple[str, int, str]]) -> list[int]:
+def silent(asked: Iterable[tuple[str, int, str]]) -> list[int]:
     """Takes (namespace, pid, probe). Returns the pids of those that leave their packets unread."""
     waiting = {}
-    for namespace, pid, probe in daemons:
+    for namespace, pid, probe in asked:
         waiting[pid] = probe
         # If it can't be sent, the guests' own packets still show whether the daemon reads.
         with contextlib.suppress(OSError), netns.inside(namespace):

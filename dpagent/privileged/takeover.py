@@ -50,8 +50,8 @@ def refuse_beside(binary: str) -> None:
 def _kill(program: str, text: str) -> None:
     """Those daemons of the calling thread's namespace that have `text` in an argument."""
     for name, pid in running_programs():
-        if name == program and (process := daemons.inspect(pid)):
-            for mark in [argument for argument in process.arguments if text in argument][:1]:
+        for mark in daemons.inspect(pid).arguments if name == program else ():
+            if text in mark:
                 daemons.send(pid, program, mark, signal.SIGKILL, wait_seconds=2)
 
 

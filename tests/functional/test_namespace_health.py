@@ -17,14 +17,13 @@ SERVERS = {"n1": "198.18.1.2", "n2": "198.18.2.2"}
 class TestNamespaceHealth(Routing, Scenario):
     advert_to = routers.TestRouters.advert_to
 
-    def site(self):
+    def plan(self):
         self.plan_site()
         for name, address in SERVERS.items():
             self.client.model["networks"][name]["subnets"][f"{name}-0"]["dhcp_servers"] = {"h1": address}
         self.client.create_subnet("n1", "2001:db8:1::/64", gateway_ip="2001:db8:1::1")
         self.router["interfaces"].append("n1-1")
         self.router["floating_ips"] = {FLOATING_A: "a"}
-        return self.boot_site()
 
     def radvd_pids(self):
         return self.host.attempt("pgrep", "radvd").stdout.split()
@@ -36,11 +35,13 @@ class TestNamespaceHealth(Routing, Scenario):
         }
 
     def test_frozen_daemons_and_broken_namespaces_are_reported_and_then_mended(self):
+        self.plan()
         self.client.create_network("n3", "local")
         self.client.create_subnet("n3", "2001:db8:3::/64", dhcp_servers={"h1": "2001:db8:3::2"})
-        for name in ("rules", "sound"):
+        for name in ("rules", "unsaved", "sound"):
             self.client.create_router(name, "h1")
-        a, _, c, world = self.site()
+        (obstacle := self.host.state_path / "routers/unsaved/applied.json").mkdir(parents=True)
+        a, _, c, world = self.boot_site()
         servers, radvd = self.host.dnsmasq_pids(), self.radvd_pids()
         self.host.run("kill", "-STOP", *servers["n1"], *servers["n3"], *radvd)
         self.host.run("ip", "-netns", "qdhcp-n2", "link", "set", "eth0", "down")
@@ -52,6 +53,7 @@ class TestNamespaceHealth(Routing, Scenario):
             "n3": "dnsmasq does not answer",
             "r": f"radvd does not answer; address {FLOATING_A}/32 on qg-",
             "rules": "table dpagent was changed",
+            "unsaved": "its state can't be saved",
         }
         seen = set()
 
@@ -62,17 +64,20 @@ class TestNamespaceHealth(Routing, Scenario):
             return seen == expected.keys()
 
         wait_for("the reports", all_were_reported, 90, 0.5)
+        obstacle.rmdir()
         wait_for("the repairs", lambda: not self.troubles(), 90, 0.5)
         assert self.host.agent.command("verify").returncode == 0
         assert (a.lease()["serverid"], c.lease()["serverid"]) == tuple(SERVERS.values())
         assert self.advert_to(a)
+        assert obstacle.is_file()
         assert seen_as(world, a, FLOATING_A) == WORLD
         now = self.host.dnsmasq_pids()
         assert [name for name in sorted(servers) if now[name] == servers[name]] == ["n2"]
         assert not set(radvd) & set(self.radvd_pids())
 
     def test_a_worker_is_not_taken_for_its_dead_server_and_verify_replaces_a_frozen_one(self):
-        a, _, c, _ = self.site()
+        self.plan()
+        a, _, c, _ = self.boot_site()
         [server], [frozen] = (self.host.dnsmasq_pids()[name] for name in SERVERS)
         with a.open_socket(socket.AF_INET, socket.SOCK_STREAM) as held:
             held.connect((SERVERS["n1"], 53))
@@ -87,11 +92,12 @@ class TestNamespaceHealth(Routing, Scenario):
         assert c.lease()["ip"] == c.address
 
     def test_a_change_that_waits_for_a_frozen_helper_says_so(self):
-        *_, world = self.site()
+        self.plan()
+        *_, world = self.boot_site()
         helper = int(self.host.agent.processes()[1].name)
         os.kill(helper, signal.SIGSTOP)
+        assert "privileged helper does not answer" in self.host.agent.command("verify").stdout
         self.router["floating_ips"] = {}
-        self.client.create_port("d", "n1", "h1", "198.18.1.14")
         self.client.model["networks"]["n1"]["mtu"] = 1400
         self.lab.write_model(self.client.text())
         assert "privileged helper does not answer" in self.await_router("error")["reason"]
