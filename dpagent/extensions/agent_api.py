@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from dpagent.common.errors import explain
 from dpagent.common.state_file import StateFile, UnusableState
-from dpagent.extensions.neutron import Link, Neutron
+from dpagent.extensions.neutron import Neutron, NeutronConnection
 from dpagent.extensions.runner import Call, Runner, Timer
 from dpagent.extensions.view import View
 
@@ -40,7 +40,7 @@ class Context:
     runner: Runner
     conf: Any
     state_path: Path
-    link: Link | None
+    link: NeutronConnection | None
     # The core replaces it at any time. The extension sees the new one from its next call.
     latest_view: View
 

@@ -18,7 +18,7 @@ from dpagent.extensions.hosted import EarlierFlows, Hosted
 from dpagent.extensions.installer import Installer
 from dpagent.extensions.l2_api import BRIDGE, FLOWS, PACKET, WATCH, L2AgentApi, Packet
 from dpagent.extensions.l3_api import L3AgentApi
-from dpagent.extensions.neutron import Link
+from dpagent.extensions.neutron import NeutronConnection
 from dpagent.extensions.router_parts import RouterParts
 from dpagent.extensions.runner import Runner, Statements
 from dpagent.extensions.view import Viewer
@@ -56,7 +56,7 @@ class Core:
     bridges: Mapping[str, Bridge]
     zones: Zones
     routers: RouterService
-    link: Link | None
+    link: NeutronConnection | None
     wake: Callable[[float], None]
 
 

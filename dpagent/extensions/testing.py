@@ -57,7 +57,7 @@ class FakeNeutron:
         self.calls: list[tuple[str, dict[str, Any]]] = []
 
 
-class _FakeLink:
+class _FakeConnection:
     def __init__(self, server: FakeNeutron) -> None:
         self.handlers: dict[str, Callable[[str, dict[str, Any]], Any]] = {}
         self.pins: dict[str, str] = {}
@@ -104,7 +104,7 @@ class _Harness(Generic[_Extension]):
         self._kind = kind
         self._now = 0.0
         self._stated: Statements = {}
-        self._link = _FakeLink(neutron) if neutron else None
+        self._link = _FakeConnection(neutron) if neutron else None
         if state_path is None:
             self._folder = tempfile.TemporaryDirectory(prefix="dpagent-harness-")
             state_path = Path(self._folder.name)
