@@ -102,9 +102,8 @@ def model_from(objects, pushed):
 
 def test_what_neutron_sent_of_ports_networks_and_groups(fuzz):
     sound = {"objects": cloud_objects(), "pushed": push(port(4, host="there"))[1]}
-    assert (
-        "fa:16:3e:00:00:04" in wire(model_from(sound["objects"], ("push", sound["pushed"])))[0].files["hosts"]
-    )
+    [rendering] = wire(model_from(sound["objects"], ("push", sound["pushed"])))
+    assert "fa:16:3e:00:00:04" in rendering.dnsmasq.files["hosts"]
 
     def check(sent):
         try:
