@@ -9,7 +9,7 @@ from dpagent.agent import control, state
 from dpagent.agent.config.files import Configuration
 from dpagent.agent.config.settings import read_switch_settings
 from dpagent.agent.ovsdb_listener import reachable_connection
-from dpagent.agent.takeover.rivals import SwitchLock
+from dpagent.agent.takeover.other_agents import SwitchLock
 from dpagent.common.errors import Failure, explain
 from dpagent.extensions.agent_api import STATE_FOLDER
 from dpagent.host.namespace import Namespace, ids_on_host
@@ -18,7 +18,8 @@ from dpagent.ovs.bridge import Bridge
 from dpagent.ovs.flow import Role
 from dpagent.ovs.inventory import Inventory
 from dpagent.ovs.ovsdb import read_once
-from dpagent.ovs.pipeline.compiler import BASE, base_flows
+from dpagent.features.compute import BASE
+from dpagent.ovs.pipeline import forwarding
 from dpagent.ovs.rows import DeleteBridge, DeletePort
 from dpagent.ovs.wiring import SwitchSettings, Wiring, allows_openflow
 from dpagent.privileged import context, namespaces
@@ -106,7 +107,7 @@ async def _empty(name: str, role: Role, switch: SwitchSettings, zones: set[int])
     undoing = messages.HIDE_FIRST_FRAGMENTS if role is Role.INTEGRATION else b""
     if role is Role.PHYSICAL:
         # It may carry the host's own traffic.
-        bridge.flows.set(BASE, base_flows(role, ()))
+        bridge.flows.set(BASE, forwarding.physnet_bridge())
     try:
         await bridge.sync(undoing + b"".join(map(messages.flush_zone, zones)))
         if zones:

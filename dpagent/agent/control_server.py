@@ -3,18 +3,21 @@
 import asyncio
 import contextlib
 import json
+import logging
 import math
 import os
 import socket
 from pathlib import Path
 from typing import Any
 
+from dpagent.agent.agent import Agent
 from dpagent.agent.control import socket_path
-from dpagent.agent.loop import Agent
 from dpagent.agent.status import report
 from dpagent.common.errors import BadInput, Failure, explain
 from dpagent.common.files import socket_address
 from dpagent.model.format.document import MAX_BYTES
+
+LOG = logging.getLogger(__name__)
 
 _SECONDS_TO_ASK = 10
 
@@ -22,11 +25,7 @@ _SECONDS_TO_ASK = 10
 async def serve(agent: Agent, state_path: Path) -> asyncio.Server:
     async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError):
-            try:
-                reply = await answer(agent, await _request(reader))
-            except Failure as error:
-                reply = {"refused": str(error), "exit_status": error.exit_status}
-            writer.write(json.dumps(reply).encode() + b"\n")
+            writer.write(await _reply(agent, reader) + b"\n")
             await writer.drain()
 
     path = socket_path(state_path)
@@ -40,16 +39,29 @@ async def serve(agent: Agent, state_path: Path) -> asyncio.Server:
     return await asyncio.start_unix_server(converse, sock=listener, limit=2 * MAX_BYTES)
 
 
+async def _reply(agent: Agent, reader: asyncio.StreamReader) -> bytes:
+    try:
+        return json.dumps(await answer(agent, await _request(reader))).encode()
+    except Failure as error:
+        failure = error
+    except Exception as error:
+        LOG.exception("a command has failed")
+        failure = Failure(f"the agent runs, but the command failed in it: {explain(error)}; see its log")
+    return json.dumps({"refused": str(failure), "exit_status": failure.exit_status}).encode()
+
+
 async def _request(reader: asyncio.StreamReader) -> object:
     try:
         return json.loads(await asyncio.wait_for(reader.readline(), _SECONDS_TO_ASK))
-    except (ValueError, RecursionError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise BadInput(f"the request is not a line of JSON: {explain(error)}") from None
 
 
 async def answer(agent: Agent, request: object) -> dict[str, Any]:
     """The commands that explain are imported by need."""
     match request:
+        case {"command": "flows" | "trace" | "verify"} if agent.silent_daemon:
+            raise Failure(agent.silent_daemon)
         case {"command": "status", **options}:
             return await _status(agent, options.get("wait"), options.get("port"))
         case {"command": "flows"}:
@@ -85,9 +97,10 @@ async def _status(agent: Agent, wait: object, port_id: object) -> dict[str, Any]
     if wait is not None and not (isinstance(wait, int | float) and 0 <= wait < math.inf):
         raise BadInput("wait takes a number of seconds")
     in_time = wait is None or await agent.catch_up(min(wait, 10**8))
-    status = report(agent) | ({} if in_time else {"converged": False})
+    snapshot = agent.inspect()
+    status = report(snapshot) | ({} if in_time else {"converged": False})
     if port_id is not None:
         from dpagent.agent.explain import port
 
-        status["ports"] = [port.answer(agent, str(port_id))]
+        status["ports"] = [port.answer(agent, snapshot, str(port_id))]
     return status

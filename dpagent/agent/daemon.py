@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from dpagent.agent import log, state
 from dpagent.agent.config.files import Configuration
 from dpagent.agent.config.settings import Settings, read_settings
-from dpagent.agent.takeover import obstacles, rivals
+from dpagent.agent.takeover import obstacles, other_agents
 from dpagent.agent.takeover.guard import Guard, refuse
 from dpagent.common.errors import Failure, explain
 from dpagent.privileged import context
@@ -44,8 +44,8 @@ def run(config: Configuration, *, takeover: bool, is_patched: bool) -> NoReturn:
 
 
 def _claim_host(config: Configuration, settings: Settings) -> Guard:
-    refuse(rivals.stock_processes(settings))
-    lock = rivals.SwitchLock(settings.switch.rundir)
+    refuse(other_agents.stock_processes(settings))
+    lock = other_agents.SwitchLock(settings.switch.rundir)
     lock.take()
     state.lock(settings.state_path)
     return Guard(settings, lock, list(obstacles.in_the_files(config, settings)) if settings.takeover else [])
@@ -54,7 +54,7 @@ def _claim_host(config: Configuration, settings: Settings) -> Guard:
 async def _serve(config: Configuration, settings: Settings, guard: Guard, notify_socket: str | None) -> int:
     # Imported after the fork, so that the helper holds none of this.
     from dpagent.agent import control_server
-    from dpagent.agent.loop import Agent
+    from dpagent.agent.agent import Agent
     from dpagent.agent.systemd import Notifier
 
     extensions = []
@@ -75,7 +75,7 @@ async def _serve(config: Configuration, settings: Settings, guard: Guard, notify
         from dpagent.agent.metrics import Metrics
 
         await Metrics(agent).serve(*settings.metrics)
-    notifier = Notifier(notify_socket, agent) if notify_socket else None
+    notifier = Notifier(notify_socket, agent.loop, agent.snapshot) if notify_socket else None
 
     def reload() -> None:
         agent.source.reload()
@@ -87,9 +87,7 @@ async def _serve(config: Configuration, settings: Settings, guard: Guard, notify
         loop.add_signal_handler(number, stopping.set)
     LOG.info("host %s: started", settings.host)
 
-    work = asyncio.gather(
-        agent.source.run(), agent.database.connect(), agent.run(), *([notifier.run()] if notifier else [])
-    )
+    work = asyncio.gather(agent.loop.run(), *([notifier.run()] if notifier else []))
     jobs: list[asyncio.Future[Any]] = [
         work,
         *(loop.create_task(each.wait()) for each in (stopping, helper_died)),

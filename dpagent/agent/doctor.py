@@ -1,20 +1,23 @@
 """Checking that a host has what the agent needs. It changes nothing, and needs no running agent."""
 
+import multiprocessing
 import os
 import pwd
 import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
+from typing import TypeVar
 
+from dpagent.agent.components.underlay import device_with, underlay_warnings
 from dpagent.agent.config.files import Configuration
 from dpagent.agent.config.settings import Settings
 from dpagent.agent.findings import FAILED, OK, WARNING, Finding
 from dpagent.agent.ovsdb_listener import reachable_connection
 from dpagent.agent.takeover import preflight
-from dpagent.agent.underlay import device_with, underlay_warnings
 from dpagent.common.errors import Failure, explain
 from dpagent.common.programs import SEARCH_PATH
 from dpagent.extensions.registry import model_parser
@@ -30,6 +33,7 @@ from dpagent.sources.model_files import load_model
 
 _OLDEST = {"Open vSwitch": (3, 0), "dnsmasq": (2, 81), "Linux": (5, 5)}
 _SECONDS = 10
+_T = TypeVar("_T")
 
 
 def examine(config: Configuration, settings: Settings) -> Iterator[Finding]:
@@ -37,7 +41,7 @@ def examine(config: Configuration, settings: Settings) -> Iterator[Finding]:
     yield from _privileges(config, settings)
     inventory, remote = Inventory(settings.switch.integration_bridge), reachable_connection(settings.switch)
     try:
-        inventory.apply(read_once(remote)[1])
+        inventory.apply(_in_time(lambda: read_once(remote)[1]))
     except Failure as error:
         yield Finding("ovsdb-server", FAILED, str(error))
     else:
@@ -46,6 +50,14 @@ def examine(config: Configuration, settings: Settings) -> Iterator[Finding]:
         yield from _mappings(settings, inventory)
     yield from _model_and_mtus(settings, inventory)
     yield from preflight.examine(config, settings, inventory)
+
+
+def _in_time(ask: Callable[[], _T]) -> _T:
+    """python-ovs would wait for ever for a frozen daemon."""
+    try:
+        return ThreadPool(1).apply_async(ask).get(_SECONDS)
+    except multiprocessing.TimeoutError:
+        raise Failure(f"it has not answered for {_SECONDS} seconds, so it is frozen or overloaded") from None
 
 
 def _version(check: str, name: str, text: str) -> Finding:
@@ -127,9 +139,13 @@ def _privileges(config: Configuration, settings: Settings) -> Iterator[Finding]:
 
 def _switch(settings: Settings) -> Iterator[Finding]:
     switch = settings.switch
-    try:
+
+    def ask_version() -> str:
         with appctl.connected(switch.rundir, None) as run:
-            yield _version("ovs-vswitchd", "Open vSwitch", run("version"))
+            return run("version")
+
+    try:
+        yield _version("ovs-vswitchd", "Open vSwitch", _in_time(ask_version))
     except (Failure, OSError) as error:
         yield Finding("ovs-vswitchd", FAILED, f"{explain(error)}; start it")
     if switch.datapath_type == "system":
@@ -195,9 +211,7 @@ def _model_and_mtus(settings: Settings, inventory: Inventory) -> Iterator[Findin
         Locality(settings.host, switch.local_ip, tunnels=dict.fromkeys(switch.tunnel_types, Uplink()))
     )
     view.apply(difference(Model(), model))
-    yield from (
-        Finding("underlay", FAILED, text) for text in underlay_warnings(view) if "on no device" not in text
-    )
+    yield from (Finding("underlay", FAILED, text) for text in underlay_warnings(view, reports_absence=False))
     for network in model.networks.values():
         bridges = (switch.bridge_mappings.get(segment.physical_network or "") for segment in network.segments)
         for nic in (nic for bridge in filter(None, bridges) for nic in _nics(inventory, bridge)):

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from http import HTTPStatus
 
+import h11
 from prometheus_client import (
     CONTENT_TYPE_LATEST,
     CollectorRegistry,
@@ -16,7 +17,7 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from dpagent.agent.loop import Agent
+from dpagent.agent.agent import Agent
 from dpagent.agent.status import report
 from dpagent.common import tally
 from dpagent.common.errors import Failure
@@ -27,6 +28,7 @@ from dpagent.ovs.pipeline.layout import DROPS
 
 _SECONDS_TO_ASK = 10
 _SECONDS_FOR_THE_SWITCH = 3
+_READ_BYTES = 4096
 _WIRING_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
 
@@ -53,7 +55,8 @@ class _Readings(Collector):
         self._agent = agent
 
     def collect(self) -> Iterator[Metric]:
-        agent, status = self._agent, report(self._agent)
+        snapshot = self._agent.inspect()
+        status = report(snapshot)
         for kind in ("ports", "routers"):
             counts = _by_state((each["state"] for each in status[kind]), PortState)
             yield _family(GaugeMetricFamily, kind, f"This host's {kind}.", "state", counts)
@@ -79,7 +82,7 @@ class _Readings(Collector):
         yield CounterMetricFamily(
             "dpagent_flow_mods", "Flows, groups and meters written.", status["flow_mods_sent"]
         )
-        repairs = {name: tally.repairs[name] for name in agent.dataplane.bridges}
+        repairs = {name: tally.repairs[name] for name in snapshot.bridges}
         yield _family(
             CounterMetricFamily, "repairs", "Times that a bridge was found changed.", "bridge", repairs
         )
@@ -87,7 +90,7 @@ class _Readings(Collector):
         yield _family(
             CounterMetricFamily, "daemon_restarts", "Daemons that ended by themselves.", "daemon", restarts
         )
-        errors = {name: tally.extension_errors[name] for name in agent.settings.extensions}
+        errors = {each["name"]: tally.extension_errors[each["name"]] for each in snapshot.extensions}
         yield _family(
             CounterMetricFamily, "extension_errors", "Calls that raised, and refusals.", "extension", errors
         )
@@ -96,7 +99,7 @@ class _Readings(Collector):
             GaugeMetricFamily, "extension_failing", "1 while its state is error.", "extension", failing
         )
         dropped = CounterMetricFamily("dpagent_port_drops", "Packets dropped.", labels=["port", "cause"])
-        for port_id, local in agent.marks.committed.items():
+        for port_id, local in snapshot.wired.items():
             for cause, identity in drops.identities(local).items():
                 if identity in self.drop_counts:
                     dropped.add_metric([port_id, cause], self.drop_counts[identity])
@@ -111,7 +114,7 @@ class Metrics:
         self._registry.register(self._readings)
         ProcessCollector(registry=self._registry)
         meaning = "From a port's being plugged and in the model until its flows are in."
-        agent.on_wired = Histogram(
+        agent.ports.on_wired = Histogram(
             "dpagent_port_wiring_seconds", meaning, buckets=_WIRING_BUCKETS, registry=self._registry
         ).observe
 
@@ -124,25 +127,31 @@ class Metrics:
             ) from None
 
     async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with (
-            contextlib.closing(writer),
-            contextlib.suppress(OSError, EOFError, ValueError, asyncio.LimitOverrunError),
-        ):
+        connection = h11.Connection(h11.SERVER)
+        with contextlib.closing(writer), contextlib.suppress(OSError, h11.ProtocolError):
             async with asyncio.timeout(_SECONDS_TO_ASK):
-                _, target, *_ = (await reader.readuntil(b"\r\n\r\n")).split(maxsplit=2)
-                status, body = await self._page(target.partition(b"?")[0])
-                head = (
-                    f"HTTP/1.0 {status.value} {status.phrase}\r\nContent-Type: "
-                    f"{CONTENT_TYPE_LATEST}\r\nContent-Length: {len(body)}"
+                while (request := connection.next_event()) is h11.NEED_DATA:
+                    connection.receive_data(await reader.read(_READ_BYTES))
+                if not isinstance(request, h11.Request):
+                    return
+                status, body = await self._page(request.target.partition(b"?")[0])
+                headers = [
+                    ("Content-Type", CONTENT_TYPE_LATEST),
+                    ("Content-Length", str(len(body))),
+                    ("Connection", "close"),
+                ]
+                writer.write(
+                    connection.send(h11.Response(status_code=status, reason=status.phrase, headers=headers))
                 )
-                writer.write(f"{head}\r\n\r\n".encode() + body)
+                if request.method != b"HEAD":
+                    writer.write(connection.send(h11.Data(body)))
                 await writer.drain()
 
     async def _page(self, path: bytes) -> tuple[HTTPStatus, bytes]:
         if path == b"/live":
             return HTTPStatus.OK, b"live\n"
         if path == b"/ready":
-            obstacle = self._agent.why_not_wired()
+            obstacle = self._agent.snapshot().obstacle
             return (
                 HTTPStatus.SERVICE_UNAVAILABLE if obstacle else HTTPStatus.OK,
                 f"{obstacle or 'ready'}\n".encode(),
@@ -154,7 +163,7 @@ class Metrics:
 
     async def _drop_counts(self) -> dict[bytes, int]:
         bridge = self._agent.dataplane.bridges.get(self._agent.settings.switch.integration_bridge)
-        if not (bridge and bridge.channel):
+        if not (bridge and bridge.channel) or self._agent.silent_daemon:
             return {}
         try:
             async with asyncio.timeout(_SECONDS_FOR_THE_SWITCH):

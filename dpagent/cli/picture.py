@@ -79,8 +79,8 @@ def svg(topology: Topology) -> str:
         y += lines * (_HEIGHT + _GAP) + _GAP
 
     right, bottom = spine + _WIDTH + _SPAN * 1.5, float(_TOP - _GAP)
-    for wish, name, detail, colour, sources in sorted(_far_ends(topology, rows)):
-        middle = max(min(wish, y), bottom + _GAP + _HEIGHT / 2)
+    for ideal, name, detail, colour, sources in sorted(_far_ends(topology, rows)):
+        middle = max(min(ideal, y), bottom + _GAP + _HEIGHT / 2)
         wires += [_wire((spine + _WIDTH, row), (right, middle), colour) for row in sources]
         boxes.append(_box(right, middle, name, detail, colour))
         bottom = middle + _HEIGHT / 2

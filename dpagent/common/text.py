@@ -1,8 +1,10 @@
 """Reading text as people save it, and quoting it back to them."""
 
-import codecs
 import difflib
+import io
 from collections.abc import Collection
+
+import webencodings
 
 _LONGEST_QUOTE = 80
 _MOST_CANDIDATES = 500
@@ -16,20 +18,16 @@ class NotText(ValueError):
 
 def decode(data: bytes) -> str:
     """Decode UTF-8, or UTF-16 with a byte-order mark, with any kind of line end."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    encoding = "utf-16" if wide else "utf-8"
     try:
-        text = data.decode(encoding)
+        text, _ = webencodings.decode(data, "utf-8", errors="strict")
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise NotText(
-            line, f"byte {data[error.start]:#04x} is not valid {encoding.upper()}; save the file as UTF-8"
-        ) from None
+        line = error.object[: error.start].decode(error.encoding).count("\n") + 1
+        message = f"byte {error.object[error.start]:#04x} is not valid {error.encoding.upper()}"
+        raise NotText(line, f"{message}; save the file as UTF-8") from None
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise NotText(line, "the file holds a NUL byte, so it is damaged or not text; save it as UTF-8")
-    text = text.lstrip("\ufeff")
-    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+    return io.StringIO(text.lstrip("\ufeff"), newline=None).read()
 
 
 def quote(value: object) -> str:

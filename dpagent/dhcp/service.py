@@ -35,9 +35,6 @@ class Server(Hosted[DhcpSegment]):
     # Changes that come faster than this share a reload.
     seconds_between_passes = 0.25
     namespace: DhcpNamespace
-    worker = property(lambda self: SimpleNamespace(error=self.reason))
-    wanted = property(lambda self: self.desired)
-    dnsmasq = property(lambda self: self.namespace.dnsmasq)
 
     def __init__(
         self, segment_id: str, settings: DhcpSettings, listeners: Listeners, wake: Callable[[], None]

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dpagent.model.locality import Uplink
 from dpagent.model.resources import (
     Address,
     Addresses,
     Direction,
+    FloatingIp,
     Network,
     Port,
     Prefix,
@@ -17,9 +18,12 @@ from dpagent.model.resources import (
     Segment,
     Service,
 )
+from dpagent.model.routers import RouterInfo
 
 
 class Kind(StrEnum):
+    """The kinds of key that other modules name. A feature may have one of its own."""
+
     BASE = "base"
     PORT = "port"
     REMOTE_PORT = "remote port"
@@ -29,11 +33,12 @@ class Kind(StrEnum):
     GROUP_MEMBERS = "members of security group"
     ADDRESS_GROUP = "address group"
     DHCP = "DHCP server of segment"
+    ROUTER = "router"
     EXTENSION = "extension"
 
 
 class Key(NamedTuple):
-    kind: Kind
+    kind: str
     id: str
 
     def __str__(self) -> str:
@@ -56,13 +61,22 @@ class Audience(Enum):
     CLOSED = auto()
 
 
+class Attachment(NamedTuple):
+    """Where a port's frames enter and leave the switch. Ports that share an interface differ in their tag."""
+
+    ofport: int
+    vlan_tag: int | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class LocalPort:
-    """A port that passes traffic here. Its ofport is also its conntrack zone."""
+    """A port that passes traffic here."""
 
     port: Port
     segment_id: str
-    ofport: int
+    # Its identity: what names it in registers, and its conntrack zone.
+    number: int
+    attachment: Attachment
     local_vlan: int
     filtering: Filtering
     audience: Audience
@@ -73,7 +87,11 @@ class LocalPort:
 
     @property
     def zone(self) -> int:
-        return self.ofport
+        return self.number
+
+    @property
+    def ofport(self) -> int:
+        return self.attachment.ofport
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,18 +110,14 @@ class LocalSegment:
     network_id: str
     local_vlan: int
     uplink: Uplink
-    ofports: Mapping[Audience, tuple[int, ...]]
-    # The local ofports that may own each roaming MAC.
+    # Its local ports, by their numbers.
+    ports: Mapping[Audience, Mapping[int, Attachment]]
+    # The numbers of the local ports that may own each roaming MAC.
     roaming_macs: Mapping[str, tuple[int, ...]]
     broadcast_addresses: tuple[Address, ...]
     flood_peers: tuple[Address, ...]
-    # The ofports whose flooded frames pass the extensions' hook.
+    # The numbers of the ports whose flooded frames pass the extensions' hook.
     watched: frozenset[int] = frozenset()
-
-
-@dataclass(frozen=True, slots=True)
-class Peer:
-    tunnel_ip: Address
 
 
 class Grant(NamedTuple):
@@ -141,8 +155,8 @@ class DhcpSegment:
     routers: frozenset[Address] = frozenset()
 
 
-Value = LocalPort | RemotePort | LocalSegment | Peer | LocalGroup | Members | DhcpSegment
-Changes = dict[Key, Value | None]
+# The new value of each key that changed, or None if it is gone.
+Changes = dict[Key, Any]
 
 
 class PortState(StrEnum):
@@ -158,3 +172,16 @@ class PortState(StrEnum):
 class Verdict(NamedTuple):
     state: PortState
     reason: str | None = None
+
+
+ACTIVE = Verdict(PortState.ACTIVE)
+BEING_WIRED = Verdict(PortState.WAITING, "its flows are being installed")
+
+
+class LocalRouter(NamedTuple):
+    """A router that the model puts on this host."""
+
+    # The part of it that can be served here, and why that is not all of it.
+    info: RouterInfo | None
+    obstacle: Verdict | None
+    floating_ips: tuple[FloatingIp, ...]

@@ -18,6 +18,7 @@ from dpagent.model.resources import (
     RemoteSet,
     Router,
     SecurityGroup,
+    Segment,
 )
 
 _Resource = TypeVar("_Resource")
@@ -76,6 +77,7 @@ class Store:
         self.address_groups: dict[str, AddressGroup] = {}
         self.routers: dict[str, Router] = {}
         self.extensions: dict[str, ExtensionSection] = {}
+        self._network_of_segment: dict[str, Network] = {}
         self._ports_by_network: defaultdict[str, dict[str, Port]] = defaultdict(dict)
         self._ports_by_group: defaultdict[str, dict[str, Port]] = defaultdict(dict)
 
@@ -87,6 +89,12 @@ class Store:
         _apply(self.address_groups, delta.address_groups)
         _apply(self.routers, delta.routers)
         _apply(self.extensions, delta.extensions)
+        # A segment may move from one network to another.
+        for segment in (each for _, was, _ in delta.networks if was for each in was.segments):
+            del self._network_of_segment[segment.id]
+        self._network_of_segment |= {
+            each.id: now for *_, now in delta.networks if now for each in now.segments
+        }
         for port_id, old, new in delta.ports:
             for index, key in self._index_entries(old):
                 del index[key][port_id]
@@ -104,6 +112,12 @@ class Store:
             yield self._ports_by_network, port.network
             for group in port.security_groups or ():
                 yield self._ports_by_group, group
+
+    def find_segment(self, segment_id: str) -> tuple[Network, Segment] | None:
+        network = self._network_of_segment.get(segment_id)
+        return (
+            (network, next(each for each in network.segments if each.id == segment_id)) if network else None
+        )
 
     def ports_on(self, network_id: str) -> Mapping[str, Port]:
         return self._ports_by_network.get(network_id, {})

@@ -30,6 +30,7 @@ class Channel:
         self._one_at_a_time = asyncio.Lock()
         self._replies: list[Message] = []
         self._answered = asyncio.Event()
+        self._echoed = asyncio.Event()
         self.closed_because: str | None = None
         self._reading = asyncio.create_task(self._read(reader))
 
@@ -62,9 +63,17 @@ class Channel:
             replies, self._replies = self._replies, []
             return replies
 
+    async def echo(self) -> None:
+        """Return once the switch has answered an echo, or the connection has ended."""
+        if not self.closed_because:
+            self._echoed.clear()
+            self._writer.write(HEADER.pack(ofp.OFP_VERSION, ofp.OFPT_ECHO_REQUEST, HEADER.size, 0))
+            await self._echoed.wait()
+
     def close(self, reason: str = "the connection was closed") -> None:
         self.closed_because = self.closed_because or reason
         self._answered.set()
+        self._echoed.set()
         self._writer.transport.abort()
         self._reading.cancel()
 
@@ -85,6 +94,8 @@ class Channel:
     def _receive(self, message: Message) -> None:
         if message.kind == ofp.OFPT_ECHO_REQUEST:
             self._writer.write(messages.echo_reply(message))
+        elif message.kind == ofp.OFPT_ECHO_REPLY:
+            self._echoed.set()
         elif message.kind == ofp.OFPT_BARRIER_REPLY:
             self._answered.set()
         elif messages.is_multipart(message, ofp.OFPMP_FLOW_MONITOR):

@@ -1,4 +1,4 @@
-"""Rare writes to tables and columns that the replica does not follow. Every function blocks."""
+"""Requests to ovsdb-server that the replica can't make. Every function blocks."""
 
 import os
 from collections.abc import Iterable
@@ -16,15 +16,23 @@ _MARK = ["map", [[MADE_BY_US, MARKS_VERSION]]]
 _DEAD_VLAN = 4095
 
 
-def _transact(remote: str, *operations: dict[str, Any]) -> list[dict[str, Any]]:
+def _call(remote: str, method: str, *parameters: object) -> Any:
     error, opened = stream.Stream.open_block(stream.Stream.open(remote), _MILLISECONDS_TO_CONNECT)
     if not error:
         connection = jsonrpc.Connection(opened)
-        request = jsonrpc.Message.create_request("transact", ["Open_vSwitch", *operations])
-        error, reply = connection.transact_block(request)
+        error, reply = connection.transact_block(jsonrpc.Message.create_request(method, list(parameters)))
         connection.close()
     if error:
         raise Failure(f"ovsdb-server does not answer at {remote!r}: {os.strerror(abs(error))}")
+    return reply
+
+
+def echo(remote: str) -> None:
+    _call(remote, "echo")
+
+
+def _transact(remote: str, *operations: dict[str, Any]) -> list[dict[str, Any]]:
+    reply = _call(remote, "transact", "Open_vSwitch", *operations)
     results: list[dict[str, Any]] = reply.result or [{"error": reply.error}]
     if refusal := next((each for each in results if each and "error" in each), None):
         raise Failure(f"a write to OVSDB failed: {refusal.get('details') or refusal['error']}")

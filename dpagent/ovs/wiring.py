@@ -111,17 +111,17 @@ class Wiring:
     def __init__(self, settings: SwitchSettings, inventory: Inventory) -> None:
         self.additions = Additions()
         self._settings = settings
-        self._inventory = inventory
+        self.inventory = inventory
 
     def bridges_to_program(self) -> dict[str, Role]:
         roles = self._own_bridges()
         for physnet, name in self._settings.bridge_mappings.items():
             if self._physnet_problem(physnet, name):
                 continue
-            bridge = self._inventory.bridges[name]
+            bridge = self.inventory.bridges[name]
             if bridge.is_secure or allows_openflow(bridge):
                 roles[name] = Role.PHYSICAL
-        bridges = self._inventory.bridges.values()
+        bridges = self.inventory.bridges.values()
         return {bridge.name: Role.EXTENSION for bridge in bridges if MADE_FOR in bridge.external_ids} | roles
 
     def _is_added(self, bridge: BridgeRow) -> bool:
@@ -133,9 +133,9 @@ class Wiring:
     def problem_of(self, extension: str) -> str | None:
         """Why an extension can't have one of its bridges or ports."""
         for name, owner in self.additions.bridges.items():
-            bridge = self._inventory.bridges.get(name)
+            bridge = self.inventory.bridges.get(name)
             if owner == extension and (
-                not self._is_added(bridge) if bridge else name in self._inventory.interfaces
+                not self._is_added(bridge) if bridge else name in self.inventory.interfaces
             ):
                 return f"a bridge or port named {name} exists already; rename it"
         ports = [port for port in self.additions.ports.values() if port.external_ids[MADE_FOR] == extension]
@@ -146,7 +146,7 @@ class Wiring:
 
     def own_bridges_are_ready(self) -> bool:
         """Making a bridge secure empties it, so flows must wait for that."""
-        bridges = self._inventory.bridges
+        bridges = self.inventory.bridges
         return all(name in bridges and bridges[name].is_secure for name in self._own_bridges())
 
     def physnets(self) -> dict[str, Uplink]:
@@ -181,7 +181,7 @@ class Wiring:
         `devices` has the device of each port that the agent plugs itself. Where that is not known yet
         (None, for one port or for all), whatever is plugged stays.
         """
-        inventory, own_bridges = self._inventory, self._own_bridges()
+        inventory, own_bridges = self.inventory, self._own_bridges()
         writes: list[Write] = []
         for name, role in self.bridges_to_program().items():
             writes += self._plan_bridge(name, role)
@@ -216,19 +216,19 @@ class Wiring:
         return writes
 
     def _plan_numbers(self, prefix: str, wanted: Mapping[str, int], stored: Mapping[str, int]) -> list[Write]:
-        bridge = self._inventory.bridges.get(self._settings.integration_bridge)
+        bridge = self.inventory.bridges.get(self._settings.integration_bridge)
         if wanted == stored or not bridge:
             return []
         stale = dict.fromkeys(prefix + name for name in stored)
         return edit_ids(bridge, stale | {prefix + name: str(number) for name, number in wanted.items()})
 
     def _only_ours_on(self, bridge: BridgeRow) -> bool:
-        rows = (row for row in self._inventory.interfaces.values() if row.bridge == bridge.name)
+        rows = (row for row in self.inventory.interfaces.values() if row.bridge == bridge.name)
         return all(row.name == bridge.name or MADE_BY_US in row.external_ids for row in rows)
 
     def plan_removal(self, spare: Container[str]) -> list[Write]:
         """The writes that take away all that the agent made, except the bridges in `spare`."""
-        inventory = self._inventory
+        inventory = self.inventory
         writes: list[Write] = [
             DeletePort(inventory.interfaces[name]) for name in sorted(inventory.made_by_us)
         ]
@@ -253,7 +253,7 @@ class Wiring:
 
     def _plan_bridge(self, name: str, role: Role) -> list[Write]:
         own = self._own_columns()
-        bridge = self._inventory.bridges.get(name)
+        bridge = self.inventory.bridges.get(name)
         if bridge is None:
             return [AddBridge(name, own | {"other_config": _NO_IN_BAND, "external_ids": _MARK})]
         writes: list[Write] = []
@@ -268,7 +268,7 @@ class Wiring:
         return writes
 
     def _plan_port(self, port: AddPort) -> list[Write]:
-        row = self._inventory.interfaces.get(port.name)
+        row = self.inventory.interfaces.get(port.name)
         if row is None:
             return [port]
         if self._name_clash(port):
@@ -282,7 +282,7 @@ class Wiring:
 
     def _name_clash(self, port: AddPort) -> bool:
         """Someone else's port has the name. One that is already what we want is adopted."""
-        row = self._inventory.interfaces.get(port.name)
+        row = self.inventory.interfaces.get(port.name)
         if row is None or MADE_BY_US in row.external_ids:
             return False
         return (row.bridge, row.type) != (port.bridge, port.type)
@@ -291,7 +291,7 @@ class Wiring:
         """All the ports' numbers, or none, with the reason if waiting won't help."""
         ofports = []
         for port in ports:
-            row = self._inventory.interfaces.get(port.name)
+            row = self.inventory.interfaces.get(port.name)
             if row and self._name_clash(port):
                 return [], f"port {port.name} on {row.bridge} has a name that we need; rename it"
             if row and row.ofport == -1 and port.type != "patch":
@@ -301,7 +301,7 @@ class Wiring:
         return ofports if len(ofports) == len(ports) else [], None
 
     def _physnet_problem(self, physnet: str, name: str) -> str | None:
-        bridge = self._inventory.bridges.get(name)
+        bridge = self.inventory.bridges.get(name)
         if bridge is None:
             return f"physnet {physnet} is mapped to bridge {name}, which does not exist on this host"
         if bridge.datapath_type != self._settings.datapath_type:

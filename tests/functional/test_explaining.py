@@ -2,10 +2,12 @@
 
 import json
 import random
+import signal
 import socket
 import xml.etree.ElementTree
 from collections import Counter
 
+import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -171,6 +173,10 @@ class TestPlanAndVerify(Routing, Asking):
         self.client.create_port("d", "n1", "h1", "198.18.1.14")
         model["networks"]["n2"]["subnets"]["n2-0"]["dhcp_servers"] = {"h1": "198.18.2.2"}
         assert carried_out() == ["add port d", "modify DHCP server n1", "add DHCP server n2"]
+        (wan := model["networks"]["wan"]["segments"]["wan"])["physical_network"] = "absent"
+        draft.write_text(self.client.text())
+        assert "~ router r will be unserved: its gateway" in self.host.agent.command("plan", draft).stdout
+        wan["physical_network"] = "p1"
         self.client.delete("routers", "r")
         assert carried_out() == ["remove segment wan", "remove router r"]
         draft.write_text("version: 1")
@@ -307,3 +313,26 @@ class TestMetrics(Asking):
         host.switch.kill("ovs-vswitchd")
         wait_for("it to be unready", lambda: self.get("/ready")[0] == 503)
         assert self.get("/live")[0] == 200
+
+    @pytest.mark.parametrize("daemon", ["ovs-vswitchd", "ovsdb-server"])
+    def test_a_frozen_daemon_of_the_switch_is_named_until_it_thaws(self, daemon):
+        (host := self.create_host()).agent.options["metrics"] = {"listen_port": 9777}
+        a, b, _ = self.three_guests(host=host)
+        host.switch.processes[daemon].send_signal(signal.SIGSTOP)
+        # This step then waits for the switch.
+        self.client.port("b")["admin_state_up"] = False
+        self.lab.write_model(self.client.text())
+        assert [
+            each["check"] for each in self.ask("doctor", status=1)["checks"] if each["result"] == "failed"
+        ] == [daemon]
+        wait_for("it to be unready", lambda: self.get("/ready")[0] == 503, 60, 0.2)
+        status = host.agent.status()
+        assert not status["converged"]
+        for words in (self.get("/ready")[1], status["warnings"][0], host.agent.command("verify").stderr):
+            assert f"{daemon} does not answer" in words
+        assert self.get("/live")[0] == 200
+
+        host.switch.processes[daemon].send_signal(signal.SIGCONT)
+        assert self.converge()["warnings"] == []
+        assert self.get("/ready")[0] == 200
+        assert "b" not in self.receivers(a, udp(a, b, 9))

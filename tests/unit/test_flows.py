@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from os_ken.ofproto import ofproto_v1_4_parser as parser
 
+from dpagent.features.compute import FEATURES
 from dpagent.model.ids import Exhausted, IdPool
 from dpagent.model.share import Key, Kind
 from dpagent.ovs import flow, json_stream, messages
@@ -22,7 +23,6 @@ from dpagent.ovs.flow_table import FlowTable, Rejected
 from dpagent.ovs.json_stream import MessageParser
 from dpagent.ovs.match import Register, canonical, masked_range, match
 from dpagent.ovs.pipeline import layout
-from dpagent.ovs.pipeline.compiler import base_flows
 from tests.unit.models import ROOT
 
 TABLE = Table(Role.INTEGRATION, 5, "test")
@@ -99,10 +99,7 @@ def test_architecture_page_lists_every_table():
 
 
 def all_tables():
-    declared = {value for value in vars(layout).values() if isinstance(value, Table)} | set(
-        layout.RULES.values()
-    )
-    return declared | {each.table for role in Role for each in base_flows(role, [])}
+    return {layout.NEXT_EXTENSION, *(table for feature in FEATURES for table in feature.tables)}
 
 
 def test_pool_hands_out_each_number_once():

@@ -4,17 +4,18 @@ import json
 
 import pytest
 
-from dpagent.agent.underlay import underlay_warnings
+from dpagent.agent.components.underlay import underlay_warnings
 from dpagent.common.errors import Failure
 from dpagent.dhcp.render import render
+from dpagent.features.base import FeatureSettings
+from dpagent.features.compute import Features
 from dpagent.model.locality import Plug
 from dpagent.model.resources import Model
-from dpagent.model.share import DhcpSegment
+from dpagent.model.share import Kind
 from dpagent.model.store import difference
 from dpagent.model.view import HostView
 from dpagent.ovs.flow import Role
 from dpagent.ovs.flow_table import FlowTable
-from dpagent.ovs.pipeline.compiler import compile_changes
 from dpagent.sources.neutron import records, routers
 from dpagent.sources.neutron.mirror import Mirror
 from dpagent.sources.neutron.translate import Translation
@@ -66,15 +67,16 @@ def cloud_objects():
 def wire(model):
     """All that the loop does with a model. An exception there would end the agent."""
     view, tables = HostView(locality()), {Role.INTEGRATION: FlowTable(), Role.TUNNEL: FlowTable()}
+    features = Features(view, FeatureSettings())
     view.apply(difference(Model(), model))
     for ofport, name in enumerate(model.ports, 1):
         view.set_plug(name, Plug("tap", ofport))
     for _ in range(2):
-        compile_changes(view.refresh(), tables, 4)
+        features.compile(features.compute(), tables)
         view.confirm_vlans(view.vlans.allocations)
     list(underlay_warnings(view))
     json.dumps([sorted(view.verdicts.items()), sorted(model.networks)])
-    return [render(value, "lab") for value in view.values.values() if isinstance(value, DhcpSegment)]
+    return [render(value, "lab") for value in view.values[Kind.DHCP].values()]
 
 
 class UnfilteredServer(Server):

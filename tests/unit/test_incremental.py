@@ -6,6 +6,9 @@ from ipaddress import ip_address
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dpagent.features.base import FeatureSettings
+from dpagent.features.compute import Features
+from dpagent.l3.render import RouterSettings
 from dpagent.model.locality import Locality, Plug, TunnelPath, Uplink
 from dpagent.model.resources import Model, NetworkType
 from dpagent.model.share import Key, Kind, PortState
@@ -13,7 +16,6 @@ from dpagent.model.store import difference
 from dpagent.model.view import HostView
 from dpagent.ovs.flow import Role
 from dpagent.ovs.flow_table import FlowTable
-from dpagent.ovs.pipeline.compiler import compile_changes
 from tests.unit.models import read
 
 NETWORKS, PORTS, GROUPS = ["n0", "n1"], ["a", "b", "c", "d", "e"], ["g0", "g1"]
@@ -49,12 +51,19 @@ class World:
         self.ofports = {"a": 1, "b": 2, "c": 3}
         self.locality = locality()
         self.blocked = []
+        self.router = {"host": "here", "network": "n1"}
 
     def model(self):
         networks = {
             name: {
                 "segments": {segment: SEGMENTS[segment] for segment in segments},
-                "subnets": {name: {"cidr": "198.51.100.0/24", "dhcp_servers": {"here": "198.51.100.2"}}},
+                "subnets": {
+                    name: {
+                        "cidr": "198.51.100.0/24",
+                        "gateway_ip": "198.51.100.1",
+                        "dhcp_servers": {"here": "198.51.100.2"},
+                    }
+                },
                 **self.network[name],
             }
             for name, segments in self.segments.items()
@@ -68,6 +77,7 @@ class World:
         for port in ports.values():
             if not port.get("port_security_enabled", True):
                 port.update(security_groups=None, allowed_address_pairs=None)
+        router = {"host": self.router["host"], "interfaces": [self.router["network"]]}
         document = {
             "version": 1,
             "hosts": {name: {"tunnel_ip": address} for name, address in self.hosts.items()},
@@ -76,6 +86,7 @@ class World:
             "security_groups": {
                 name: {"rules": rules, "stateful": self.stateful} for name, rules in self.rules.items()
             },
+            "routers": {"r": router} if self.router["network"] in networks else {},
             "address_groups": {"list": {"addresses": self.addresses}},
         }
         return read(json.dumps(document))
@@ -100,6 +111,7 @@ class World:
 class Compiled:
     def __init__(self, vlans=()):
         self.view = HostView(Locality("here"))
+        self.features = Features(self.view, FeatureSettings(routing=RouterSettings()))
         self.view.vlans.restore(dict(vlans))
         self.tables = {Role.INTEGRATION: FlowTable(), Role.TUNNEL: FlowTable()}
         self.installed = {role: {} for role in self.tables}
@@ -117,7 +129,7 @@ class Compiled:
             for key in world.blocked:
                 self.view.block(key, "refused")
         for _ in range(2):
-            compile_changes(self.view.refresh(), self.tables, 4)
+            self.features.compile(self.features.compute(), self.tables)
             self.view.confirm_vlans(self.view.vlans.allocations)
         # Only what is dirty is ever sent.
         for role, table in self.tables.items():
@@ -129,7 +141,7 @@ class Compiled:
         return (
             self.installed,
             self.view.verdicts,
-            {k: v for k, v in self.view.values.items() if k.kind is Kind.DHCP},
+            self.view.values,
         )
 
 
@@ -187,6 +199,9 @@ CHANGES = st.one_of(
     st.tuples(one("network"), one(*NETWORKS), one({}, {"mtu": 1300}, {"admin_state_up": False})),
     st.tuples(one("hosts"), one("there"), one(None, "192.0.2.2", "192.0.2.4", "2001:db8::2")),
     st.tuples(one("rules"), one(*GROUPS), st.lists(RULES, max_size=3)),
+    st.tuples(
+        one("router"), st.fixed_dictionaries({"host": one("here", "there"), "network": one(*NETWORKS)})
+    ),
     st.tuples(one("stateful"), st.booleans()),
     st.tuples(one("addresses"), st.lists(one("198.51.100.97", "0.0.0.0/0", "2001:db8::/64"), max_size=2)),
     st.tuples(one("locality"), st.builds(locality, st.booleans(), st.booleans())),
@@ -207,24 +222,25 @@ def test_any_sequence_of_changes_ends_as_a_fresh_compilation_does(request):
 
         world.segments = {}
         assert running.follow(world)[0] == {Role.INTEGRATION: {}, Role.TUNNEL: {}}
-        policy = running.view.policy
-        assert not (running.view.values or running.view.vlans.allocations)
-        assert not (policy.grant_ids.allocations or policy.profile_ids.allocations)
+        assert not (any(running.view.values.values()) or running.view.vlans.allocations)
+        groups = running.features.by_kind[Kind.GROUP]
+        assert not (groups.grant_ids.allocations or running.view.profiles.ids.allocations)
 
     check()
 
 
 def test_vlan_is_not_used_before_it_is_stored_nor_freed_before_it_is_released():
     world, view = World(), HostView(locality())
+    features = Features(view, FeatureSettings())
     view.apply(difference(Model(), world.model()))
     view.set_plug("a", Plug("tap", 1))
-    assert Key(Kind.PORT, "a") not in view.refresh()
-    assert (view.awaits_vlans, view.release_vlans()) == (True, False)
+    assert Key(Kind.PORT, "a") not in features.compute()
+    assert (view.vlans.waiting, view.release_vlans()) == ({Key(Kind.PORT, "a")}, False)
 
     view.confirm_vlans(view.vlans.allocations)
-    view.refresh()
+    features.compute()
     assert view.verdicts["a"].state is PortState.ACTIVE
     view.set_plug("a", None)
-    view.refresh()
+    features.compute()
     assert list(view.vlans.allocations) == ["overlay"]
     assert view.release_vlans()

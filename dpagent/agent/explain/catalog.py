@@ -1,22 +1,18 @@
 """Names for the switch's numbers: whose a flow is, what its table is called, and what it is for."""
 
-from dpagent.agent.loop import Agent
+from dpagent.agent.agent import Agent
 from dpagent.extensions.claims import Claim, Sort
 from dpagent.model.share import Key
-from dpagent.ovs.flow import Owner, Role, Table, cookie, is_ours, owner_of
+from dpagent.ovs.flow import Owner, Role, cookie, is_ours, owner_of
 from dpagent.ovs.pipeline import layout
-
-
-def _core_tables() -> list[Table]:
-    declared = [*vars(layout).values(), *layout.RULES.values(), *layout.FROM_PORT, *layout.TO_PORT]
-    return [each for each in declared if isinstance(each, Table)]
 
 
 class Catalog:
     def __init__(self, agent: Agent) -> None:
         self._bridges = dict(agent.dataplane.bridges)
         self._identities: dict[str, dict[int, bytes]] = {}
-        self._core = {(table.bridge, table.number): table.name for table in _core_tables()}
+        tables = [table for feature in agent.features.by_kind.values() for table in feature.tables]
+        self._core = {(table.bridge, table.number): table.name for table in (*tables, layout.NEXT_EXTENSION)}
         self._owners = {Owner.CORE.value: "core", Owner.LEARNT.value: "learnt"}
         self._private: dict[tuple[str, int], str] = {}
         for text, number in agent.wiring.additions.ids.items():

@@ -4,8 +4,8 @@ import asyncio
 import re
 from typing import Any
 
+from dpagent.agent.agent import Agent
 from dpagent.agent.explain.catalog import Catalog
-from dpagent.agent.loop import Agent
 from dpagent.ovs import appctl
 
 _STATISTIC = re.compile(r"(cookie|duration|table|n_packets|n_bytes|\w+_timeout|\w+_age|importance)=(\S+?),? ")

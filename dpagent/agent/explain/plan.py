@@ -8,21 +8,21 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from dpagent.agent.agent import Agent, feature_settings
 from dpagent.agent.config.settings import Settings
-from dpagent.agent.loop import Agent
 from dpagent.common.errors import Failure
-from dpagent.dhcp.render import render
 from dpagent.extensions.registry import model_parser
-from dpagent.l3 import render as l3
+from dpagent.features.base import Outline
+from dpagent.features.compute import Features
 from dpagent.model.locality import Locality, Plug
 from dpagent.model.resources import Model, is_derived
-from dpagent.model.routers import resolve
-from dpagent.model.share import DhcpSegment, Kind, Verdict
+from dpagent.model.share import Kind
 from dpagent.model.store import difference
 from dpagent.model.view import HostView
 from dpagent.ovs.flow import Role
 from dpagent.ovs.flow_table import FlowTable, Rejected
-from dpagent.ovs.pipeline.compiler import compile_changes
+
+_PORT = "port"
 
 
 class _Host(NamedTuple):
@@ -36,10 +36,8 @@ class _Host(NamedTuple):
 
 
 class _Outcome(NamedTuple):
-    ports: Mapping[str, Verdict]
-    segments: Mapping[str, object]
-    dhcp: Mapping[str, object]
-    routers: Mapping[str, object]
+    # By the noun for their kind, and by id.
+    outlines: Mapping[str, Mapping[str, Outline]]
     tables: Mapping[Role, FlowTable]
 
 
@@ -50,8 +48,8 @@ async def answer(agent: Agent, model: dict[str, Any]) -> dict[str, Any]:
     host = _Host(
         settings,
         agent.view.locality,
-        {name: plug for name in inventory.plugged_ids() if (plug := inventory.plug(name))},
-        frozenset(agent.dhcp.devices() | agent.l3.devices()),
+        dict(agent.view.plugs),
+        frozenset(agent.namespaces.devices()),
         dict(agent.view.vlans.allocations),
         # Those of extensions' ports are far above what OVS hands out.
         1 + max((row.valid_ofport or 0 for row in rows if (row.valid_ofport or 0) < 1 << 15), default=0),
@@ -65,32 +63,16 @@ def _plan(host: _Host, old: Model, canonical: dict[str, Any]) -> dict[str, Any]:
     if host.settings.neutron:
         new = dataclasses.replace(old, extensions=new.extensions)
     before, after = _outcome(host, old), _outcome(host, new)
-    sections = (
-        {
-            name: section.canonical
-            for name, section in model.extensions.items()
-            if name in host.settings.extensions
-        }
-        for model in (old, new)
-    )
-    states = [{name: verdict.state for name, verdict in side.ports.items()} for side in (before, after)]
-    changes = [
-        {
-            "kind": "port",
-            "id": name,
-            "change": change,
-            "state": states[1].get(name),
-            "reason": after.ports[name].reason if name in after.ports else None,
-        }
-        for name, change in _changes(*states)
-    ]
-    for kind, sides in (
-        ("segment", (before.segments, after.segments)),
-        ("DHCP server", (before.dhcp, after.dhcp)),
-        ("router", (before.routers, after.routers)),
-        ("extension", sections),
-    ):
-        changes += [{"kind": kind, "id": name, "change": change} for name, change in _changes(*sides)]
+    changes = []
+    for noun, outlines in after.outlines.items():
+        states = (
+            {name: (spec, verdict and verdict.state) for name, (spec, verdict) in side.items()}
+            for side in (before.outlines[noun], outlines)
+        )
+        for name, change in _changes(*states):
+            state, reason = outlines.get(name, Outline()).verdict or (None, None)
+            outcome = {"state": state, "reason": reason} if state or noun == _PORT else {}
+            changes.append({"kind": noun, "id": name, "change": change} | outcome)
     by_resource: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for role, table in after.tables.items():
         earlier = before.tables[role]
@@ -115,46 +97,37 @@ def _changes(old: Mapping[Any, object], new: Mapping[Any, object]) -> Iterator[t
 
 def _outcome(host: _Host, model: Model) -> _Outcome:
     settings, view = host.settings, HostView(host.locality)
+    features = Features(view, feature_settings(settings))
     view.vlans.restore(host.vlans)
     view.apply(difference(Model(), model))
-    view.refresh()
-    servers = {key.id: value for key, value in view.values.items() if isinstance(value, DhcpSegment)}
-    routers = {
-        name: resolve(
-            router,
-            model.ports,
-            model.networks,
-            lambda port: view.locality.serves(model.networks[port.network], port),
-        )
-        for name, router in model.routers.items()
-        if router.host == settings.host and settings.routing and not router.problem
-    }
-    own = {server.server.id for server in servers.values()} | {
-        port.id for router in routers.values() for port in router.ports
+    changes = features.compute()
+    # Do as the host would: plug the agent's own devices, and then store the VLANs.
+    own = {
+        port_id for key, value in changes.items() for port_id in features.by_kind[key.kind].own_ports(value)
     }
     ofports = itertools.count(host.first_free_ofport)
     for name in sorted((host.plugs.keys() - host.own_ports) | own):
         view.set_plug(name, host.plugs.get(name) or Plug(name, next(ofports)))
-    view.refresh()
+    changes |= features.compute()
     view.confirm_vlans(view.vlans.allocations)
-    view.refresh()
+    changes |= features.compute()
 
     tables = {Role.INTEGRATION: FlowTable(), Role.TUNNEL: FlowTable()}
-    compile_changes(
-        view.values, tables, settings.switch.underlay_version, counts_drops=bool(settings.metrics)
-    )
+    features.compile(changes, tables)
     try:
         for table in tables.values():
             table.merge()
     except Rejected as rejection:
         raise Failure(f"the model's flows can't be installed: {rejection}") from None
-    return _Outcome(
-        {name: verdict for name, verdict in view.verdicts.items() if not is_derived(name)},
-        {key.id: True for key in view.values if key.kind is Kind.SEGMENT},
-        {name: render(server, settings.dns_domain, settings.metadata) for name, server in servers.items()},
-        {
-            name: l3.render(each, settings.routing or l3.RouterSettings(), {}, is_held=False)
-            for name, each in routers.items()
-        },
-        tables,
-    )
+    outlines = {
+        _PORT: {name: Outline(None, each) for name, each in view.verdicts.items() if not is_derived(name)}
+    }
+    # Segments are listed ahead of what runs on them.
+    for feature in sorted(features.by_kind.values(), key=lambda feature: feature.kind is not Kind.SEGMENT):
+        if feature.noun:
+            outlines[feature.noun] = {name: feature.outline(value) for name, value in feature.values.items()}
+    sections = model.extensions.items()
+    outlines["extension"] = {
+        name: Outline(each.canonical) for name, each in sections if name in settings.extensions
+    }
+    return _Outcome(outlines, tables)

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from dpagent.agent.loop import Agent
+from dpagent.agent.agent import Agent
+from dpagent.agent.snapshot import Snapshot
 from dpagent.common.errors import Failure
 from dpagent.common.text import quote, suggestion
 from dpagent.model.share import PortState, Verdict
@@ -20,17 +21,17 @@ _REMEDIES = {
 }
 
 
-def answer(agent: Agent, port_id: str) -> dict[str, Any]:
+def answer(agent: Agent, snapshot: Snapshot, port_id: str) -> dict[str, Any]:
     view, settings = agent.view, agent.settings
     port, plug, local = (
         view.store.ports.get(port_id),
-        agent.inventory.plug(port_id),
-        agent.marks.committed.get(port_id),
+        snapshot.plugs.get(port_id),
+        snapshot.wired.get(port_id),
     )
     if port is None and port_id not in view.verdicts:
         hint = suggestion(port_id, view.verdicts, "'dpagent status' lists those here")
         raise Failure(f"port {quote(port_id)} is neither in the model nor plugged; {hint}")
-    verdict = agent.verdict(port_id)
+    verdict = snapshot.verdict(port_id)
     if port and port_id not in view.verdicts:
         verdict = Verdict(PortState.ELSEWHERE, f"it is bound to host {port.host or 'none'}")
     remedy = None if plug and verdict.state is PortState.WAITING else _REMEDIES.get(verdict.state)

@@ -1,28 +1,28 @@
 """What is on this host and how it is joined."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from dpagent.agent.loop import Agent
+from dpagent.agent.agent import Agent
 from dpagent.model.resources import Port, is_derived
 from dpagent.model.share import LocalSegment
 from dpagent.privileged.dhcp import namespace_name
 
 
 def answer(agent: Agent) -> dict[str, Any]:
-    view, switch = agent.view, agent.settings.switch
-    in_use = {key.id: value for key, value in view.values.items() if isinstance(value, LocalSegment)}
+    view, switch, snapshot = agent.view, agent.settings.switch, agent.snapshot()
+    in_use, states = snapshot.segments, snapshot.routers
     segments: dict[str | None, dict[str, Any]] = {}
     namespaces = [
         {
             "name": namespace_name(name),
             "kind": "DHCP",
             "state": "active" if server.is_serving else "waiting",
-            "ports": [server.wanted.server.id],
+            "ports": [server.desired.server.id],
         }
-        for name, server in sorted(agent.dhcp.servers.items())
-        if server.wanted
+        for name, server in sorted(agent.namespaces.dhcp.servers.items())
+        if server.desired
     ]
-    states = agent.l3.verdicts(agent.verdict)
     namespaces += [
         {
             "name": router.ns_name,
@@ -30,7 +30,7 @@ def answer(agent: Agent) -> dict[str, Any]:
             "state": states[name].state,
             "ports": [port.id for port in router.ports],
         }
-        for name, router in sorted(agent.l3.with_namespace().items())
+        for name, router in sorted(agent.namespaces.l3.with_namespace().items())
         if name in states
     ]
     holders = {port_id: each for each in namespaces for port_id in each.pop("ports")}
@@ -43,7 +43,7 @@ def answer(agent: Agent) -> dict[str, Any]:
             entry["namespaces"].append({"name": holders[port_id]["name"], "addresses": addresses})
         elif not is_derived(port_id):
             entry["ports"].append(
-                {"id": port_id, "state": agent.verdict(port_id).state, "addresses": addresses}
+                {"id": port_id, "state": snapshot.verdict(port_id).state, "addresses": addresses}
             )
     bridges = [
         {"name": name, "detail": f"physnet {physnet}"}
@@ -71,7 +71,7 @@ def answer(agent: Agent) -> dict[str, Any]:
     }
 
 
-def _segment(agent: Agent, port: Port | None, in_use: dict[str, LocalSegment]) -> dict[str, Any]:
+def _segment(agent: Agent, port: Port | None, in_use: Mapping[str, LocalSegment]) -> dict[str, Any]:
     empty: dict[str, Any] = {"ports": [], "namespaces": [], "bridge": None}
     if port is None:
         return empty | {"id": None, "detail": "not in the model"}

@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from dpagent.agent.explain.catalog import Catalog
-from dpagent.agent.explain.stages import Step, allowing, refusal, steps
-from dpagent.agent.loop import Agent
+from dpagent.agent.agent import Agent
+from dpagent.agent.explain.stages import steps
 from dpagent.common.errors import BadInput, Failure
 from dpagent.common.text import quote, suggestion
+from dpagent.features.base import TraceStep
+from dpagent.features.firewall_words import allowing, refusal
 from dpagent.l3 import simulate
 from dpagent.l3.router import HostedRouter
 from dpagent.model import protocols, values
@@ -37,9 +38,9 @@ async def answer(agent: Agent, sender: str, to: str, protocol: str, port: int) -
         )
     except ValueError as error:
         raise BadInput(f"--to {quote(to)} {error}") from None
-    journey, packet = _Journey(agent), None
-    if obstacle := journey.obstacle(sender):
-        journey.steps.append(Step("port", obstacle, True))
+    tracer, packet = _Tracer(agent), None
+    if obstacle := tracer.obstacle(sender):
+        tracer.steps.append(TraceStep("port", obstacle, True))
     else:
         number = (
             protocols.ICMP_OF_VERSION[destination.version]
@@ -50,14 +51,14 @@ async def answer(agent: Agent, sender: str, to: str, protocol: str, port: int) -
         packet = Packet(
             source, destination, number, ECHO_REQUEST[destination.version] if protocol == "icmp" else port
         )
-        await journey.follow(ports[sender], packet)
-    last = journey.steps[-1]
+        await tracer.follow(ports[sender], packet)
+    last = tracer.steps[-1]
     return {
         "packet": packet and str(packet),
         "verdict": "dropped" if last.is_drop else "forwarded",
         "reason": last.text,
         "remedy": last.remedy,
-        "steps": [{"stage": step.stage, "text": step.text} for step in journey.steps],
+        "steps": [{"stage": step.stage, "text": step.text} for step in tracer.steps],
     }
 
 
@@ -69,16 +70,23 @@ def _source(agent: Agent, port: Port, destination: Address) -> Address:
     return next((ip for ip in own if network.subnet_of(ip) is network.subnet_of(destination)), own[0])
 
 
-class _Journey:
+class _WayOut(NamedTuple):
+    words: str
+    # Set if it is a local port.
+    port_id: str | None = None
+    is_an_extensions: bool = False
+
+
+class _Tracer:
     def __init__(self, agent: Agent) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[TraceStep] = []
         self._agent = agent
         self._store = agent.view.store
 
     def obstacle(self, port_id: str) -> str | None:
         if port_id not in self._agent.view.verdicts:
             return f"port {port_id} is on host {self._store.ports[port_id].host or 'none'}; trace it there"
-        state, reason = self._agent.verdict(port_id)
+        state, reason = self._agent.snapshot().verdict(port_id)
         return None if state is PortState.ACTIVE else f"port {port_id} is {state}: {reason}"
 
     async def follow(self, sender: Port, packet: Packet) -> None:
@@ -86,13 +94,13 @@ class _Journey:
         for _ in range(_MOST_ROUTERS):
             if next_hop is None or not (receiver := await self._cross_switch(sender, packet, next_hop)):
                 return
-            routers = self._agent.l3.routers.values()
+            routers = self._agent.namespaces.l3.routers.values()
             router = next((each for each in routers if receiver.id in each.devices()), None)
             if not router or not (onward := self._cross_router(router, receiver.id, packet)):
                 return
             sender, packet, next_hop = onward
         self.steps.append(
-            Step("router", f"it has met {_MOST_ROUTERS} routers, so their routes may loop", True)
+            TraceStep("router", f"it has met {_MOST_ROUTERS} routers, so their routes may loop", True)
         )
 
     def _guests_next_hop(self, port: Port, packet: Packet) -> Address | None:
@@ -108,7 +116,7 @@ class _Journey:
         ):
             return next_hop
         text = f"{packet.destination} is not on network {network.id}, and subnet {own.id} has no route to it"
-        self.steps.append(Step("guest", text, True, "give the subnet a gateway_ip, and a router"))
+        self.steps.append(TraceStep("guest", text, True, "give the subnet a gateway_ip, and a router"))
         return None
 
     def _neighbour(self, network_id: str, address: Address) -> Port | None:
@@ -120,7 +128,7 @@ class _Journey:
         )
         added = (
             self._store.ports.get(port.id)
-            for router in self._agent.l3.routers.values()
+            for router in self._agent.namespaces.l3.routers.values()
             if router.applied and router.result
             for port in router.applied.ports
             if f"{address}/{address.max_prefixlen}" in router.result.rendering.addresses[port.device]
@@ -134,16 +142,18 @@ class _Journey:
         agent, switch = self._agent, self._agent.settings.switch
         receiver = self._neighbour(sender.network, next_hop)
         if receiver is sender:
-            self.steps.append(Step("port", f"{next_hop} is port {sender.id}'s own address"))
+            self.steps.append(TraceStep("port", f"{next_hop} is port {sender.id}'s own address"))
             return None
         channel = agent.dataplane.bridges[switch.integration_bridge].channel
-        local = agent.marks.committed.get(sender.id)
+        local = agent.ports.committed.get(sender.id)
         if not channel or channel.closed_because or not local:
-            self.steps.append(Step("port", self.obstacle(sender.id) or "the switch does not answer", True))
+            self.steps.append(
+                TraceStep("port", self.obstacle(sender.id) or "the switch does not answer", True)
+            )
             return None
         macs = sender.mac_address, receiver.mac_address if receiver else _SOME_MAC
         via = "" if next_hop == packet.destination else f", by way of {next_hop}"
-        self.steps.append(Step("port", f"port {sender.id} sends it on segment {local.segment_id}{via}"))
+        self.steps.append(TraceStep("port", f"port {sender.id} sends it on segment {local.segment_id}{via}"))
         try:
             text = await asyncio.to_thread(
                 trace.ask,
@@ -157,11 +167,10 @@ class _Journey:
         except OSError as error:
             raise Failure(f"can't ask the switch: {error.strerror}") from None
         hits, exits = trace.parse(text)
-        told = list(steps(hits, Catalog(agent), self._store, switch.integration_bridge, packet))
+        told = list(steps(hits, agent, packet))
         return self._conclude(told, list(self._ways_out(exits)), receiver, packet, next_hop)
 
-    def _ways_out(self, exits: list[trace.Exit]) -> Iterator[tuple[str | None, str]]:
-        """Each as the local port's id if it is one, and in words."""
+    def _ways_out(self, exits: list[trace.Exit]) -> Iterator[_WayOut]:
         agent = self._agent
         rows = {(row.bridge, row.ofport): row for row in agent.inventory.interfaces.values()}
         physnets = {bridge: physnet for physnet, bridge in agent.settings.switch.bridge_mappings.items()}
@@ -170,24 +179,22 @@ class _Journey:
         for each in exits:
             row, bridge = rows.get((each.bridge, each.ofport)), agent.dataplane.bridges.get(each.bridge)
             if row and (port_id := agent.inventory.port_id(row)):
-                yield port_id, f"port {port_id}"
+                yield _WayOut(f"port {port_id}", port_id)
             elif row and "remote_ip" in row.options:
                 has_left = True
                 whose = f" of extension {row.external_ids[MADE_FOR]}" if MADE_FOR in row.external_ids else ""
-                yield (
-                    None,
-                    f"the {row.type} tunnel{whose} to {hosts.get(each.peer or '', 'a host')} ({each.peer})",
-                )
+                peer = f"{hosts.get(each.peer or '', 'a host')} ({each.peer})"
+                yield _WayOut(f"the {row.type} tunnel{whose} to {peer}", is_an_extensions=bool(whose))
             # The userspace switch goes on to show a tunnel's own packet on the underlay.
             elif (
                 bridge and bridge.role is Role.PHYSICAL and not has_left and not (row and row.type == "patch")
             ):
-                yield None, f"physnet {physnets[each.bridge]} (bridge {each.bridge})"
+                yield _WayOut(f"physnet {physnets[each.bridge]} (bridge {each.bridge})")
 
     def _conclude(
         self,
-        told: list[Step],
-        ways: list[tuple[str | None, str]],
+        told: list[TraceStep],
+        ways: list[_WayOut],
         receiver: Port | None,
         packet: Packet,
         next_hop: Address,
@@ -198,34 +205,32 @@ class _Journey:
             and receiver.host == self._agent.settings.host
         )
         drop = next((step for step in reversed(told) if step.is_drop), None)
-        is_steered = any(step.stage.startswith("extension") and not step.is_drop for step in told)
-        places = list(dict.fromkeys(words for _, words in ways))
-        if receiver and any(port_id == receiver.id for port_id, _ in ways):
-            copies = [words for words in places if words != f"port {receiver.id}"]
+        is_steered = any(step.is_an_extensions and not step.is_drop for step in told)
+        places = list(dict.fromkeys(way.words for way in ways))
+        if receiver and any(way.port_id == receiver.id for way in ways):
+            copies = dict.fromkeys(way.words for way in ways if way.port_id != receiver.id)
             also = f", and also to {', '.join(copies)}" if copies else ""
-            self.steps += [*told, Step("delivery", f"it is delivered to port {receiver.id}{also}")]
+            self.steps += [*told, TraceStep("delivery", f"it is delivered to port {receiver.id}{also}")]
             return receiver
         if receiver and not is_here and not is_steered:
-            places = list(dict.fromkeys(words for port_id, words in ways if port_id is None))
+            places = list(dict.fromkeys(way.words for way in ways if way.port_id is None))
         # A copy may be dropped while the packet itself goes on.
-        has_left = not is_here and any(
-            port_id is None and "of extension" not in words for port_id, words in ways
-        )
+        has_left = not is_here and any(not (way.port_id or way.is_an_extensions) for way in ways)
         if drop and not has_left:
             self.steps += [*(step for step in told if step is not drop), drop]
         elif receiver and is_here and (obstacle := self.obstacle(receiver.id)):
-            self.steps += [*told, Step("delivery", obstacle, True)]
+            self.steps += [*told, TraceStep("delivery", obstacle, True)]
         elif not places:
             whose = (
                 f"host {receiver.host}, where port {receiver.id} is"
                 if receiver
                 else f"{next_hop}, which no port has"
             )
-            self.steps += [*told, Step("delivery", f"nothing leads from this segment to {whose}", True)]
+            self.steps += [*told, TraceStep("delivery", f"nothing leads from this segment to {whose}", True)]
         else:
             self.steps += [
                 *told,
-                Step("delivery", f"it leaves by {', '.join(places)}{self._forecast(receiver, packet)}"),
+                TraceStep("delivery", f"it leaves by {', '.join(places)}{self._forecast(receiver, packet)}"),
             ]
         return None
 
@@ -243,7 +248,7 @@ class _Journey:
         self, router: HostedRouter, port_id: str, packet: Packet
     ) -> tuple[Port, Packet, Address] | None:
         if not (router.applied and router.result):
-            self.steps.append(Step("router", "its namespace is being set up", True))
+            self.steps.append(TraceStep("router", "its namespace is being set up", True))
             return None
         stage, ports = f"router {router.applied.id}", {port.device: port.id for port in router.applied.ports}
         in_device = next(device for device, name in ports.items() if name == port_id)
@@ -253,19 +258,19 @@ class _Journey:
             if act.kind in ("dnat", "snat"):
                 end = "destination" if act.kind == "dnat" else "source"
                 self.steps.append(
-                    Step(stage, f"{who} translates the {end} to {getattr(passage.packet, end)}")
+                    TraceStep(stage, f"{who} translates the {end} to {getattr(passage.packet, end)}")
                 )
             else:
                 text = (
                     router.result.hold or f"{who} {act.kind}s it, by rule {act.rule} of its chain {act.chain}"
                 )
-                self.steps.append(Step(stage, text, True))
+                self.steps.append(TraceStep(stage, text, True))
                 return None
         if passage.is_local:
-            self.steps.append(Step(stage, "it is for the router itself"))
+            self.steps.append(TraceStep(stage, "it is for the router itself"))
         elif not (passage.device and passage.next_hop):
             self.steps.append(
-                Step(
+                TraceStep(
                     stage,
                     f"it has no route to {passage.packet.destination}",
                     True,

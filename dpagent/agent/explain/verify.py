@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 
 from dpagent.agent.explain.catalog import Catalog
-from dpagent.agent.loop import Agent
+from dpagent.agent.agent import Agent
 from dpagent.common.errors import Failure, explain
 from dpagent.host.hosted import Hosted
 from dpagent.host.worker import off_loop
@@ -32,10 +32,10 @@ async def _differences(agent: Agent) -> list[dict[str, str]]:
     if not agent.source.has_model:
         raise Failure("the agent has no model yet, so there is nothing to compare with")
     found = []
-    if agent.dataplane.outage or not await agent.catch_up(_SECONDS_TO_SETTLE):
-        found.append(("agent", agent.dataplane.outage or "it has work pending"))
-    if agent.database.problem:
-        found.append(("OVSDB", agent.database.problem))
+    if agent.dataplane.obstacle or not await agent.catch_up(_SECONDS_TO_SETTLE):
+        found.append(("agent", agent.dataplane.obstacle or "it has work pending"))
+    if agent.database.obstacle:
+        found.append(("OVSDB", agent.database.obstacle))
     catalog = Catalog(agent)
     for name, bridge in list(agent.dataplane.bridges.items()):
         try:
@@ -55,7 +55,7 @@ async def _differences(agent: Agent) -> list[dict[str, str]]:
 
 
 def _hosted(agent: Agent) -> list[Hosted[Any]]:
-    return [*agent.dhcp.servers.values(), *agent.l3.routers.values()]
+    return [*agent.namespaces.dhcp.servers.values(), *agent.namespaces.l3.routers.values()]
 
 
 async def _read_back(resource: Hosted[Any]) -> list[str] | None:

@@ -2,9 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
 
-from dpagent.agent.takeover.rivals import controllers
+from dpagent.agent.components.dataplane import Dataplane
+from dpagent.agent.components.namespaces import Namespaces
+from dpagent.agent.components.ports import WiredPorts
+from dpagent.agent.loop import Component, Loop, Phase, Step
+from dpagent.agent.takeover.other_agents import controllers
 from dpagent.host.worker import Worker
 from dpagent.ovs.inventory import MADE_BY_US, Inventory
 from dpagent.ovs.rows import DeletePort, Edit, InterfaceRow, Write
@@ -16,15 +19,27 @@ LOG = logging.getLogger(__name__)
 _TUNNEL_PORT_TYPES = ("vxlan", "geneve", "gre", "ip6gre")
 
 
-class Takeover:
+class Takeover(Component):
     """The flows are swapped by the first commit. This does what comes after."""
 
-    def __init__(self, settings: SwitchSettings, inventory: Inventory, wake: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        settings: SwitchSettings,
+        inventory: Inventory,
+        dataplane: Dataplane,
+        ports: WiredPorts,
+        namespaces: Namespaces,
+    ) -> None:
+        self._loop = loop
+        self._dataplane = dataplane
+        self._ports = ports
+        self._namespaces = namespaces
         self._settings = settings
         self._inventory = inventory
         self._displaced: list[InterfaceRow] = []
         self._evicted: set[str] = set()
-        self._evictor = Worker("takeover of DHCP", self._evict, wake)
+        self._evictor = Worker("takeover of DHCP", self._evict, loop.wake)
         self._no_controller = f"unix:{settings.rundir}/no-controller"
 
     @property
@@ -41,17 +56,25 @@ class Takeover:
             if MADE_BY_US not in (row := self._inventory.interfaces[name]).external_ids
         ]
 
-    def displace(self, dhcp_devices: dict[str, str | None], router_devices: dict[str, str | None]) -> None:
+    async def prepare(self, step: Step) -> None:
+        # The old flows carry the traffic until ours can carry all of it.
+        step.may_commit &= self._loop.phase >= Phase.COMMITTED or not self._ports.awaits_switch
+
+    async def follow(self, step: Step) -> None:
         """Once a device of ours is the one that gets its port's traffic, the stock one can go."""
+        if not step.is_committed:
+            return
         # A router's namespace was emptied when it was adopted.
-        self._evicted.update(row.name for row in self._replaced(router_devices))
-        self._displaced = self._replaced(dhcp_devices)
+        self._evicted.update(row.name for row in self._replaced(self._namespaces.l3.devices()))
+        self._displaced = self._replaced(self._namespaces.dhcp.devices())
         if (
             self._evictor.is_idle
             and not self._evictor.error
             and any(row.name not in self._evicted for row in self._displaced)
         ):
             self._evictor.request()
+        if not self.writes():
+            self._dataplane.end_takeover()
 
     async def _evict(self) -> None:
         for name in {row.name for row in self._displaced} - self._evicted:
@@ -59,8 +82,9 @@ class Takeover:
             self._evicted.add(name)
             LOG.info("takeover: the DHCP server on %s is replaced", name)
 
-    def plan(self) -> list[Write]:
-        """For after the first commit."""
+    def writes(self) -> list[Write]:
+        if self._loop.phase < Phase.COMMITTED:
+            return []
         # A tunnel port for one peer would capture that peer's traffic ahead of ours.
         writes: list[Write] = [
             DeletePort(row)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from dpagent.agent.config.settings import Settings
 from dpagent.agent.findings import FAILED, Finding
-from dpagent.agent.takeover import obstacles, rivals
+from dpagent.agent.takeover import obstacles, other_agents
 from dpagent.common.backoff import Backoff
 from dpagent.common.errors import Failure
 from dpagent.ovs.inventory import Inventory
@@ -27,7 +27,7 @@ def refuse(findings: Iterable[Finding]) -> None:
     failed = []
     for check, result, detail in findings:
         if result == FAILED:
-            failed.append(detail if detail.startswith(check) else f"{check}: {detail}")
+            failed.append(f"{check}: {detail}")
         else:
             LOG.warning("%s: %s", check, detail)
     if failed:
@@ -37,7 +37,9 @@ def refuse(findings: Iterable[Finding]) -> None:
 class Guard:
     """The checks that need the switch or the server. `in_the_files` has those made of the files alone."""
 
-    def __init__(self, settings: Settings, lock: rivals.SwitchLock, in_the_files: list[Finding]) -> None:
+    def __init__(
+        self, settings: Settings, lock: other_agents.SwitchLock, in_the_files: list[Finding]
+    ) -> None:
         # Why the start has to wait.
         self.problem: str | None = None
         self._settings = settings
@@ -54,7 +56,7 @@ class Guard:
 
     async def _check_the_start(self, inventory: Inventory, rpc: "Rpc | None") -> None:
         settings = self._settings
-        refuse(rivals.listening_controllers(settings, inventory))
+        refuse(other_agents.listening_controllers(settings, inventory))
         if not settings.takeover and obstacles.needs_takeover(settings, inventory):
             refuse([Finding("switch", FAILED, f"Neutron's agent has wired it; {obstacles.TAKE_OVER}")])
         takes_l2 = settings.takeover and (

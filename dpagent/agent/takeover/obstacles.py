@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from dpagent.agent.config.files import Configuration
 from dpagent.agent.config.settings import NEUTRONS_NAMES, Settings, undriven_extensions
 from dpagent.agent.findings import FAILED, WARNING, Finding
-from dpagent.agent.takeover import rivals
+from dpagent.agent.takeover import other_agents
 from dpagent.common import names
 from dpagent.common.errors import Failure
 from dpagent.extensions.registry import model_parser
@@ -34,7 +34,7 @@ def is_wired_by_us(settings: Settings, inventory: Inventory) -> bool:
 
 
 def has_stock_controller(settings: Settings, inventory: Inventory) -> bool:
-    return settings.switch.stock_controller in rivals.controller_endpoints(settings.switch, inventory)
+    return settings.switch.stock_controller in other_agents.controller_endpoints(settings.switch, inventory)
 
 
 def needs_takeover(settings: Settings, inventory: Inventory) -> bool:
@@ -115,8 +115,8 @@ def agents_at_the_broker(settings: Settings, rpc: "Rpc") -> Iterator[Finding]:
     """Blocks, and raises Failure. It finds the DHCP and L3 agents in another container too."""
     from dpagent.sources.neutron import survey
 
-    for binary in survey.answering_agents(rpc, settings.host, rivals.replaced_binaries(settings)):
-        yield rivals.live_agent(binary, "still answers at the broker")
+    for binary in survey.answering_agents(rpc, settings.host, other_agents.replaced_binaries(settings)):
+        yield other_agents.live_agent(binary, "still answers at the broker")
 
 
 def in_the_cloud(
@@ -130,7 +130,7 @@ def in_the_cloud(
     if found.other_name:
         detail = f"Neutron knows this host as {found.other_name!r}, not {settings.host!r}; set [DEFAULT] host"
         yield Finding("host", FAILED, detail)
-    for binary in rivals.replaced_binaries(settings):
+    for binary in other_agents.replaced_binaries(settings):
         for name in found.stock_extensions.get(binary, ()):
             if NEUTRONS_NAMES.get(name, name) not in settings.extensions:
                 detail = f"{binary} runs the extension {name}, which these files don't name"

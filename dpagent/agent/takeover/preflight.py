@@ -11,7 +11,7 @@ from dpagent.agent.config.files import Configuration
 from dpagent.agent.config.settings import Settings
 from dpagent.agent.findings import FAILED, OK, WARNING, Finding
 from dpagent.agent.ovsdb_listener import deaf_server
-from dpagent.agent.takeover import obstacles, rivals
+from dpagent.agent.takeover import obstacles, other_agents
 from dpagent.common.errors import Failure
 from dpagent.extensions.registry import model_parser
 from dpagent.ovs.endpoints import is_listening
@@ -29,14 +29,17 @@ def examine(config: Configuration, settings: Settings, inventory: Inventory) -> 
         agent = Finding("agent", OK, "it answers")
     except Failure as error:
         agent = Finding("agent", WARNING, str(error))
-    found = [*rivals.stock_processes(settings), *rivals.listening_controllers(settings, inventory)]
+    found = [
+        *other_agents.stock_processes(settings),
+        *other_agents.listening_controllers(settings, inventory),
+    ]
     if status is None:
-        found += rivals.other_dpagent(settings.switch.rundir)
+        found += other_agents.other_dpagent(settings.switch.rundir)
     elif settings.takeover:
         found.append(Finding("dpagent", FAILED, "dpagent is already running here; stop it first"))
     found += _at_the_server(settings, inventory) if settings.neutron else []
     # One agent may have been found in several ways.
-    binaries = rivals.replaced_binaries(settings)
+    binaries = other_agents.replaced_binaries(settings)
     first = {each.check: each for each in reversed(found)}
     yield from (each for each in found if each.check not in binaries or each is first[each.check])
 

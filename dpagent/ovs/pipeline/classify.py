@@ -29,25 +29,27 @@ def base() -> Iterator[Flow]:
 
 
 def admit(local: LocalPort) -> Iterator[Flow]:
-    """Mark what a port sends with its segment. Tagged frames miss, and so do a secured port's forged ones."""
-    marks = [load(SEGMENT.holds(local.local_vlan)), load(PORT.holds(local.ofport))]
+    """Mark what a port sends with its segment. Other tags miss, and so do a secured port's forged frames."""
+    ofport, tag = local.attachment
+    arrival = {"in_port": ofport, "vlan_vid": tagged(tag) if tag else UNTAGGED}
+    marks = [POP_VLAN] if tag else []
+    marks += [load(SEGMENT.holds(local.local_vlan)), load(PORT.holds(local.number))]
     if local.port.port_security_enabled:
         for mac in local.port.macs:
             learning = [_learn_port(local, mac)] if mac in local.roaming_macs else []
-            sender = match(in_port=local.ofport, vlan_vid=UNTAGGED, eth_src=mac)
+            sender = match(**arrival, eth_src=mac)
             yield Flow(CLASSIFY, Priority.RESOURCE, sender, [*marks, *learning, goto(SOURCE_ADDRESS)])
     else:
-        sender = match(in_port=local.ofport, vlan_vid=UNTAGGED)
-        yield Flow(CLASSIFY, Priority.RESOURCE, sender, [*marks, goto(FROM_PORT.entry)])
+        yield Flow(CLASSIFY, Priority.RESOURCE, match(**arrival), [*marks, goto(FROM_PORT.entry)])
         if local.audience is Audience.PROMISCUOUS:
             # After the extensions: a frame that they take or drop says nothing of where its sender is.
             learning = [_learn_port(local, "any"), goto(FORWARD)]
-            yield Flow(LEARN, Priority.RESOURCE, match(PORT.holds(local.ofport)), learning)
+            yield Flow(LEARN, Priority.RESOURCE, match(PORT.holds(local.number)), learning)
 
 
 def _learn_port(local: LocalPort, mac: str) -> bytes:
-    scope = local.port.id, local.ofport, local.local_vlan, mac
-    return learn_sender(LEARNT_MACS, [FOUND, PORT.holds(local.ofport)], scope, MACS_PER_PORT)
+    scope = local.port.id, local.number, local.local_vlan, mac
+    return learn_sender(LEARNT_MACS, [FOUND, PORT.holds(local.number)], scope, MACS_PER_PORT)
 
 
 def uplink_vlan(local: LocalSegment) -> int | None:
@@ -64,7 +66,7 @@ def admit_uplink(local: LocalSegment) -> Iterator[Flow]:
     actions = [POP_VLAN] if vlan else []
     actions.append(load(SEGMENT.holds(local.local_vlan)))
     # Unknown unicast goes to the uplink anyway. Learning only spares the local ports that would get a copy.
-    if Audience.PROMISCUOUS in local.ofports or local.roaming_macs:
+    if Audience.PROMISCUOUS in local.ports or local.roaming_macs:
         actions.append(learn_sender(LEARNT_MACS, [BEYOND_UPLINK], local.local_vlan, MACS_PER_UPLINK))
     source = match(in_port=local.uplink.ofport, vlan_vid=tagged(vlan) if vlan else UNTAGGED)
     yield Flow(CLASSIFY, Priority.RESOURCE, source, [*actions, goto(FORWARD)])

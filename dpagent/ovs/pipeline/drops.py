@@ -40,7 +40,7 @@ def counting(flows: Iterable[Flow]) -> Iterator[Flow]:
 
 def counters(local: LocalPort) -> Iterator[Flow]:
     for number in range(len(CAUSES)):
-        yield Flow(DROPS, Priority.RESOURCE, match(PORT.holds(local.ofport), DROP_CAUSE.holds(number)), [])
+        yield Flow(DROPS, Priority.RESOURCE, match(PORT.holds(local.number), DROP_CAUSE.holds(number)), [])
 
 
 def identities(local: LocalPort) -> dict[str, bytes]:

@@ -61,7 +61,7 @@ def base(permitted_ethertypes: Collection[int]) -> Iterator[Flow]:
 
 def policy(local: LocalPort) -> Iterator[Flow]:
     marks = [load(FILTERING[local.filtering]), load(PROFILE.holds(local.profile))]
-    yield Flow(PORT_POLICY, Priority.RESOURCE, match(PORT.holds(local.ofport)), marks)
+    yield Flow(PORT_POLICY, Priority.RESOURCE, match(PORT.holds(local.number)), marks)
 
 
 def _judge_packet(stage: FirewallStage) -> list[bytes]:

@@ -7,7 +7,7 @@ from one physnet or tunnel to another.
 from collections.abc import Iterable, Iterator
 from ipaddress import IPv4Address, IPv4Network, IPv6Network
 
-from dpagent.model.share import Audience, LocalPort, LocalSegment
+from dpagent.model.share import Attachment, Audience, LocalPort, LocalSegment
 from dpagent.ovs.actions import NORMAL, POP_VLAN, clone, goto, load, output, output_to, push_vlan
 from dpagent.ovs.flow import Flow
 from dpagent.ovs.match import match
@@ -71,32 +71,39 @@ def base() -> Iterator[Flow]:
 def locate(local: LocalPort) -> Iterator[Flow]:
     if local.port.mac_address not in local.roaming_macs:
         destination = match(SEGMENT.holds(local.local_vlan), eth_dst=local.port.mac_address)
-        yield Flow(KNOWN_MACS, Priority.RESOURCE, destination, [load(FOUND), load(PORT.holds(local.ofport))])
+        yield Flow(KNOWN_MACS, Priority.RESOURCE, destination, [load(FOUND), load(PORT.holds(local.number))])
+    # Delivery takes a port's number for its ofport, unless a flow says otherwise.
+    if local.attachment != Attachment(local.number):
+        yield Flow(DELIVER, Priority.RESOURCE, match(PORT.holds(local.number)), [_send(local.attachment)])
+
+
+def _send(attachment: Attachment) -> bytes:
+    ofport, tag = attachment
+    return push_vlan(tag) + output(ofport) + POP_VLAN if tag else output(ofport)
 
 
 def segment(local: LocalSegment) -> Iterator[Flow]:
     here = SEGMENT.holds(local.local_vlan)
-    for audience, ofports in local.ofports.items():
+    for audience, ports in local.ports.items():
         outputs = [
-            clone([load(PORT.holds(ofport)), goto(DELIVER)]) if ofport in local.watched else output(ofport)
-            for ofport in ofports
+            clone([load(PORT.holds(number)), goto(DELIVER)]) if number in local.watched else _send(attachment)
+            for number, attachment in ports.items()
         ]
         yield from flood_chain(FLOOD, [here, AUDIENCE[audience]], outputs)
-    for ofport in local.watched:
-        yield Flow(DELIVER, Priority.HOOK_OVERRIDE, match(PORT.holds(ofport), in_port=ofport), [])
+        for number in local.watched & ports.keys():
+            to_the_sender = match(PORT.holds(number), in_port=ports[number].ofport)
+            yield Flow(DELIVER, Priority.HOOK_OVERRIDE, to_the_sender, [])
     for address in local.broadcast_addresses:
         broadcast = match(here, eth_dst=GROUP_MAC, **IP[4], ipv4_dst=address)
         yield Flow(FORWARD, Priority.EXCEPTION, broadcast, _TO_ALL_OPEN)
-    for mac, ofports in local.roaming_macs.items():
-        to_each = [load(PORT.holds(ofport)) + goto(TO_PORT.entry) for ofport in ofports]
+    for mac, numbers in local.roaming_macs.items():
+        to_each = [load(PORT.holds(number)) + goto(TO_PORT.entry) for number in numbers]
         yield Flow(
             DISPATCH, Priority.RESOURCE, match(here, NOT_FOUND, eth_dst=mac), _TO_POSSIBLE_OWNERS + to_each
         )
     if local.uplink.ofport is not None:
-        vlan, send = uplink_vlan(local), output(local.uplink.ofport)
-        yield Flow(
-            TO_UPLINK, Priority.RESOURCE, match(here), [push_vlan(vlan), send, POP_VLAN] if vlan else [send]
-        )
+        uplink = Attachment(local.uplink.ofport, uplink_vlan(local))
+        yield Flow(TO_UPLINK, Priority.RESOURCE, match(here), [_send(uplink)])
 
 
 def physnet_bridge() -> Iterator[Flow]:

@@ -94,6 +94,13 @@ TUN_KNOWN_MACS = _tun(84, "known-macs")
 
 PHYSNET_SWITCHING = Table(Role.PHYSICAL, 0, "switching")
 
+FIREWALL_TABLES = (*FROM_PORT[1:-1], *TO_PORT[1:-1], PORT_POLICY, *RULES.values())
+SWITCHING_TABLES = FORWARD, DISPATCH, FLOOD, TO_UPLINK, DELIVER, LEARNT_MACS, KNOWN_MACS, PHYSNET_SWITCHING
+TUNNEL_TABLES = (
+    *(TUN_CLASSIFY, TUN_PEERS, TUN_FROM_TUNNEL, TUN_FORWARD, TUN_ARP_SENDER, TUN_ARP_ANSWER),
+    *(TUN_DISPATCH, TUN_FLOOD, TUN_ARP_OWNERS, TUN_LEARNT_MACS, TUN_KNOWN_MACS),
+)
+
 # On every bridge: the table that leads from one extension's table to the next, and those that they get.
 NEXT_EXTENSION = Table(Role.EXTENSION, 99, "next-extension")
 EXTENSION_TABLES = range(100, 250)
@@ -107,7 +114,7 @@ EXTENSION_OFPORTS = range(60_000, 65_000)
 SEGMENT = Register("reg0", 0, 12)
 FLOOD_CHUNK = Register("reg0", 12, 12)
 _AUDIENCE = Register("reg0", 24, 3)
-# The port that the frame is from, and later the one that it is for. Also that port's conntrack zone.
+# The number of the port that the frame is from, and later of the one that it is for.
 PORT = Register("reg1", 0, 16)
 _FILTERING = Register("reg2", 0, 3)
 _LOOKUP = Register("reg2", 3, 2)

@@ -14,6 +14,7 @@ from dpagent.ovs.pipeline.layout import (
     ADVERTS,
     CARRIED_MAC,
     FROM_PORT,
+    PORT,
     SENDER,
     SENDER_MAC,
     SOURCE_ADDRESS,
@@ -60,19 +61,19 @@ def base(has_firewall: bool) -> Iterator[Flow]:
 def own_addresses(local: LocalPort) -> Iterator[Flow]:
     if not local.port.port_security_enabled:
         return
-    ofport, onward = local.ofport, [goto(ADVERTS)]
+    sender, onward = PORT.holds(local.number), [goto(ADVERTS)]
     for mac in local.port.macs:
         carried = CARRIED_MAC.holds(int(mac.replace(":", ""), 16))
-        yield Flow(SENDER_MAC, Priority.RESOURCE, match(carried, in_port=ofport), [_PASS])
+        yield Flow(SENDER_MAC, Priority.RESOURCE, match(sender, carried), [_PASS])
     for mac, address in _bindings(local.port):
         if address.version == 4:
             sources = [
-                match(**IP[4], in_port=ofport, eth_src=mac, ipv4_src=address),
-                match(**ARP, in_port=ofport, arp_sha=mac, arp_spa=address),
+                match(sender, **IP[4], eth_src=mac, ipv4_src=address),
+                match(sender, **ARP, arp_sha=mac, arp_spa=address),
             ]
         else:
-            sources = [match(**IP[6], in_port=ofport, eth_src=mac, ipv6_src=address)]
-            target = match(**NEIGHBOUR_ADVERT, in_port=ofport, ipv6_nd_target=address)
+            sources = [match(sender, **IP[6], eth_src=mac, ipv6_src=address)]
+            target = match(sender, **NEIGHBOUR_ADVERT, ipv6_nd_target=address)
             yield Flow(ADVERTS, Priority.RESOURCE, target, [goto(SENDER)])
         for source in sources:
             yield Flow(SOURCE_ADDRESS, Priority.RESOURCE, source, onward)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dpagent.model.resources import Address
-from dpagent.model.share import LocalSegment, Peer, RemotePort
+from dpagent.model.share import LocalSegment, RemotePort
 from dpagent.ovs.actions import (
     BACK_TO_SENDER,
     POP_VLAN,
@@ -76,11 +76,9 @@ def _arp_responder() -> Iterator[Flow]:
     yield Flow(TUN_ARP_ANSWER, Priority.MISS, match(), _FLOOD)
 
 
-def peer(known: Peer) -> Iterator[Flow]:
+def peer(address: Address) -> Iterator[Flow]:
     """Accept from a peer and send to it. A MAC learnt behind one that has since gone is flooded again."""
-    source, destination = (
-        {f"tun_ipv{known.tunnel_ip.version}_{end}": known.tunnel_ip} for end in ("src", "dst")
-    )
+    source, destination = ({f"tun_ipv{address.version}_{end}": address} for end in ("src", "dst"))
     yield Flow(TUN_PEERS, Priority.RESOURCE, match(**source), [goto(TUN_FROM_TUNNEL)])
     yield Flow(TUN_DISPATCH, Priority.RESOURCE, match(FOUND, **destination), [output_to(PORT)])
 

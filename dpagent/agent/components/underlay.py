@@ -4,9 +4,10 @@ import contextlib
 import fcntl
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from ipaddress import ip_address
 
+from dpagent.agent.loop import Component, Step
 from dpagent.model.resources import Address, encapsulation_bytes
 from dpagent.model.view import HostView
 
@@ -28,7 +29,8 @@ def device_with(address: Address) -> tuple[str, int] | None:
     return None
 
 
-def underlay_warnings(view: HostView) -> Iterator[str]:
+def underlay_warnings(view: HostView, *, reports_absence: bool = True) -> Iterator[str]:
+    """`reports_absence` is whether to say so if `local_ip` is on no device."""
     locality = view.locality
     local_ip = locality.local_ip
     overlays = [
@@ -46,7 +48,8 @@ def underlay_warnings(view: HostView) -> Iterator[str]:
             yield f"host {host.id} has the tunnel_ip {host.tunnel_ip}, which local_ip {local_ip} can't reach"
     device = device_with(local_ip)
     if device is None:
-        yield f"local_ip {local_ip} is on no device of this host"
+        if reports_absence:
+            yield f"local_ip {local_ip} is on no device of this host"
         return
     name, mtu = device
     for network, segment in overlays:
@@ -56,3 +59,20 @@ def underlay_warnings(view: HostView) -> Iterator[str]:
                 f"network {network.id} has the mtu {network.mtu}, so segment {segment.id} needs an underlay "
                 f"MTU of {needed}, but {name} has {mtu}; lower the one or raise the other"
             )
+
+
+class Underlay(Component):
+    def __init__(self, view: HostView) -> None:
+        self.is_stale = True
+        self._view = view
+        self._warnings: list[str] = []
+
+    def warnings(self) -> Iterable[str]:
+        return self._warnings
+
+    def check(self) -> None:
+        self._warnings, self.is_stale = list(underlay_warnings(self._view)), False
+
+    async def follow(self, step: Step) -> None:
+        if self.is_stale and step.is_committed and not step.is_wiring:
+            self.check()

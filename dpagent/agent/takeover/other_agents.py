@@ -27,7 +27,7 @@ def replaced_binaries(settings: Settings) -> list[str]:
 
 
 def live_agent(binary: str, evidence: str) -> Finding:
-    return Finding(binary, FAILED, f"{binary} {evidence}; stop {binary}, and disable it")
+    return Finding(binary, FAILED, f"it {evidence}; stop {binary}, and disable it")
 
 
 def program_name(arguments: list[str]) -> str:

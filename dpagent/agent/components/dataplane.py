@@ -3,19 +3,21 @@
 import asyncio
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 
 from dpagent.agent.config.settings import Settings
+from dpagent.agent.loop import Component, Loop, Step
 from dpagent.common.backoff import Backoff
 from dpagent.common.errors import Failure, explain
+from dpagent.features.compute import BASE, Features
 from dpagent.model.share import Changes, Key, Kind
+from dpagent.model.view import HostView
 from dpagent.ovs import conntrack, messages
 from dpagent.ovs.bridge import Bridge
 from dpagent.ovs.channel import Channel
 from dpagent.ovs.flow import Role
-from dpagent.ovs.flow_table import FlowTable, Rejected
-from dpagent.ovs.pipeline import drops
-from dpagent.ovs.pipeline.compiler import BASE, base_flows, compile_changes
+from dpagent.ovs.flow_table import Rejected
+from dpagent.ovs.wiring import Wiring
 
 # A new bridge's socket appears a moment after its row.
 _FAILURES_UNREMARKED = 6
@@ -23,14 +25,19 @@ _DEPARTURES_PER_STEP = 200
 _CORE_ROLES = Role.INTEGRATION, Role.TUNNEL
 
 
-class Dataplane:
-    def __init__(self, settings: Settings, wake: Callable[[float], None]) -> None:
+class Dataplane(Component):
+    def __init__(
+        self, loop: Loop, settings: Settings, view: HostView, features: Features, wiring: Wiring
+    ) -> None:
         self.bridges: dict[str, Bridge] = {}
         self.zones = conntrack.Zones()
-        self.departures: set[Key] = set()
+        self._departures: set[Key] = set()
         self._is_taking_over = settings.takeover
         self._settings = settings
-        self._wake = wake
+        self._view = view
+        self._features = features
+        self._wiring = wiring
+        self._wake = loop.wake
         self._reconnect = Backoff(0.01, 0.25)
         self._failed_commits = 0
         self._sent_by_dropped_bridges = 0
@@ -42,11 +49,11 @@ class Dataplane:
         return self._sent_by_dropped_bridges + sum(bridge.flow_mods_sent for bridge in self.bridges.values())
 
     @property
-    def is_in_step(self) -> bool:
+    def is_idle(self) -> bool:
         return all(bridge.is_in_step for bridge in self.bridges.values())
 
     @property
-    def outage(self) -> str | None:
+    def obstacle(self) -> str | None:
         """Why the integration bridge may not hold our flows."""
         bridge = self.bridges.get(self._settings.switch.integration_bridge)
         return f"bridge {bridge.name}: {bridge.problem}" if bridge and bridge.problem else None
@@ -68,58 +75,46 @@ class Dataplane:
         if self._limit_problem:
             yield f"ports have no limit on their connections: {self._limit_problem}"
 
-    def set_bridges(self, roles: Mapping[str, Role]) -> None:
+    def set_bridges(self) -> None:
+        roles = self._wiring.bridges_to_program()
         for name in self.bridges.keys() - roles.keys():
             self._sent_by_dropped_bridges += self.bridges[name].flow_mods_sent
             self.bridges.pop(name).close()
         for name in roles.keys() - self.bridges.keys():
             bridge = self.bridges[name] = Bridge(name, roles[name], self._settings.switch.rundir, self._wake)
             bridge.evicts_foreign = self._is_taking_over
-            flows = base_flows(
-                bridge.role, self._settings.permitted_ethertypes, has_firewall=self._settings.enforces_groups
-            )
-            bridge.flows.set(BASE, drops.counting(flows) if self._settings.metrics else flows)
+            bridge.flows.set(BASE, self._features.base_flows(bridge.role))
 
     def end_takeover(self) -> None:
         self._is_taking_over = False
         for bridge in self.bridges.values():
             bridge.evicts_foreign = False
 
-    def compile(self, changes: Changes) -> None:
-        tables: dict[Role, FlowTable] = {
-            bridge.role: bridge.flows for bridge in self.bridges.values() if bridge.role in _CORE_ROLES
-        }
-        compile_changes(
-            self._pace(changes),
-            tables,
-            self._settings.switch.underlay_version,
-            counts_drops=bool(self._settings.metrics),
-        )
+    async def prepare(self, step: Step) -> None:
+        tables = {bridge.role: bridge.flows for bridge in self.bridges.values() if bridge.role in _CORE_ROLES}
+        self._features.compile(self._pace(step.changes), tables)
 
     def _pace(self, changes: Changes) -> Changes:
         """Spread a mass removal of remote ports over steps. They allow nothing, so plugs may go first."""
         remote = {key for key in changes if key.kind is Kind.REMOTE_PORT}
         removed = {key for key in remote if changes[key] is None}
-        self.departures |= removed
+        self._departures |= removed
         # A port that comes or changes may take over the MAC or address of one that goes.
-        batch = list(itertools.islice(self.departures, _DEPARTURES_PER_STEP if remote == removed else None))
-        self.departures.difference_update(batch)
-        if self.departures:
+        batch = list(itertools.islice(self._departures, _DEPARTURES_PER_STEP if remote == removed else None))
+        self._departures.difference_update(batch)
+        if self._departures:
             self._wake(0)
         return dict.fromkeys(batch) | {key: value for key, value in changes.items() if key not in removed}
 
-    async def commit(self, has_model: bool) -> tuple[bool, dict[Key, str]]:
-        """Says whether our own bridges now hold the wanted flows, and which keys the switch refused.
-
-        Until there is a model, only the physnet bridges are touched, and in a takeover not even they.
-        """
+    async def commit(self, step: Step) -> None:
+        """Until there is a model, only the physnet bridges are touched, and in a takeover not even they."""
+        is_ready = step.has_model and step.may_commit
         bridges = [
             bridge
             for bridge in self.bridges.values()
-            if has_model or (bridge.role is Role.PHYSICAL and not self._is_taking_over)
+            if is_ready or (bridge.role is Role.PHYSICAL and not self._is_taking_over)
         ]
-        refused: dict[Key, str] = {}
-        await asyncio.gather(*(self._sync(bridge, refused) for bridge in bridges))
+        await asyncio.gather(*(self._sync(bridge, step.refused) for bridge in bridges))
         if any(bridge.problem for bridge in bridges):
             self._failed_commits += 1
             self._wake(self._reconnect.next_pause())
@@ -127,7 +122,9 @@ class Dataplane:
             self._failed_commits = 0
             self._reconnect.reset()
         own = [bridge for bridge in self.bridges.values() if bridge.role in _CORE_ROLES]
-        return has_model and all(bridge.is_connected and not bridge.flows.dirty for bridge in own), refused
+        step.is_committed = is_ready and all(bridge.is_connected and not bridge.flows.dirty for bridge in own)
+        if step.is_committed and not self._departures and self._view.release_vlans():
+            self._wake()
 
     async def _sync(self, bridge: Bridge, refused: dict[Key, str]) -> None:
         try:
@@ -172,6 +169,12 @@ class Dataplane:
             except (Failure, OSError) as error:
                 self._limit_problem = explain(error)
                 self.zones.limits_lost()
+
+    async def echo(self) -> None:
+        for bridge in self.bridges.values():
+            if bridge.channel and bridge.is_connected:
+                return await bridge.channel.echo()
+        return None
 
     async def catch_up(self) -> None:
         """Return once every outside change made before this call has been noticed."""

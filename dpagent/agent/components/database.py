@@ -4,54 +4,57 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
+from dpagent.agent.loop import Component, Loop, Step
 from dpagent.agent.ovsdb_listener import OvsdbListener
 from dpagent.common.backoff import Backoff
 from dpagent.common.errors import Failure
 from dpagent.host.worker import Worker
+from dpagent.model.view import HostView
+from dpagent.ovs import direct
+from dpagent.ovs.inventory import Inventory
 from dpagent.ovs.ovsdb import Ovsdb
-from dpagent.ovs.rows import Update, Write
+from dpagent.ovs.rows import Update
 from dpagent.ovs.wiring import SwitchSettings
 
 
-class Database:
-    """`plan` is asked for the writes just before each transaction, so they are never out of date."""
+class Database(Component):
+    """The components are asked for their writes just before each transaction, so none is out of date."""
 
     def __init__(
         self,
+        loop: Loop,
         switch: SwitchSettings,
+        view: HostView,
+        inventory: Inventory,
         on_update: Callable[[Update], None],
-        plan: Callable[[], list[Write]],
-        wake: Callable[[], None],
     ) -> None:
         self.is_connected = False
         self._problem: str | None = None
         self._remote = switch.ovsdb_connection
-        self._listener = OvsdbListener(switch, wake)
+        self._listener = OvsdbListener(switch, loop.wake)
         # One that we don't need ourselves waits until the start is known to be harmless.
         self._may_listen = switch.ovsdb_connection != switch.local_connection
         self._on_update = on_update
-        self._plan = plan
-        self._wake = wake
+        self._view = view
+        self._inventory = inventory
+        self._plan = loop.writes
+        self._wake = loop.wake
         self._ovsdb: Ovsdb | None = None
-        self._writer = Worker("OVSDB", self._write, wake)
+        self._writer = Worker("OVSDB", self._write, loop.wake)
 
     @property
-    def problem(self) -> str | None:
+    def obstacle(self) -> str | None:
         return self._problem or self._writer.error
 
     @property
     def is_idle(self) -> bool:
-        return self.is_connected and self._writer.is_idle and not self._writer.error
+        return self.is_written and self._listener.is_idle
 
     @property
-    def is_listener_settled(self) -> bool:
-        return self._listener.is_idle
+    def is_written(self) -> bool:
+        return self.is_connected and self._writer.is_idle and not self._writer.error
 
-    def open_listener(self) -> None:
-        self._may_listen = True
-        self._listener.check()
-
-    async def connect(self) -> None:
+    async def run(self) -> None:
         loop, backoff = asyncio.get_running_loop(), Backoff(0.05, 0.5)
 
         def publish(update: Update | None) -> None:
@@ -79,14 +82,35 @@ class Database:
                 self._writer.request()
         self._wake()
 
-    def write_if_needed(self) -> None:
+    async def prepare(self, step: Step) -> None:
+        # A step comes this far only once the start is known to be harmless.
+        if not self._may_listen:
+            self._may_listen = True
+            self._listener.check()
+        self._write_if_needed()
+
+    async def follow(self, step: Step) -> None:
+        self._write_if_needed()
+        step.is_wiring |= not self.is_written
+        # A VLAN that was given up and taken again before it was erased needs no write, so no update comes.
+        if (
+            self.is_written
+            and self._view.vlans.waiting
+            and self._view.confirm_vlans(self._inventory.stored_vlans)
+        ):
+            self._wake()
+
+    def _write_if_needed(self) -> None:
         # After a failure, the worker's own back-off decides when to try again.
-        if self._ovsdb and self.is_idle and self._plan():
+        if self._ovsdb and self.is_written and self._plan():
             self._writer.request()
 
     async def _write(self) -> None:
         if self._ovsdb and self.is_connected and (writes := self._plan()):
             await asyncio.to_thread(self._ovsdb.write, writes)
+
+    async def echo(self) -> None:
+        await asyncio.to_thread(direct.echo, self._remote)
 
     async def catch_up(self) -> None:
         """Return once every change made before this call has reached `on_update`."""

@@ -1,0 +1,1 @@
+"""The parts that the loop drives. `Agent` lists them in order."""

@@ -1,0 +1,108 @@
+"""Handing DHCP servers and routers to their reconcilers, and following the devices that those make."""
+
+from collections.abc import Container, Iterator
+from typing import TYPE_CHECKING
+
+from dpagent.agent.config.settings import Settings
+from dpagent.agent.loop import Component, Loop, Phase, Step
+from dpagent.common.names import ROUTER_PLUG
+from dpagent.dhcp.service import DhcpService, DhcpSettings
+from dpagent.host import devices
+from dpagent.host.listeners import Listeners
+from dpagent.l3.namespace import Guidance
+from dpagent.l3.service import RouterService
+from dpagent.model.locality import Plug
+from dpagent.model.share import Kind, LocalRouter
+from dpagent.model.view import HostView
+from dpagent.ovs.inventory import PORT_ID, Inventory
+from dpagent.privileged.context import helper_problem
+from dpagent.sources.source import Source
+
+if TYPE_CHECKING:
+    from dpagent.host.metadata import MetadataProxy
+
+
+class Namespaces(Component):
+    """`wired` has the ports whose flows are in the switch."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        settings: Settings,
+        source: Source,
+        view: HostView,
+        inventory: Inventory,
+        wired: Container[str],
+    ) -> None:
+        self._proxy: MetadataProxy | None = None
+        if settings.metadata:
+            from dpagent.host import metadata
+
+            self._proxy = metadata.MetadataProxy(
+                settings.metadata, lambda name: view.store.ports_on(name).values()
+            )
+        state_path = settings.state_path
+        listeners = Listeners(state_path, self._proxy.converse if self._proxy else None)
+        self.dhcp = DhcpService(
+            DhcpSettings(state_path, settings.dns_domain, settings.metadata), listeners, loop.wake
+        )
+        self.l3 = RouterService(state_path, settings.routing, listeners, loop.wake)
+        self._loop = loop
+        self._has_extensions = bool(settings.extensions)
+        self._source = source
+        self._view = view
+        self._inventory = inventory
+        self._wired = wired
+        self._held_back: dict[str, LocalRouter | None] = {}
+        self._lost_devices: set[str] = set()
+
+    @property
+    def is_idle(self) -> bool:
+        return self.dhcp.is_idle and self.l3.is_idle
+
+    def warnings(self) -> Iterator[str | None]:
+        yield helper_problem()
+        yield self._proxy.problem if self._proxy else None
+        for segment_id, server in self.dhcp.servers.items():
+            yield from (f"DHCP of segment {segment_id}: {problem}" for problem in server.problems)
+
+    def devices(self) -> dict[str, str | None]:
+        """The device of each port that the agent plugs itself. None keeps whatever is plugged for it."""
+        is_dhcp_decided = self._loop.phase >= Phase.INSTALLING
+        undecided = dict.fromkeys(
+            row.external_ids[PORT_ID]
+            for row in map(self._inventory.interfaces.__getitem__, self._inventory.made_by_us)
+            if PORT_ID in row.external_ids
+            and not (self.l3.is_informed if row.name.startswith(ROUTER_PLUG) else is_dhcp_decided)
+        )
+        return undecided | self.dhcp.devices() | self.l3.devices()
+
+    async def run(self) -> None:
+        devices.watch_deletions(self._device_deleted)
+
+    def _device_deleted(self) -> None:
+        self._lost_devices = {name for name in self.devices().values() if name and not devices.exists(name)}
+        if self._lost_devices:
+            self._loop.wake()
+
+    def _live_plug(self, port_id: str) -> Plug | None:
+        plug = self._view.plugs.get(port_id)
+        return None if plug and plug.name in self._lost_devices else plug
+
+    async def prepare(self, step: Step) -> None:
+        for (kind, name), value in step.changes.items():
+            if kind is Kind.DHCP:
+                self.dhcp.want(name, value)
+            elif kind is Kind.ROUTER:
+                self._held_back[name] = value
+        if step.has_model and self._loop.phase < Phase.INSTALLING:
+            self.dhcp.remove_leftovers()
+        if step.has_model and self._source.has_routers:
+            self.l3.want(self._held_back)
+            self._held_back = {}
+        self.dhcp.follow_plugs(self._live_plug)
+        for router_id in () if self._has_extensions else self.l3.with_namespace():
+            self.l3.routers[router_id].guide(Guidance(), [], [])
+
+    async def follow(self, step: Step) -> None:
+        self.l3.follow_ports(self._live_plug, self._wired)

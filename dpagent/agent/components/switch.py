@@ -1,0 +1,87 @@
+"""What OVSDB says of the host, and the bridges and ports that the agent keeps there."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from dpagent.agent.components.dataplane import Dataplane
+from dpagent.agent.config.settings import Settings
+from dpagent.agent.loop import Component, Loop, Phase, Step
+from dpagent.agent.takeover.guard import Guard
+from dpagent.model.locality import Locality
+from dpagent.model.view import HostView
+from dpagent.ovs.rows import Update, Write
+from dpagent.ovs.wiring import Wiring
+
+if TYPE_CHECKING:
+    from dpagent.sources.neutron.rpc import Rpc
+
+
+class Switch(Component):
+    def __init__(
+        self,
+        loop: Loop,
+        settings: Settings,
+        view: HostView,
+        wiring: Wiring,
+        dataplane: Dataplane,
+        own_devices: Callable[[], Mapping[str, str | None]],
+        guard: Guard,
+        rpc: "Rpc | None",
+    ) -> None:
+        self._loop = loop
+        self._settings = settings
+        self._view = view
+        self._wiring = wiring
+        self._inventory = wiring.inventory
+        self._dataplane = dataplane
+        self._own_devices = own_devices
+        self._guard = guard
+        self._rpc = rpc
+        self._is_new = False
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._inventory.without_ofport
+
+    @property
+    def obstacle(self) -> str | None:
+        return self._guard.problem
+
+    def warnings(self) -> Iterator[str | None]:
+        yield self.obstacle
+        for name in self._inventory.on_trunks:
+            yield f"interface {name} is on a trunk bridge; trunks are not supported"
+
+    def update(self, update: Update) -> tuple[set[str], set[str]]:
+        """Returns the names of the interfaces that changed, and the port ids that they carry or carried."""
+        names, port_ids = self._inventory.apply(update)
+        for port_id in port_ids:
+            self._view.set_plug(port_id, self._inventory.plug(port_id))
+        self._is_new |= update.is_whole
+        if self._loop.phase is Phase.AWAITING_SWITCH:
+            self._loop.reach(Phase.AWAITING_MODEL)
+            self._view.vlans.restore(self._inventory.stored_vlans)
+        if update.bridges:
+            self._view.confirm_vlans(self._inventory.stored_vlans)
+        return names, port_ids
+
+    async def prepare(self, step: Step) -> None:
+        settings, wiring = self._settings, self._wiring
+        if self._is_new:
+            self._is_new = False
+            await self._guard.check(self._inventory, self._rpc)
+        self._dataplane.set_bridges()
+        uplinks = wiring.physnets(), wiring.tunnels()
+        self._view.set_locality(
+            Locality(
+                settings.host,
+                settings.switch.local_ip,
+                settings.serves_dhcp,
+                *uplinks,
+                settings.enforces_groups,
+            )
+        )
+        step.may_commit &= wiring.own_bridges_are_ready()
+
+    def writes(self) -> list[Write]:
+        return self._wiring.plan(self._view.vlans.allocations, self._own_devices())

@@ -1,0 +1,72 @@
+"""Running the features. The loop and `plan` both come through here."""
+
+from collections.abc import Mapping
+from pkgutil import resolve_name
+from typing import Any
+
+from dpagent.features.base import Feature, FeatureSettings
+from dpagent.model.share import Changes, Key, Kind
+from dpagent.model.store import Change
+from dpagent.model.view import Changed, HostView
+from dpagent.ovs.flow import Flow, Role
+from dpagent.ovs.flow_table import FlowTable
+from dpagent.ovs.pipeline import drops
+
+# A feature that requires a segment comes before Segments, and one that reads another's values after it.
+_IN_ORDER = (
+    "ports:Ports",
+    "dhcp:DhcpServers",
+    "routers:Routers",
+    "segments:Segments",
+    "tunnels:RemotePorts",
+    "tunnels:Peers",
+    "firewall:SecurityGroups",
+    "firewall:GroupMembers",
+    "firewall:AddressGroupMembers",
+)
+FEATURES: list[type[Feature[Any]]] = [resolve_name(f"dpagent.features.{name}") for name in _IN_ORDER]
+BASE = Key(Kind.BASE, "pipeline")
+
+
+class Features:
+    def __init__(self, view: HostView, settings: FeatureSettings) -> None:
+        self.by_kind = {each.kind: each(view, settings) for each in FEATURES}
+        self._view = view
+        base = [flow for feature in self.by_kind.values() for flow in feature.base_flows()]
+        self._base = list(drops.counting(base)) if settings.counts_drops else base
+
+    def compute(self) -> Changes:
+        """Bring the view's values up to date with its inputs, and return those that changed."""
+        view, changes = self._view, {}
+        changed, view.changed = view.changed, Changed()
+        for kind, feature in self.by_kind.items():
+            for name in sorted({*feature.stale(changed), *changed.keys[kind]}):
+                key = Key(kind, name)
+                view.vlans.forget(key)
+                old, new = feature.values.get(name), feature.value(name)
+                if key in view.blocked:
+                    new = None
+                if new == old:
+                    continue
+                changes[key] = new
+                changed.values[kind].append(Change(name, old, new))
+                if new is None:
+                    del feature.values[name]
+                else:
+                    feature.values[name] = new
+        return changes
+
+    def base_flows(self, role: Role) -> list[Flow]:
+        return [flow for flow in self._base if flow.table.bridge is role]
+
+    def compile(self, changes: Changes, tables: Mapping[Role, FlowTable]) -> None:
+        """Replace the flows of the keys that changed."""
+        for key, value in changes.items():
+            flows = [] if value is None else list(self.by_kind[key.kind].flows(value))
+            for role, table in tables.items():
+                table.set(key, [flow for flow in flows if flow.table.bridge is role])
+
+    def refused(self, key: Key, why: str) -> None:
+        """Call when the switch has refused a key's flows."""
+        for culprit in self.by_kind[key.kind].culprits(key.id):
+            self._view.block(culprit, f"the flows of {key} can't be installed: {why}")

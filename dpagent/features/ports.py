@@ -1,0 +1,129 @@
+"""Local ports: which pass traffic, why the others don't, and port security."""
+
+import dataclasses
+from collections.abc import Iterable
+from itertools import chain
+
+from dpagent.features.base import Feature, TraceStep, Visit
+from dpagent.model.locality import Plug
+from dpagent.model.resources import Port, Segment
+from dpagent.model.share import (
+    ACTIVE,
+    BEING_WIRED,
+    Attachment,
+    Audience,
+    Filtering,
+    Key,
+    Kind,
+    LocalPort,
+    PortState,
+    Verdict,
+)
+from dpagent.model.view import Changed
+from dpagent.model.vlans import LOCAL_VLANS
+from dpagent.ovs.flow import Flow
+from dpagent.ovs.pipeline import classify, drops, firewall, forwarding, layout, spoofing
+
+_NO_VLAN_LEFT = Verdict(PortState.ERROR, f"this host already has {len(LOCAL_VLANS)} segments in use")
+_CHECKS = layout.CLASSIFY, layout.SOURCE_ADDRESS, layout.ADVERTS, layout.SENDER, layout.SENDER_MAC
+
+
+class Ports(Feature[LocalPort]):
+    kind = Kind.PORT
+    tables = (*_CHECKS, layout.LEARN, layout.DROPS)
+
+    def stale(self, changed: Changed) -> Iterable[str]:
+        return changed.ports
+
+    def value(self, name: str) -> LocalPort | None:
+        view = self.view
+        outcome = self._decide(view.store.ports.get(name), view.plugs.get(name))
+        if isinstance(outcome, LocalPort):
+            view.verdicts[name] = ACTIVE
+            return outcome
+        view.profiles.assign(name, ())
+        if outcome:
+            view.verdicts[name] = outcome
+        else:
+            view.verdicts.pop(name, None)
+        return None
+
+    def _decide(self, port: Port | None, plug: Plug | None) -> LocalPort | Verdict | None:
+        """The port as it runs here, or why it doesn't, or None if it is no concern of this host."""
+        locality, blocked = self.view.locality, self.view.blocked
+        if plug and plug.is_on_a_trunk:
+            return Verdict(
+                PortState.ERROR, f"interface {plug.name} is on a trunk bridge; trunks are not supported"
+            )
+        if port is None:
+            return plug and Verdict(
+                PortState.UNKNOWN, f"interface {plug.name} carries an id that is not in the model"
+            )
+        # Whoever runs a router or a DHCP server here may plug its port before it is bound.
+        if locality.host not in (port.host, *port.other_hosts) and not (plug and port.device_owner):
+            return plug and Verdict(
+                PortState.ELSEWHERE, f"it is bound to {f'host {port.host}' if port.host else 'no host'}"
+            )
+        if port.problem:
+            return Verdict(PortState.ERROR, port.problem)
+        network = self.view.store.networks[port.network]
+        candidates = network.segments_for(port)
+        segment = locality.first_served(candidates)
+        if segment is None:
+            problems = dict.fromkeys(str(locality.uplink(each).problem) for each in candidates)
+            return Verdict(PortState.UNSERVED, "; ".join(problems))
+        if not port.admin_state_up:
+            return Verdict(PortState.DOWN, "its admin_state_up is false")
+        if not network.admin_state_up:
+            return Verdict(PortState.DOWN, f"admin_state_up of network {network.id} is false")
+        if plug is None:
+            return Verdict(
+                PortState.WAITING, f"no interface on the integration bridge has iface-id={port.id}"
+            )
+        # Nova makes a migrating guest's device only after it has heard that the port is ready.
+        ofport = plug.ofport or (plug.reserved_ofport if port.is_arriving_at(locality.host) else None)
+        if ofport is None:
+            detail = f": {plug.problem}" if plug.problem else " yet"
+            return Verdict(PortState.WAITING, f"interface {plug.name} has no ofport{detail}")
+        if not locality.enforces_groups:
+            port = dataclasses.replace(port, security_groups=None)
+        if blocked:
+            needed = [Key(Kind.GROUP, group) for group in port.security_groups or ()]
+            for key in (Key(Kind.PORT, port.id), Key(Kind.SEGMENT, segment.id), *needed):
+                if key in blocked:
+                    return Verdict(PortState.ERROR, blocked[key])
+        # A port with an interface to itself is numbered after it. That is unique, and outlives the agent.
+        return self._wire(port, segment, ofport, Attachment(ofport))
+
+    def _wire(self, port: Port, segment: Segment, number: int, attachment: Attachment) -> LocalPort | Verdict:
+        view = self.view
+        vlan = self.require_segment(port.id, segment.id)
+        if vlan is None:
+            return _NO_VLAN_LEFT if Key(self.kind, port.id) in view.vlans.refused else BEING_WIRED
+        if port.security_groups is None:
+            filtering = Filtering.NONE
+            # The agent's own servers never send from another MAC.
+            open_to_any_mac = not port.port_security_enabled and not port.device_owner
+            audience = Audience.PROMISCUOUS if open_to_any_mac else Audience.UNFILTERED
+        elif port.security_groups:
+            stateful = view.store.security_groups[port.security_groups[0]].stateful
+            filtering, audience = Filtering.STATEFUL if stateful else Filtering.STATELESS, Audience.FILTERED
+        else:
+            filtering, audience = Filtering.CLOSED, Audience.CLOSED
+        roaming = frozenset(port.macs & view.neighbours_on(port.network).roaming_macs)
+        profile = view.profiles.assign(port.id, port.security_groups or ())
+        return LocalPort(port, segment.id, number, attachment, vlan, filtering, audience, profile, roaming)
+
+    def base_flows(self) -> Iterable[Flow]:
+        return chain(classify.base(), spoofing.base(self.settings.has_firewall))
+
+    def flows(self, value: LocalPort) -> Iterable[Flow]:
+        stages = [classify.admit, spoofing.own_addresses, firewall.policy, forwarding.locate]
+        stages += [drops.counters] if self.settings.counts_drops else []
+        return chain.from_iterable(stage(value) for stage in stages)
+
+    def describe(self, visit: Visit) -> TraceStep | None:
+        if not visit.is_drop or visit.hit.table not in (table.number for table in _CHECKS):
+            return None
+        remedy = "a port with port security may not answer DHCP, nor send from an address that is not its own"
+        return TraceStep("port security", f"port {visit.port.id} may not send this", True, remedy)

@@ -1,0 +1,58 @@
+"""Segments in use: switching within each, and its way off the host."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import chain
+
+from dpagent.features.base import Feature
+from dpagent.model.resources import ANY_HOST
+from dpagent.model.share import Attachment, Audience, Kind, LocalSegment
+from dpagent.model.view import Changed
+from dpagent.ovs.flow import Flow
+from dpagent.ovs.pipeline import classify, forwarding, layout, tunnels
+
+
+class Segments(Feature[LocalSegment]):
+    """A segment is in use while a port, or a key of any other feature, requires it."""
+
+    kind = Kind.SEGMENT
+    tables = layout.SWITCHING_TABLES
+    noun = "segment"
+
+    def stale(self, changed: Changed) -> Iterable[str]:
+        with_other_users, self.view.vlans.changed = self.view.vlans.changed, set()
+        return chain(changed.segments, with_other_users, self.values if changed.hosts else ())
+
+    def value(self, name: str) -> LocalSegment | None:
+        view, users = self.view, self.view.vlans.users(name)
+        if not users or not (found := view.store.find_segment(name)):
+            return None
+        network, segment = found
+        ports: defaultdict[Audience, dict[int, Attachment]] = defaultdict(dict)
+        roaming: defaultdict[str, list[int]] = defaultdict(list)
+        local_ports = (view.local_ports[user.id] for user in users if user.kind is Kind.PORT)
+        for port in sorted(local_ports, key=lambda port: port.number):
+            ports[port.audience][port.number] = port.attachment
+            for mac in port.roaming_macs:
+                roaming[mac].append(port.number)
+        hosts = view.neighbours_on(network.id).hosts_on(name) if segment.is_overlay else ()
+        if ANY_HOST in hosts:
+            hosts = set(view.store.hosts)
+        cidrs = [subnet.cidr for subnet in network.subnets_on(name)]
+        return LocalSegment(
+            segment,
+            network.id,
+            view.vlans.allocations[name],
+            view.locality.uplink(segment),
+            dict(ports),
+            {mac: tuple(numbers) for mac, numbers in roaming.items()},
+            tuple(cidr.broadcast_address for cidr in cidrs if cidr.version == 4 and cidr.prefixlen < 31),
+            tuple(sorted(set(filter(None, map(view.peer_address, hosts))), key=int)),
+        )
+
+    def base_flows(self) -> Iterable[Flow]:
+        return chain(forwarding.base(), forwarding.physnet_bridge())
+
+    def flows(self, value: LocalSegment) -> Iterable[Flow]:
+        on_the_tunnel_bridge = tunnels.segment(value, self.settings.underlay_version)
+        return chain(classify.admit_uplink(value), forwarding.segment(value), on_the_tunnel_bridge)
