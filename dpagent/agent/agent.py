@@ -215,8 +215,6 @@ class Agent:
 
 
 def _dhcp_state(server: Server, port: Verdict) -> DhcpState:
-    trouble = (
-        server.reason or port.reason or (None if server.is_serving else "dnsmasq is being started")
-    )
+    trouble = server.reason or port.reason or (None if server.is_serving else "dnsmasq is being started")
     clients = server.served.clients if server.served and server.is_serving and not port.reason else ()
     return DhcpState(trouble, server.problems, server.namespace.dnsmasq.reloads, clients)

@@ -12,13 +12,13 @@ from dpagent.agent.ovsdb_listener import reachable_connection
 from dpagent.agent.takeover.other_agents import SwitchLock
 from dpagent.common.errors import Failure, explain
 from dpagent.extensions.agent_api import STATE_FOLDER
+from dpagent.features.compute import BASE
 from dpagent.host.namespace import Namespace, ids_on_host
 from dpagent.ovs import conntrack, direct, messages
 from dpagent.ovs.bridge import Bridge
 from dpagent.ovs.flow import Role
 from dpagent.ovs.inventory import Inventory
 from dpagent.ovs.ovsdb import read_once
-from dpagent.features.compute import BASE
 from dpagent.ovs.pipeline import forwarding
 from dpagent.ovs.rows import DeleteBridge, DeletePort
 from dpagent.ovs.wiring import SwitchSettings, Wiring, allows_openflow

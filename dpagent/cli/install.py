@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import dpagent
-from dpagent.agent.config.reference import sample
+from dpagent.agent.config.sample import sample
 from dpagent.cli import completion
 from dpagent.common.errors import Failure, explain
 from dpagent.common.files import replace_file

@@ -49,10 +49,10 @@ OVSDB_CONNECTION = _text(
     None,
     "`unix:PATH` or `tcp:ADDRESS:PORT`. The default is `db.sock` "
     "in `$OVS_RUNDIR`, else in `/run/openvswitch`. "
-    "If nothing listens at a loopback address, the agent has Open vSwitch listen there; under Neutron, "
-    "with this option unset, at `127.0.0.1:6640`, for Nova. "
-    "The bridges' sockets are looked for in that default folder, or beside a `unix:` socket unless "
-    "`$OVS_RUNDIR` holds a `db.sock`.",
+    "If you name a loopback address at which nothing listens, the agent makes ovsdb-server listen there. "
+    "Under Neutron with this option unset, it does so at `127.0.0.1:6640`, which Nova uses. "
+    "The agent looks for the bridges' sockets in the default folder. If you name a `unix:` socket "
+    "and `$OVS_RUNDIR` holds no `db.sock`, it looks beside your socket instead.",
 )
 
 _LONGEST_TIME = 2**31 - 1
@@ -71,8 +71,8 @@ _ROUTER_OPTIONS = [
     cfg.Opt(
         "ipv6_gateway",
         type=_checked_text(IPv6Address),
-        help="The link-local next hop of a gateway whose network has no IPv6 gateway. "
-        "With none, such a gateway heeds router advertisements.",
+        help="The link-local next hop for routers whose external network has no IPv6 gateway. "
+        "If it is unset, those routers learn one from router advertisements.",
     ),
     _number("min_rtr_adv_interval", 30, 3, 1350, "The fewest seconds between router advertisements."),
     _number("max_rtr_adv_interval", 100, 4, 1800, "The most seconds between router advertisements."),
@@ -96,7 +96,7 @@ _FIREWALL_OPTIONS = [
         "firewall_driver",
         None,
         "`openvswitch` (the default), `iptables_hybrid` or `noop`, or Neutron's class path of one. "
-        "The first two both filter in OpenFlow; the second also asks Nova for hybrid plugs.",
+        "The agent always filters in OpenFlow. `iptables_hybrid` also asks Nova for hybrid plugs.",
     ),
     _switch("enable_security_group", True, "With `false`, as with `noop`, no security group is enforced."),
 ]
@@ -156,7 +156,7 @@ _METADATA_OPTIONS: list[cfg.Opt] = [
         "nova_metadata_protocol", default="http", choices=("http", "https"), help="`http` or `https`."
     ),
     _switch("nova_metadata_insecure", False, "Don't check the certificate of Nova's metadata service."),
-    _text("auth_ca_cert", None, "The authority behind the certificate of Nova's metadata service."),
+    _text("auth_ca_cert", None, "The CA certificate with which to verify Nova's metadata service."),
     _text("nova_client_cert", None, "The agent's certificate for Nova's metadata service."),
     _text("nova_client_priv_key", None, "The key of `nova_client_cert`."),
     cfg.StrOpt(
@@ -177,13 +177,13 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
         _text(
             "model_file",
             None,
-            "The model: a file or a folder. Beside `transport_url` it is optional, "
+            "The model: a file or a folder. If `transport_url` is set, the model is optional "
             "and holds only `extensions`.",
         ),
         _list(
             "services", "`l2`, and any of `dhcp` and `l3`. The default is all three, or under Neutron `l2`."
         ),
-        _text("dns_domain", "openstacklocal", "For networks with none of their own."),
+        _text("dns_domain", "openstacklocal", "The DNS domain of networks that name none."),
         _switch("debug", False, "Also log each commit, and the tracebacks of extensions."),
         _switch(
             "handle_internal_only_routers", True, "Whether Neutron may schedule routers with no gateway here."
@@ -222,7 +222,7 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
         _switch("dscp_inherit", False, "Give tunnel packets the inner packet's DSCP."),
         _list(
             "extensions",
-            "The extensions to switch on: the union over all files, in the order of their tables.",
+            "The extensions to switch on, in the order that packets meet them. Lists in several files add up.",
         ),
         _list("firewall_bypass_extensions", "The extensions that may send a packet past a port's firewall."),
         cfg.FloatOpt(
@@ -232,17 +232,17 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
             max=60,
             help=(
                 "Seconds that the core waits for extensions. "
-                "After ten times as long in one call, one counts as hung."
+                "An extension counts as hung when a call takes ten times as long."
             ),
         ),
         _switch("use_random_fully", True, "Whether SNAT picks source ports at random."),
         cfg.FloatOpt("report_interval", default=30, min=0.1, help="Seconds between heartbeats to Neutron."),
-        _text("availability_zone", "nova", "The DHCP and L3 agents', under Neutron."),
+        _text("availability_zone", "nova", "The zone that Neutron is told of, for DHCP and routers."),
         _text(
             "root_helper",
             "sudo dpagent-rootwrap /etc/dpagent/rootwrap.conf",
             "Starts the privileged helper when the agent is not root. "
-            "One that names `neutron-rootwrap` is Neutron's own, and is passed over.",
+            "A value that names `neutron-rootwrap` is meant for Neutron's agents, and is ignored.",
         ),
     ],
     "securitygroup": [

@@ -9,11 +9,9 @@ from dpagent.host.namespace import ids_on_host
 from dpagent.host.reconciler import Reconciler
 from dpagent.l3.render import RouterSettings
 from dpagent.l3.router import HostedRouter
-from dpagent.model.locality import Locality, Plug
-from dpagent.model.resources import Port, Router
-from dpagent.model.routers import RouterInfo, resolve
+from dpagent.model.locality import Plug
+from dpagent.model.routers import RouterInfo
 from dpagent.model.share import LocalRouter, PortState, Verdict
-from dpagent.model.store import Delta, Store
 from dpagent.privileged.router import KIND
 
 

@@ -59,12 +59,13 @@ default = _Context(
 
 
 @default.entrypoint
-def begin(takeover: bool) -> None:
-    """The first call, made before the agent has read anything from the network. No later one counts."""
+def begin(takeover: bool) -> dict[str, str]:
+    """The first call, made before the agent has read anything from the network. Returns the settings."""
     global _is_takeover
     if _is_takeover is not None:
         raise Failure("the privileged helper refuses that once it has begun")
     _is_takeover = takeover
+    return _settings()
 
 
 def is_takeover() -> bool:
@@ -76,19 +77,18 @@ def ping() -> int:
     return os.getpid()
 
 
-def _own_configuration() -> list[str]:
-    """The arguments that give a helper our settings exactly, which root may do without a file of its own."""
+def _settings() -> dict[str, str]:
     values = {option.dest: cfg.CONF[option.dest] for option in HELPER_OPTIONS}
-    texts = {
+    values["state_path"] = os.path.realpath(values["state_path"])
+    return {
         name: ",".join(value) if isinstance(value, list) else str(value) for name, value in values.items()
     }
-    ini = os.memfd_create("helper")
-    os.write(
-        ini,
-        "".join(["[DEFAULT]\n", *(f'{name} = "{text}"\n' for name, text in texts.items())])
-        .replace("$", "$$")
-        .encode(),
-    )
+
+
+def own_configuration() -> list[str]:
+    """The arguments that give a helper this process's settings exactly. Only root may pass them."""
+    lines = ["[DEFAULT]\n", *(f'{name} = "{text}"\n' for name, text in _settings().items())]
+    os.write(ini := os.memfd_create("helper"), "".join(lines).replace("$", "$$").encode())
     return ["--config-file", f"/proc/{os.readlink('/proc/self')}/fd/{ini}"]
 
 
@@ -104,18 +104,23 @@ def start_helper(
             default.start(priv_context.Method.FORK)
         else:
             if os.geteuid() == 0:
-                root_helper, config_arguments = "", _own_configuration()
+                root_helper, config_arguments = "", own_configuration()
             helper = Path(sys.executable).with_name("privsep-helper")
             program = "privsep-helper" if "rootwrap" in root_helper or not helper.exists() else str(helper)
             command = shlex.join([*shlex.split(root_helper), program, *config_arguments])
             cfg.CONF.set_override("helper_command", command.replace("$", "$$"), group=default.cfg_section)
             default.start(priv_context.Method.ROOTWRAP)
-        begin(takeover)
+        as_the_helper_reads = begin(takeover)
     except Exception as error:
         raise Failure(
             f"can't start the privileged helper: {explain(error)}; "
             f"run as root, or let this user run [agent] root_helper ({root_helper!r})"
         ) from None
+    if names := [name for name, text in _settings().items() if text != as_the_helper_reads[name]]:
+        raise Failure(
+            f"the privileged helper reads another value for {', '.join(names)}; "
+            "write the option with no comment or indentation, or make root_helper dpagent-rootwrap"
+        )
 
 
 def when_helper_dies(callback: Callable[[], object]) -> None:

@@ -3,10 +3,10 @@
 import json
 import subprocess
 
-from dpagent.agent.config import reference
 from dpagent.agent.config.neutron_options import ENTRIES, treatment
 from dpagent.common.options import OPTIONS
 from dpagent.lab.cloud import neutron_venv
+from tests import option_pages
 
 LIST_OPTIONS = """
 import importlib.metadata, json
@@ -56,7 +56,7 @@ def test_every_option_of_the_four_agents_is_on_our_page_once():
     ours = {(section, option.dest) for section, options in OPTIONS.items() for option in options}
     assert len(theirs) > 150
     assert sorted(key for key in theirs if (key in ours) == bool(treatment(*key))) == []
-    in_effect = reference.neutron_page().partition("## Refused")[0]
+    in_effect = option_pages.neutron_page().partition("## Refused")[0]
     assert sorted(name for _, name in theirs & ours if f"`{name}`" not in in_effect) == []
     names = [(entry.section, name) for entry in ENTRIES for name in entry.names.split()]
     assert len(names) == len(set(names))

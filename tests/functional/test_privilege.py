@@ -194,8 +194,12 @@ class TestPrivilege(Scenario):
         )
         host.agent.write_config()
         etc = host.folder / "etc"
+        # oslo.config would fail at the byte-order mark, and take the comment for part of the path.
+        as_saved = re.sub(
+            r"(state_path = .*)", r"  \1  # note", f"\ufeff{host.agent.config_file.read_text()}"
+        )
         files = {
-            "dpagent/dpagent.conf": host.agent.config_file.read_text(),
+            "dpagent/dpagent.conf": as_saved,
             "dpagent/rootwrap.conf": (ROOT / "etc/rootwrap.conf").read_text(),
             "dpagent/rootwrap.d/dpagent.filters": (ROOT / "rootwrap.d/dpagent.filters").read_text(),
             "sudoers": "Defaults !fqdn\n"
@@ -226,3 +230,23 @@ class TestPrivilege(Scenario):
         ]
         for command in (["id"], ["privsep-helper", "--config-file", host.agent.config_file, *tail]):
             assert "a password is required" in host.attempt(*wrapper, *command).stderr
+
+    def test_a_helper_that_would_read_another_value_is_refused(self):
+        host = self.create_host()
+        host.agent.options["DEFAULT"]["daemon_user"] = "nobody  # note"
+        host.agent.options["agent"]["root_helper"] = "setpriv --reuid=0 --regid=0 --clear-groups"
+        host.agent.write_config()
+        caps = "+dac_override,+setuid,+setgid"
+        as_user = [
+            "setpriv",
+            "--reuid=1",
+            "--regid=1",
+            "--clear-groups",
+            f"--inh-caps={caps}",
+            f"--ambient-caps={caps}",
+        ]
+        result = host.attempt(
+            "timeout", 60, *as_user, *COMMAND, "run", "--config-file", host.agent.config_file
+        )
+        assert result.returncode == 1
+        assert "the privileged helper reads another value for daemon_user;" in result.stderr

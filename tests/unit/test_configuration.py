@@ -4,11 +4,12 @@ from pathlib import Path
 import pytest
 from oslo_config import cfg
 
-from dpagent.agent.config import reference
 from dpagent.agent.config.files import Configuration
+from dpagent.agent.config.sample import sample
 from dpagent.agent.config.settings import read_settings
 from dpagent.common.errors import BadInput
 from dpagent.common.options import OPTIONS
+from tests import option_pages
 from tests.installers import FILES, FOLDER, INSTALLERS
 from tests.unit.models import ROOT
 
@@ -146,12 +147,12 @@ def test_management_sockets_are_beside_the_databases(load, monkeypatch):
 
 
 def test_sample_loads_and_what_is_generated_is_current(load):
-    assert load(reference.sample()).model_file == Path("/etc/dpagent/model.yaml")
-    assert load(re.sub(r"(?m)^#(?=\w)", "", reference.sample())) == load(reference.sample())
+    assert load(sample()).model_file == Path("/etc/dpagent/model.yaml")
+    assert load(re.sub(r"(?m)^#(?=\w)", "", sample())) == load(sample())
     for name, text in (
-        ("etc/dpagent.conf", reference.sample()),
-        ("docs/options.md", reference.page()),
-        ("docs/neutron-options.md", reference.neutron_page()),
+        ("etc/dpagent.conf", sample()),
+        ("docs/options.md", option_pages.page()),
+        ("docs/neutron-options.md", option_pages.neutron_page()),
     ):
         assert (ROOT / name).read_text() == text, "run tools/generate"
     assert all(option.help for options in OPTIONS.values() for option in options)

@@ -60,13 +60,13 @@ ENTRIES = (
         "ovs",
         "resource_provider_hypervisors resource_provider_default_hypervisor "
         "resource_provider_inventory_defaults resource_provider_packet_processing_inventory_defaults",
-        NoMeaning("it only qualifies minimum bandwidth and packet rate, which are refused"),
+        NoMeaning("it matters only for minimum bandwidth and packet rate, which are refused"),
     ),
     # The switch.
     Entry(
         "ovs",
         "of_connect_timeout of_request_timeout of_inactivity_probe",
-        NoMeaning("the agent is no controller: it connects to each bridge's own socket"),
+        NoMeaning("the switch does not connect to the agent: the agent uses each bridge's socket"),
     ),
     Entry(
         "ovs",

@@ -3,8 +3,8 @@
 import asyncio
 from typing import Any
 
-from dpagent.agent.explain.catalog import Catalog
 from dpagent.agent.agent import Agent
+from dpagent.agent.explain.catalog import Catalog
 from dpagent.common.errors import Failure, explain
 from dpagent.host.hosted import Hosted
 from dpagent.host.worker import off_loop

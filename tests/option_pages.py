@@ -1,20 +1,9 @@
-"""The sample configuration and the options' reference, both made from the options themselves."""
-
-import textwrap
-from collections.abc import Iterator
-
-from oslo_config import cfg
+"""The two pages of the docs that `tools/generate` writes from the options."""
 
 from dpagent.agent.config.neutron_options import ENTRIES, Refused
-from dpagent.common.options import OPTIONS, TRANSPORT_URL
+from dpagent.agent.config.sample import default_text, sections
+from dpagent.common.options import OPTIONS
 
-# What the service needs, where that is not the default.
-_FOR_THE_SERVICE = {
-    "state_path": "/var/lib/dpagent",
-    "model_file": "/etc/dpagent/model.yaml",
-    "daemon_user": "dpagent-daemon",
-    "root_helper": "sudo /opt/dpagent/bin/dpagent-rootwrap /etc/dpagent/rootwrap.conf",
-}
 _NOT_NEUTRONS = {
     "agent_user",
     "daemon_user",
@@ -29,41 +18,6 @@ _NOT_NEUTRONS = {
 }
 
 
-def _sections() -> Iterator[tuple[str, list[cfg.Opt]]]:
-    for section, options in OPTIONS.items():
-        yield (
-            section,
-            sorted(
-                [*options, *([TRANSPORT_URL] if section == "DEFAULT" else [])], key=lambda each: each.dest
-            ),
-        )
-
-
-def _default(option: cfg.Opt) -> str:
-    value = option.default
-    if isinstance(value, list):
-        return ",".join(value)
-    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def sample() -> str:
-    lines = ["# dpagent's configuration, as 'dpagent install' writes it. A change needs a restart."]
-    for section, options in _sections():
-        lines += ["", f"[{section}]"]
-        for option in options:
-            lines += [
-                "",
-                *textwrap.wrap(
-                    str(option.help).replace("`", ""), 100, initial_indent="# ", subsequent_indent="# "
-                ),
-            ]
-            chosen = _FOR_THE_SERVICE.get(option.dest)
-            lines.append(
-                f"{option.dest} = {chosen}" if chosen else f"#{option.dest} = {_default(option)}".rstrip()
-            )
-    return "\n".join(lines) + "\n"
-
-
 def page() -> str:
     lines = [
         "# Options",
@@ -71,10 +25,10 @@ def page() -> str:
         "`tools/generate` writes this page from the code. "
         "[Configuration](configuration.md) says how files are read.",
     ]
-    for section, options in _sections():
+    for section, options in sections():
         lines += ["", f"## `[{section}]`", "", "| Option | Default | Meaning |", "| --- | --- | --- |"]
         lines += [
-            f"| `{each.dest}` | {_default(each) and f'`{_default(each)}`'} | {each.help} |"
+            f"| `{each.dest}` | {default_text(each) and f'`{default_text(each)}`'} | {each.help} |"
             for each in options
         ]
     return "\n".join(lines) + "\n"
@@ -101,7 +55,7 @@ def neutron_page() -> str:
             lines.append(f"| `[{section}]` | {_listed(names)} |")
     for title, introduction, is_refused in (
         ("Refused", "The agent does not start while one of these asks for what it can't do.", True),
-        ("No meaning here", "These are accepted. Those with a * draw a warning in `status` when set.", False),
+        ("No meaning here", "These are accepted. `status` warns of those with a * if they are set.", False),
     ):
         lines += [
             "",
@@ -116,8 +70,7 @@ def neutron_page() -> str:
             if isinstance(treatment, Refused) == is_refused:
                 star = " *" if not isinstance(treatment, Refused) and treatment.warns_if else ""
                 listed = "Any" if names_text == "*" else _listed(names_text.split()) + star
-                reason = treatment.reason[0].upper() + treatment.reason[1:]
-                lines.append(f"| `[{section}]` | {listed} | {reason} |")
+                lines.append(f"| `[{section}]` | {listed} | {treatment.reason} |")
     return "\n".join(lines) + "\n"
 
 
