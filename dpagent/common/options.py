@@ -222,7 +222,7 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
         _switch("dscp_inherit", False, "Give tunnel packets the inner packet's DSCP."),
         _list(
             "extensions",
-            "The extensions to switch on, in the order that packets meet them. Lists in several files add up.",
+            "The extensions to switch on, in the order that packets meet them. Several files add up.",
         ),
         _list("firewall_bypass_extensions", "The extensions that may send a packet past a port's firewall."),
         cfg.FloatOpt(
