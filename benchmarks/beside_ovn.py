@@ -13,8 +13,8 @@ from benchmarks.loading import allowing, northbound
 from benchmarks.observer import Database, Observer
 from benchmarks.rig import Rig, flow_count, idle_percent, megabytes, rig
 from benchmarks.workload import LOCAL_IP, Workload
-from dpagent.lab.ovn import Ovn
 from dpagent.lab.sandbox import family
+from tests.lab.ovn import Ovn
 
 _ROUNDS = 5
 _IDLE_SECONDS = 5

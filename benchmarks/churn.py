@@ -11,9 +11,9 @@ from typing import Any
 
 from benchmarks.figure import Figure
 from benchmarks.rig import cpu_milliseconds, megabytes
-from dpagent.lab import simulated
 from dpagent.lab.cloud import Cloud
 from dpagent.lab.host import Host
+from tests.lab import simulated
 
 _HOSTS, _HOSTS_PER_CALL = 1000, 250
 # The server sends each change in its own version, and in the one that the agent asks for.

@@ -14,8 +14,8 @@ from benchmarks.rig import idle_percent, megabytes
 from benchmarks.workload import HOST, LOCAL_IP
 from dpagent.lab.host import Host
 from dpagent.lab.lab import Lab
-from dpagent.lab.stock import StockAgents
 from dpagent.lab.waiting import wait_for
+from tests.lab.stock import StockAgents
 
 _MANY, _FEW = 200, 20
 _SECONDS = 600

@@ -9,8 +9,8 @@ from benchmarks.figure import Figure
 from benchmarks.rig import Rig, flow_count, rig
 from benchmarks.workload import LOCAL_IP, Workload
 from dpagent.common.errors import Failure
-from dpagent.lab.fabric import Leaf
 from dpagent.lab.waiting import wait_for
+from tests.lab.fabric import Leaf
 
 _RUNS = 3
 # Each has a route for its MAC and one for its address, and each route is one flow.

@@ -15,9 +15,9 @@ from benchmarks.workload import HOST, LOCAL_IP, Workload
 from dpagent.lab.guest import Guest
 from dpagent.lab.host import Host
 from dpagent.lab.lab import Lab
-from dpagent.lab.ovn import Ovn
-from dpagent.lab.stock import StockAgents
 from dpagent.lab.waiting import wait_for
+from tests.lab.ovn import Ovn
+from tests.lab.stock import StockAgents
 
 _ROUNDS, _SECONDS = 30, 1
 _CONNECTIONS, _SERVICES = 2000, range(5000, 5020)

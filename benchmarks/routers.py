@@ -16,8 +16,8 @@ from dpagent.common import linux
 from dpagent.lab.cloud import PROJECT, Cloud
 from dpagent.lab.host import Host
 from dpagent.lab.lab import Lab
-from dpagent.lab.stock import StockAgents
 from dpagent.lab.waiting import wait_for
+from tests.lab.stock import StockAgents
 
 _ROUTERS, _INTERFACES, _FLOATING_IPS = 50, 2, 5
 _EXTRAS = 7

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from benchmarks.figure import Figure
-from dpagent.lab import simulated
 from dpagent.lab.plugin_cloud import PLUGIN, Options, PluginCloud, PluginLab
+from tests.lab import simulated
 
 _RACKS = [f"rack{number}" for number in range(10)]
 _HOSTS_PER_RACK, _SEGMENTS_PER_NETWORK, _AGENTS_PER_SEGMENT = 5, 5, 2

@@ -15,8 +15,8 @@ from benchmarks.workload import HOST, LOCAL_IP, Workload
 from dpagent.lab.cloud import Cloud
 from dpagent.lab.host import Host, plugging
 from dpagent.lab.lab import Lab
-from dpagent.lab.stock import StockAgents
 from dpagent.lab.waiting import wait_for
+from tests.lab.stock import StockAgents
 
 _LABEL = "W500 under Neutron"
 _SECONDS = 1200

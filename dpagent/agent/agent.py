@@ -35,7 +35,7 @@ from dpagent.ovs.wiring import Wiring
 if TYPE_CHECKING:
     from dpagent.agent.components.extensions import Extensions
     from dpagent.extensions.manager import Loaded
-    from dpagent.sources.neutron.link import Link
+    from dpagent.sources.neutron.connection import SharedConnection
 
 
 def feature_settings(settings: Settings) -> FeatureSettings:
@@ -59,7 +59,7 @@ class Agent:
         self.wiring = Wiring(settings.switch, inventory)
         self.features = Features(view, feature_settings(settings))
         reporter = HostReporter(loop, view, self.snapshot)
-        self.source, link = make_source(settings, reporter, self._model_changed, loop.wake)
+        self.source, connection = make_source(settings, reporter, self._model_changed, loop.wake)
 
         self.dataplane = Dataplane(loop, settings, view, self.features, self.wiring)
         self.database = Database(loop, settings.switch, view, inventory, self._switch_changed)
@@ -73,10 +73,10 @@ class Agent:
             self.dataplane,
             self.namespaces.devices,
             guard,
-            link.rpc if link else None,
+            connection.rpc if connection else None,
         )
         self._computation = Computation(loop, self.source, view, self.features)
-        self._extensions = self._host_extensions(loaded, link) if loaded else None
+        self._extensions = self._host_extensions(loaded, connection) if loaded else None
         self._underlay = Underlay(view)
         self._forwarder_probe = Probe(loop, "ovs-vswitchd", self.dataplane.echo)
         self._database_probe = Probe(loop, "ovsdb-server", self.database.echo)
@@ -100,7 +100,9 @@ class Agent:
         loop.standing_warnings = settings.warnings
         loop.after_step = self.source.host_changed
 
-    def _host_extensions(self, loaded: Sequence["Loaded"], link: "Link | None") -> "Extensions":
+    def _host_extensions(
+        self, loaded: Sequence["Loaded"], connection: "SharedConnection | None"
+    ) -> "Extensions":
         # An agent with no extensions never loads their machinery.
         from dpagent.agent.components.extensions import Extensions
         from dpagent.extensions.manager import Core
@@ -115,12 +117,12 @@ class Agent:
             self.dataplane.bridges,
             self.dataplane.zones,
             self.namespaces.l3,
-            link,
+            connection,
             self.loop.wake,
         )
         extensions = Extensions(loaded, core, self.source)
-        if link:
-            link.on_resync = extensions.resync
+        if connection:
+            connection.on_resync = extensions.resync
         return extensions
 
     @property

@@ -12,12 +12,12 @@ from dpagent.sources.file import FileSource
 from dpagent.sources.source import HostReport, Source
 
 if TYPE_CHECKING:
-    from dpagent.sources.neutron.link import Link
+    from dpagent.sources.neutron.connection import SharedConnection
 
 
 def make_source(
     settings: Settings, report: HostReport, apply: Callable[[Delta], None], on_idle: Callable[[], None]
-) -> tuple[Source, "Link | None"]:
+) -> tuple[Source, "SharedConnection | None"]:
     path, parse = settings.model_file, model_parser(under_neutron=settings.neutron is not None)
     if settings.neutron is None:
         assert path
@@ -30,5 +30,5 @@ def make_source(
         raise BadInput(f"transport_url needs {error.name}; run: pip install 'dpagent[neutron]'") from None
     neutron = NeutronSource(settings.neutron, settings.host, settings.state_path, report, apply, on_idle)
     if not path:
-        return neutron, neutron.link
-    return NeutronWithFile(neutron, path, parse, settings.state_path, apply, on_idle), neutron.link
+        return neutron, neutron.connection
+    return NeutronWithFile(neutron, path, parse, settings.state_path, apply, on_idle), neutron.connection

@@ -25,13 +25,6 @@ class _Saved:
     state: Any
 
 
-class _Neutron(Neutron):
-    def call(self, topic: str, version: str, method: str, /, **arguments: Any) -> Any:
-        # A slow server makes the call in progress look hung.
-        self._runner.has_called_neutron = True
-        return super().call(topic, version, method, **arguments)
-
-
 @dataclass(slots=True)
 class Context:
     """What one extension's API objects are made of."""
@@ -40,7 +33,7 @@ class Context:
     runner: Runner
     conf: Any
     state_path: Path
-    link: NeutronConnection | None
+    connection: NeutronConnection | None
     # The core replaces it at any time. The extension sees the new one from its next call.
     latest_view: View
 
@@ -53,8 +46,8 @@ class AgentApi:
         self.name = context.name
         self.conf = context.conf
         self.view = context.latest_view
-        link = context.link
-        self.neutron: Neutron | None = _Neutron(self.name, link, context.runner) if link else None
+        connection = context.connection
+        self.neutron: Neutron | None = Neutron(self.name, connection, context.runner) if connection else None
         self._runner = context.runner
         self._state_file = StateFile(context.state_path / STATE_FOLDER / f"{context.name}.json", _Saved, 1)
         self._next_save: Timer | None = None

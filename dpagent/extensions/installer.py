@@ -60,7 +60,7 @@ class Installer:
         self._uses: Counter[Claim] = Counter(self._retained)
         self._unused: set[Claim] = set()
         self._unready = set(names)
-        self.additions = Additions(ids=self._claims.stored, heirs=self._unready)
+        self.additions = Additions(ids=self._claims.stored, not_ready=self._unready)
         self._statements: dict[Key, _Statement] = {}
         # What each key stated at the last commit, for those that have changed since.
         self._committed: dict[Key, _Statement | None] = {}
@@ -70,7 +70,7 @@ class Installer:
         earlier = {self._claims.numbers[each]: str(each) for each in self._uses if each.sort is Sort.ZONE}
         for zone, name in earlier.items():
             zones.assign(name, zone)
-        zones.inherit(earlier)
+        zones.restore(earlier)
 
     def add_bridge(self, owner: str, name: str) -> None:
         if (other := self.additions.bridges.setdefault(name, owner)) != owner:

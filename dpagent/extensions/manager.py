@@ -56,7 +56,7 @@ class Core:
     bridges: Mapping[str, Bridge]
     zones: Zones
     routers: RouterService
-    link: NeutronConnection | None
+    connection: NeutronConnection | None
     wake: Callable[[float], None]
 
 
@@ -91,7 +91,9 @@ class Manager:
     def _host(self, loaded: Loaded) -> Hosted:
         core, kind = self._core, loaded.kind
         runner = Runner(lambda: self._loop.call_soon_threadsafe(self._heard))
-        context = Context(loaded.name, runner, loaded.conf, core.state_path, core.link, self._viewer.view)
+        context = Context(
+            loaded.name, runner, loaded.conf, core.state_path, core.connection, self._viewer.view
+        )
         if issubclass(kind, L3Extension):
             return Hosted(L3Driver(kind, context, L3AgentApi(context)), core.deadline, frozenset())
         assert issubclass(kind, L2Extension)

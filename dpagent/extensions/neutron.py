@@ -36,9 +36,6 @@ class NeutronConnection(Protocol):
         """Have `handle_resync` called, which is retried until it succeeds."""
 
 
-Link = NeutronConnection
-
-
 def _plain(value: Any) -> Any:
     if isinstance(value, list):
         return [_plain(item) for item in value]
@@ -70,6 +67,8 @@ class Neutron:
     def _send(self, topic: str, version: str, method: str, arguments: Record, *, wait: bool) -> Any:
         if not self.is_connected:
             raise NeutronError("the agent is offline")
+        # A slow server must not make the extension look hung.
+        self._runner.has_called_neutron = True
         try:
             return self._connection.call(topic, version, method, arguments, wait=wait)
         except Failure as error:

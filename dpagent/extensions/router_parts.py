@@ -6,7 +6,7 @@ from typing import Any
 
 from dpagent.extensions.hosted import Hosted
 from dpagent.extensions.l3_api import FLUSH, PART, WAITER
-from dpagent.l3.namespace import Guidance
+from dpagent.l3.namespace import ExtensionInput
 from dpagent.l3.nftables import Json
 from dpagent.l3.render import Parts
 from dpagent.l3.service import RouterService
@@ -42,11 +42,11 @@ class RouterParts:
         holds = {name: why for each in extensions for name, why in each.faults(routers.keys()).items()}
         awaited = {name for each in extensions for name in each.awaited(routers.keys())}
         for router_id in routers.keys() - awaited:
-            guidance = Guidance(
+            given = ExtensionInput(
                 self._stated.get(router_id, {}), unready, fail_closed, unsure, holds.get(router_id)
             )
-            self._service.routers[router_id].guide(
-                guidance, self._flushes.pop(router_id, []), self._waiters.pop(router_id, [])
+            self._service.routers[router_id].set_extension_input(
+                given, self._flushes.pop(router_id, []), self._waiters.pop(router_id, [])
             )
 
     def problem_of(self, extension: str) -> str | None:

@@ -37,9 +37,6 @@ class ExtensionInput:
     hold: str | None = None
 
 
-Guidance = ExtensionInput
-
-
 @dataclass(frozen=True)
 class Applied:
     """It lets a new agent keep what extensions had, and end the connections that are no longer translated."""

@@ -82,8 +82,6 @@ class HostedRouter(Hosted[RouterSpec]):
         if is_new or connections_to_end or waiters:
             self.want(RouterSpec(self.wanted, extensions))
 
-    guide = set_extension_input
-
     def note_check(self, fault: str | None, *, overlapped_a_pass: bool) -> None:
         super().note_check(fault, overlapped_a_pass=overlapped_a_pass)
         if self.namespace.unsaved:

@@ -32,17 +32,10 @@ class IdPool:
         size = len(self._numbers)
         if len(self._taken) == size:
             raise Exhausted
-        index = self._home(name)
+        index = zlib.crc32(name.encode()) % size
         while self._numbers[index] in self._taken:
             index = (index + 1) % size
         return self._give(name, self._numbers[index])
-
-    def _home(self, name: str) -> int:
-        return zlib.crc32(name.encode()) % len(self._numbers)
-
-    def is_displaced(self, name: str) -> bool:
-        """Whether another process would have to be told the name's number."""
-        return self._by_name[name] != self._numbers[self._home(name)]
 
     def release(self, name: str) -> None:
         self._taken.remove(self._by_name.pop(name))

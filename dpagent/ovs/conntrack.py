@@ -17,7 +17,7 @@ class Zones:
         self._to_limit: set[int] = set()
         self._to_unlimit: set[int] = set()
 
-    def inherit(self, earlier_owners: Mapping[int, str]) -> None:
+    def restore(self, earlier_owners: Mapping[int, str]) -> None:
         """Call after the first assignments. A port that had its zone before keeps its connections."""
         for zone, port_id in earlier_owners.items():
             if self._owners.get(zone) == port_id:

@@ -76,7 +76,7 @@ class Additions:
     ports: dict[str, AddPort] = field(default_factory=dict)
     ids: Mapping[str, int] = field(default_factory=dict)
     # The extensions whose earlier bridges and ports stay, since they have yet to say what they want.
-    heirs: Set[str] = frozenset()
+    not_ready: Set[str] = frozenset()
 
 
 def marks_for(extension: str) -> dict[str, str]:
@@ -127,7 +127,7 @@ class Wiring:
     def _is_added(self, bridge: BridgeRow) -> bool:
         owner = bridge.external_ids.get(MADE_FOR)
         return bool(owner) and (
-            owner in self.additions.heirs or self.additions.bridges.get(bridge.name) == owner
+            owner in self.additions.not_ready or self.additions.bridges.get(bridge.name) == owner
         )
 
     def problem_of(self, extension: str) -> str | None:
@@ -207,7 +207,7 @@ class Wiring:
         for name in sorted(inventory.made_by_us - ports.keys()):
             row = inventory.interfaces[name]
             port_id = row.external_ids.get(PORT_ID)
-            if row.external_ids.get(MADE_FOR) in self.additions.heirs:
+            if row.external_ids.get(MADE_FOR) in self.additions.not_ready:
                 continue
             if port_id is None or not (devices is None or (port_id in devices and devices[port_id] is None)):
                 writes.append(DeletePort(row))

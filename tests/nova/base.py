@@ -6,8 +6,8 @@ import pytest
 
 from dpagent.lab.compute import Compute, Server, register
 from dpagent.lab.nova_cloud import METADATA_OPTIONS
-from dpagent.lab.stock import StockAgents
 from tests.functional.neutron.test_routers import RouterScenario
+from tests.lab.stock import StockAgents
 
 SECONDS_TO_BOOT = 180
 PLUGGED, UNPLUGGED = "plugged", "unplugged"

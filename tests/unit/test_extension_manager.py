@@ -12,7 +12,7 @@ from dpagent.extensions.manager import Core, Loaded, Manager
 from dpagent.extensions.runner import Call, Runner
 from dpagent.model.locality import Locality
 from dpagent.model.resources import Port
-from dpagent.model.share import Key, Kind, LocalPort, PortState
+from dpagent.model.share import Attachment, Key, Kind, LocalPort, PortState
 from dpagent.ovs.bridge import Bridge
 from dpagent.ovs.conntrack import Zones
 from dpagent.ovs.flow import Role
@@ -74,8 +74,8 @@ class FakeBridge(Bridge):
 class FakeRouter:
     result = hold = None
 
-    def guide(self, guidance, flushes, waiters):
-        self.hold = guidance.hold
+    def set_extension_input(self, given, flushes, waiters):
+        self.hold = given.hold
         for waiter in waiters:
             waiter()
 
@@ -98,7 +98,12 @@ class FakeServer:
 
 def local_port(name, ofport):
     port = Port(id=name, network="n", host="here", mac_address=f"02:00:00:00:00:0{ofport}")
-    local = dict.fromkeys(LocalPort.__match_args__) | {"port": port, "ofport": ofport, "local_vlan": 1}
+    local = dict.fromkeys(LocalPort.__match_args__) | {
+        "port": port,
+        "number": ofport,
+        "attachment": Attachment(ofport),
+        "local_vlan": 1,
+    }
     return LocalPort(**local)
 
 

@@ -22,7 +22,8 @@ from dpagent.model.format.canonical import canonical
 from dpagent.model.format.problems import ModelError
 from dpagent.model.resources import Port
 from dpagent.ovs import messages
-from dpagent.ovs.numbered import GROUPS, METERS, Numbered
+from dpagent.ovs.flow import Family
+from dpagent.ovs.id_table import IdTable
 from tests.unit.damage import anything, mutated, spliced
 from tests.unit.models import ROOT
 
@@ -57,9 +58,7 @@ def test_openflow_replies(fuzz):
             messages.packet_in,
             lambda each: list(messages.dumped_flows(each)),
         ]
-        readers += [
-            lambda each, family=family: Numbered(family).audit([each], set()) for family in (GROUPS, METERS)
-        ]
+        readers += [lambda each, family=family: IdTable(family).audit([each], set()) for family in Family]
         for read in readers:
             with contextlib.suppress(*messages.MALFORMED):
                 read(message)

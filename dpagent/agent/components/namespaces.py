@@ -9,7 +9,7 @@ from dpagent.common.names import ROUTER_PLUG
 from dpagent.dhcp.service import DhcpService, DhcpSettings
 from dpagent.host import devices
 from dpagent.host.listeners import Listeners
-from dpagent.l3.namespace import Guidance
+from dpagent.l3.namespace import ExtensionInput
 from dpagent.l3.service import RouterService
 from dpagent.model.locality import Plug
 from dpagent.model.share import Kind, LocalRouter
@@ -102,7 +102,7 @@ class Namespaces(Component):
             self._held_back = {}
         self.dhcp.follow_plugs(self._live_plug)
         for router_id in () if self._has_extensions else self.l3.with_namespace():
-            self.l3.routers[router_id].guide(Guidance(), [], [])
+            self.l3.routers[router_id].set_extension_input(ExtensionInput(), [], [])
 
     async def follow(self, step: Step) -> None:
         self.l3.follow_ports(self._live_plug, self._wired)

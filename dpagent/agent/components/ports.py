@@ -68,7 +68,7 @@ class WiredPorts(Component):
                 self.pending[port_id] = local
                 self._zones.assign(port_id, _zone_of(local))
         if step.has_model and self._loop.phase < Phase.INSTALLING:
-            self._zones.inherit(self._inventory.zone_owners())
+            self._zones.restore(self._inventory.zone_owners())
 
     async def commit(self, step: Step) -> None:
         for port_id, local in list(self.pending.items()) if step.is_committed else ():

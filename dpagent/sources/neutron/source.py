@@ -96,7 +96,7 @@ class NeutronSource:
         self._savers = self._saving, leases.saving
         self._feeds = *self._fetching, *self._reports, *self._savers, self._heartbeats
         self._routers = Routers(rpc, host, self._router_feed.request, self._deliver_routers)
-        self.link = SharedConnection(rpc, lambda: self.is_connected, self._request_sync)
+        self.connection = SharedConnection(rpc, lambda: self.is_connected, self._request_sync)
         for topic in _ROUTER_TOPICS if settings.serves_routers else ():
             rpc.route(topic, CORE, self._routers.take)
 
@@ -228,7 +228,7 @@ class NeutronSource:
             return
         mirror, send = self._mirror, self._registration.send_heartbeats
         try:
-            if await asyncio.to_thread(send, self._rpc, self._locality, mirror, self.link.pins):
+            if await asyncio.to_thread(send, self._rpc, self._locality, mirror, self.connection.pins):
                 self.reload()
         except Failure as error:
             self._request_sync()
@@ -281,7 +281,7 @@ class NeutronSource:
             if self._settings.serves_routers:
                 self._routers.fetch_all()
         if is_resync or self._has_new_listeners:
-            self.link.resync()
+            self.connection.resync()
         if self._needs_resync or self._mirror.needs_resync:
             self.reload()
         elif is_resync:
@@ -306,7 +306,7 @@ class NeutronSource:
         offered = self._registration.capabilities(locality)
         is_new_offer, self._announced = offered != self._announced, offered
         if is_resync or is_new_offer or self._has_new_listeners:
-            self._registration.send_heartbeats(rpc, locality, mirror, self.link.pins)
+            self._registration.send_heartbeats(rpc, locality, mirror, self.connection.pins)
         if is_resync:
             mirror = Mirror(mirror.host)
             mirror.named = self._named_ports

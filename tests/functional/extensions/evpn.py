@@ -1,7 +1,7 @@
 """An EVPN fabric beside the lab's hosts."""
 
-from dpagent.lab.fabric import Leaf
 from dpagent.lab.waiting import wait_for
+from tests.lab.fabric import Leaf
 
 LEAF, VNI, TARGET = "192.0.2.254", 5000, "64496:5000"
 PLC_MAC = "02:00:00:00:01:01"

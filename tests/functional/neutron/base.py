@@ -7,10 +7,10 @@ import openstack
 import pytest
 
 from dpagent.lab import cloud
-from dpagent.lab.stock import StockAgents
 from dpagent.lab.waiting import wait_for
 from tests.functional.base import CIDR, Scenario
 from tests.functional.client import ModelClient
+from tests.lab.stock import StockAgents
 
 _numbers = itertools.count(1)
 

@@ -1,7 +1,7 @@
 import pytest
 
-from dpagent.lab.stock import StockAgents
 from tests.functional.neutron.base import CloudScenario
+from tests.lab.stock import StockAgents
 
 
 class TestBesideStockAgents(CloudScenario):

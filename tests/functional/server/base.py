@@ -2,9 +2,9 @@
 
 import re
 
-from dpagent.lab import simulated
 from dpagent.lab.waiting import wait_for
 from tests.functional.neutron.routed import RoutedScenario
+from tests.lab import simulated
 
 _OUR_FAULT = re.compile(r"ERROR dpagent|Error during notification for dpagent|HTTP/1.1 500")
 

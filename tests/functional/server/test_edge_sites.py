@@ -1,8 +1,8 @@
 """Edge sites in a real Placement. Nova is absent, or a stub of its aggregates API."""
 
-from dpagent.lab import simulated
 from tests.functional.server.base import PluginScenario
 from tests.functional.server.nova_stub import running_nova
+from tests.lab import simulated
 
 IPV4, IPV6 = "198.18.1.0/24", "2001:db8:1::/64"
 

@@ -2,8 +2,8 @@
 
 import signal
 
-from dpagent.lab.stock import StockAgents
 from tests.functional.server.base import PluginScenario
+from tests.lab.stock import StockAgents
 
 
 class TestRacks(PluginScenario):

@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dpagent.lab import simulated
 from dpagent.lab.cloud import API_PORT, PROJECT
 from dpagent.lab.plugin_cloud import SECOND_API_PORT
 from dpagent.lab.waiting import wait_for
 from tests.functional.server.base import PluginScenario
+from tests.lab import simulated
 
 
 class TestScheduler(PluginScenario):

@@ -77,7 +77,7 @@ def _call(cloud: Cloud, topic: str, method: str, calls: list[_Report]) -> None:
 
 
 def _send(cloud: Cloud, messages: list[_Report]) -> list[Any]:
-    return list(json.loads(cloud.run(sys.executable, "-m", __name__, feed=json.dumps(messages))))
+    return list(json.loads(cloud.run(sys.executable, __file__, feed=json.dumps(messages))))
 
 
 def _main() -> None:

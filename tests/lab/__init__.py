@@ -1,0 +1,1 @@
+"""Parts of the lab that only tests and benchmarks use."""
