@@ -46,7 +46,12 @@ def cleanup(config: Configuration) -> list[str]:
         removed.append(f"extensions' state {state_path / STATE_FOLDER}")
     paths = (
         path_in(state_path)
-        for path_in in (cache.cache_path, cache.cloud_cache_path, cache.extensions_cache_path)
+        for path_in in (
+            cache.cache_path,
+            cache.cloud_cache_path,
+            cache.cloud_changes_path,
+            cache.extensions_cache_path,
+        )
     )
     caches = [path for path in paths if path.exists()]
     removed += [f"saved model {path}" for path in caches]

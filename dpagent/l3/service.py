@@ -39,18 +39,13 @@ class RouterService(Reconciler[HostedRouter]):
     def is_idle(self) -> bool:
         return super().is_idle and all(router.is_settled for router in self.routers.values())
 
-    def want(self, changes: Mapping[str, LocalRouter | None]) -> None:
-        """Call only when the model has all the routers."""
-        for router_id, local in changes.items():
-            self._local.pop(router_id, None)
-            if local:
-                self._local[router_id] = local
-            wanted = local.info if local else None
-            if wanted != (self.routers[router_id].wanted if router_id in self.routers else None):
-                self.resource(router_id).set_router(wanted)
-        if not self.is_informed:
-            self.is_informed = True
-            self.remove_leftovers()
+    def want(self, router_id: str, local: LocalRouter | None) -> None:
+        self._local.pop(router_id, None)
+        if local:
+            self._local[router_id] = local
+        wanted = local.info if local else None
+        if wanted != (self.routers[router_id].wanted if router_id in self.routers else None):
+            self.resource(router_id).set_router(wanted)
 
     def with_namespace(self) -> dict[str, RouterInfo]:
         return {

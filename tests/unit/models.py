@@ -6,7 +6,7 @@ import pytest
 
 from dpagent.model.format.canonical import canonical
 from dpagent.model.format.problems import ModelError
-from dpagent.model.format.reader import read_model
+from dpagent.model.format.reader import read_whole
 
 ROOT = Path(__file__).parents[2]
 
@@ -36,6 +36,14 @@ ports:
     security_groups: [web]
     admin_state_up: false
 """
+
+
+def no_extensions(name):
+    raise LookupError("is not installed")
+
+
+def read_model(files):
+    return read_whole(files, no_extensions).reading
 
 
 def read(content):

@@ -1,9 +1,8 @@
 import pytest
 
 from dpagent.common.errors import Failure
-from dpagent.model.format.reader import read_model
 from dpagent.sources import cache
-from tests.unit.models import SMALL
+from tests.unit.models import SMALL, read_model
 
 FORMAT_2 = b"""{"format": 2, "sizes": [11, 66], "crc32": 571804398}
 version: 1

@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dpagent.model.format.problems import ModelError
-from dpagent.model.format.reader import read_model
-from tests.unit.models import ROOT, SMALL, edited, meaning, problems, read
+from tests.unit.models import ROOT, SMALL, edited, meaning, problems, read, read_model
 
 RULE = "protocol: tcp, port_range_min: 22"
 LAST = "    admin_state_up: false\n"

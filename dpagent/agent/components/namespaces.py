@@ -12,7 +12,7 @@ from dpagent.host.listeners import Listeners
 from dpagent.l3.namespace import ExtensionInput
 from dpagent.l3.service import RouterService
 from dpagent.model.locality import Plug
-from dpagent.model.share import Kind, LocalRouter
+from dpagent.model.share import Kind
 from dpagent.model.view import HostView
 from dpagent.ovs.inventory import PORT_ID, Inventory
 from dpagent.privileged.context import helper_problem
@@ -53,7 +53,6 @@ class Namespaces(Component):
         self._view = view
         self._inventory = inventory
         self._wired = wired
-        self._held_back: dict[str, LocalRouter | None] = {}
         self._lost_devices: set[str] = set()
 
     @property
@@ -94,12 +93,12 @@ class Namespaces(Component):
             if kind is Kind.DHCP:
                 self.dhcp.want(name, value)
             elif kind is Kind.ROUTER:
-                self._held_back[name] = value
+                self.l3.want(name, value)
         if step.has_model and self._loop.phase < Phase.INSTALLING:
             self.dhcp.remove_leftovers()
-        if step.has_model and self._source.has_routers:
-            self.l3.want(self._held_back)
-            self._held_back = {}
+        if step.has_model and self._source.has_routers and not self.l3.is_informed:
+            self.l3.is_informed = True
+            self.l3.remove_leftovers()
         self.dhcp.follow_plugs(self._live_plug)
         for router_id in () if self._has_extensions else self.l3.with_namespace():
             self.l3.routers[router_id].set_extension_input(ExtensionInput(), [], [])

@@ -27,10 +27,6 @@ Files = Iterable[tuple[str, bytes]]
 FindReader = Callable[[str], SectionReader]
 
 
-def no_extensions(name: str) -> SectionReader:
-    raise LookupError("is not installed")
-
-
 class Reading(NamedTuple):
     model: Model
     warnings: list[Problem]
@@ -46,12 +42,8 @@ class Whole(NamedTuple):
     claims: Claims
 
 
-def read_model(files: Files, find_reader: FindReader = no_extensions) -> Reading:
-    """Merge and check (name, content) pairs. Raises ModelError with every fault found."""
-    return read_whole(files, find_reader).reading
-
-
 def read_whole(files: Files, find_reader: FindReader) -> Whole:
+    """Merge and check (name, content) pairs. Raises ModelError with every fault found."""
     problems, claims = Problems(), Claims()
     parser = DocumentParser(problems)
     roots = [parser.parse(*file) for file in files]
