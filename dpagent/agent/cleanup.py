@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from dpagent.agent import control, state
 from dpagent.agent.config.files import Configuration
-from dpagent.agent.config.settings import read_switch_settings
+from dpagent.agent.config.settings import FirewallDriver, read_firewall_driver, read_switch_settings
 from dpagent.agent.ovsdb_listener import reachable_connection
 from dpagent.agent.takeover.other_agents import SwitchLock
 from dpagent.common.errors import Failure, explain
@@ -22,19 +22,19 @@ from dpagent.ovs.ovsdb import read_once
 from dpagent.ovs.pipeline import forwarding
 from dpagent.ovs.rows import DeleteBridge, DeletePort
 from dpagent.ovs.wiring import SwitchSettings, Wiring, allows_openflow
-from dpagent.privileged import context, namespaces
+from dpagent.privileged import context, hybrid, namespaces
 from dpagent.sources import cache
 
 
 def cleanup(config: Configuration) -> list[str]:
     """Returns what was removed."""
-    switch = read_switch_settings(config)
+    switch, driver = read_switch_settings(config), read_firewall_driver(config)
     config.raise_if_wrong()
     state_path = config.state_path
     SwitchLock(switch.rundir).take()
     state.lock(state_path)
     context.start_helper(config.raw("agent", "root_helper"), config.arguments)
-    removed = list(_clean_switch(switch, is_under_neutron=config.messaging_ini() is not None))
+    removed = list(_clean_switch(switch, driver, is_under_neutron=config.messaging_ini() is not None))
     for kind in namespaces.KINDS:
         for resource_id in sorted(ids_on_host(kind, state_path)):
             Namespace(kind, resource_id, state_path).remove()
@@ -66,7 +66,9 @@ def cleanup(config: Configuration) -> list[str]:
     return removed
 
 
-def _clean_switch(switch: SwitchSettings, *, is_under_neutron: bool) -> Iterator[str]:
+def _clean_switch(
+    switch: SwitchSettings, driver: FirewallDriver | None, *, is_under_neutron: bool
+) -> Iterator[str]:
     remote = reachable_connection(switch)
     ovsdb, rows = read_once(remote)
     inventory = Inventory(switch.integration_bridge)
@@ -75,7 +77,9 @@ def _clean_switch(switch: SwitchSettings, *, is_under_neutron: bool) -> Iterator
 
     if is_under_neutron:
         # Neutron's agent starts with plain switching, and filters each port only later.
-        direct.park_ports(remote, sorted(_guests_ports(inventory)))
+        direct.park_ports(remote, guests := sorted(_guests_ports(inventory)))
+        if driver is FirewallDriver.HYBRID and (devices := list(filter(hybrid.DEVICE.fullmatch, guests))):
+            hybrid.close_ports(devices)
     in_other_use = set()
     wiring = Wiring(switch, inventory)
     for name, role in ({switch.tunnel_bridge: Role.TUNNEL} | wiring.bridges_to_program()).items():

@@ -43,7 +43,6 @@ class Rendering:
     # None if it would have nothing to say.
     radvd: DaemonSpec | None
     problems: tuple[str, ...]
-    addresses = property(lambda self: self.network.addresses)
 
 
 def table_name(extension: str) -> str:

@@ -14,7 +14,6 @@ from dpagent.privileged.checks import ADDRESS, checked
 from dpagent.privileged.context import default
 from dpagent.privileged.dnsmasq_settings import own_settings, released_arguments
 from dpagent.privileged.kinds import Kind, Launch, Program
-from dpagent.privileged.takeover import evict_stock_server as evict_stock_server
 
 # Not "dhcp", which Neutron's agent uses: the two may be given one state_path.
 FOLDER = "dhcp-segments"

@@ -1,4 +1,4 @@
-"""The verb that takes hybrid-plugged ports out of the rules of Neutron's iptables firewall."""
+"""The verbs that take hybrid-plugged ports from Neutron's iptables firewall, and hand them back."""
 
 import re
 import shutil
@@ -17,6 +17,7 @@ DEVICE = re.compile(r"qvo[0-9a-f]{8}-[0-9a-f]{2}")
 
 _STOCK = "neutron-openvswi-"
 _FORWARD = f"{_STOCK}FORWARD"
+_MAKE_FORWARD = f"-N {_FORWARD}", f"-I FORWARD -j {_FORWARD}"
 # It stands in Neutron's own chain, which Neutron's agent rewrites if it comes back.
 _PASS_BRIDGED = f"-A {_FORWARD} -i qbr+ -o qbr+ -j ACCEPT"
 
@@ -43,7 +44,7 @@ def _past_the_hosts_firewall(lines: list[str]) -> Iterator[str]:
     if _PASS_BRIDGED in lines or not (any(others) or any(line.startswith(":FORWARD DROP") for line in lines)):
         return
     if not any(line.startswith(f":{_FORWARD} ") for line in lines):
-        yield from (f"-N {_FORWARD}", f"-I FORWARD -j {_FORWARD}")
+        yield from _MAKE_FORWARD
     yield _PASS_BRIDGED
 
 
@@ -54,15 +55,19 @@ def _run(program: str, *arguments: str, feed: str = "") -> str:
     return result.stdout
 
 
-def _programs() -> Iterator[str]:
-    """The kernel has two sets of tables, and Neutron's agent may have used either."""
+def _programs() -> Iterator[tuple[str, list[str]]]:
+    """For each family: the kernel has two sets of tables, and Neutron's agent may have used either."""
     for family in ("iptables", "ip6tables"):
         both = [
             name for name in (f"{family}-nft", f"{family}-legacy") if shutil.which(name, path=SEARCH_PATH)
         ]
         if not (both or shutil.which(family, path=SEARCH_PATH)):
             raise Failure(f"{family} is not installed; install the package iptables")
-        yield from both or [family]
+        yield family, both or [family]
+
+
+def _restore(program: str, *lines: str) -> None:
+    _run(f"{program}-restore", "--noflush", "--wait", feed="\n".join([*lines, ""]))
 
 
 @default.entrypoint
@@ -71,8 +76,29 @@ def release_ports(devices: Sequence[str]) -> int:
     ids = {checked(DEVICE, device).removeprefix("qvo") for device in devices}
     refuse_beside(OVS_BINARY)
     removed = 0
-    for program in _programs():
+    for program in (name for _, programs in _programs() for name in programs):
         if lines := list(commands(_run(f"{program}-save"), ids)):
-            _run(f"{program}-restore", "--noflush", "--wait", feed="\n".join([*lines, ""]))
+            _restore(program, *lines)
             removed += sum(line.startswith("-D") for line in lines)
     return removed
+
+
+@default.entrypoint
+def close_ports(devices: Sequence[str]) -> None:
+    """Drop the ports' packets until Neutron's agent rewrites its chain, which it does with their new rules.
+
+    That agent opens a port in the switch a moment before it filters it. `release_ports` undoes this too.
+    """
+    bridges = [checked(DEVICE, device).replace("qvo", "qbr") for device in devices]
+    refuse_beside(OVS_BINARY)
+    for family, programs in _programs():
+        # A drop in tables that Neutron's agent does not use would stay for ever.
+        used = [program for program in programs if f":{_FORWARD} " in _run(f"{program}-save")]
+        drops = (f"-I {_FORWARD} -i {bridge} -j DROP" for bridge in bridges)
+        _restore(
+            used[0] if len(used) == 1 else family,
+            "*filter",
+            *(() if used else _MAKE_FORWARD),
+            *drops,
+            "COMMIT",
+        )

@@ -92,7 +92,7 @@ def draft_settings(config: Configuration, *, takeover: bool = False) -> Settings
         for option in ("extensions", "firewall_bypass_extensions")
     )
     switch = read_switch_settings(config)
-    driver = config.get("securitygroup", "firewall_driver", _firewall_driver)
+    driver = read_firewall_driver(config)
     enforces_groups = (
         config.raw("securitygroup", "enable_security_group") and driver is not FirewallDriver.NONE
     )
@@ -191,6 +191,10 @@ def _read_metadata_settings(config: Configuration) -> MetadataSettings:
         option("nova_client_priv_key"),
         option("metadata_proxy_shared_secret"),
     )
+
+
+def read_firewall_driver(config: Configuration) -> FirewallDriver | None:
+    return config.get("securitygroup", "firewall_driver", _firewall_driver)
 
 
 def read_switch_settings(config: Configuration) -> SwitchSettings:

@@ -12,7 +12,7 @@ from dpagent.host.worker import Worker
 from dpagent.ovs.inventory import MADE_BY_US, Inventory
 from dpagent.ovs.rows import DeletePort, Edit, InterfaceRow, Write
 from dpagent.ovs.wiring import SwitchSettings
-from dpagent.privileged import dhcp as verbs
+from dpagent.privileged import takeover as verbs
 
 LOG = logging.getLogger(__name__)
 

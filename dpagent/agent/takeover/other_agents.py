@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,9 +15,7 @@ from dpagent.ovs.endpoints import Endpoint, endpoint_of, is_listening
 from dpagent.ovs.inventory import Inventory
 from dpagent.ovs.rows import ControllerRow
 from dpagent.ovs.wiring import SwitchSettings
-from dpagent.privileged import daemons
-
-_INTERPRETER = re.compile(r"python[\d.]*|(ba|da)?sh")
+from dpagent.privileged.takeover import running_programs
 
 
 def replaced_binaries(settings: Settings) -> list[str]:
@@ -30,27 +27,12 @@ def live_agent(binary: str, evidence: str) -> Finding:
     return Finding(binary, FAILED, f"it {evidence}; stop {binary}, and disable it")
 
 
-def program_name(arguments: list[str]) -> str:
-    """Of a script, its own name. Neutron's agents also retitle themselves, as "name: master process"."""
-    words = [Path(word).name.rstrip(":") for word in " ".join(arguments).split() if not word.startswith("-")]
-    if len(words) > 1 and _INTERPRETER.fullmatch(words[0]):
-        return words[1]
-    return words[0] if words else ""
-
-
-def _network_namespace(process: object) -> int | None:
-    # Unlike ns/net, anyone may look at this file, and each namespace has its own.
-    with contextlib.suppress(OSError):
-        return os.stat(f"/proc/{process}/net/dev").st_ino
-    return None
-
-
 def stock_processes(settings: Settings) -> Iterator[Finding]:
-    binaries, here = replaced_binaries(settings), _network_namespace("self")
-    for process in daemons.everyone():
-        if (name := program_name(process.arguments)) in binaries and _network_namespace(process.pid) == here:
+    binaries = replaced_binaries(settings)
+    for name, pid in running_programs():
+        if name in binaries:
             binaries.remove(name)
-            yield live_agent(name, f"is running, as process {process.pid}")
+            yield live_agent(name, f"is running, as process {pid}")
 
 
 def controllers(switch: SwitchSettings, inventory: Inventory) -> Iterator[ControllerRow]:
