@@ -47,6 +47,7 @@ def feature_settings(settings: Settings) -> FeatureSettings:
         settings.dns_domain,
         settings.metadata,
         settings.routing,
+        settings.answers_arp,
     )
 
 
@@ -136,7 +137,7 @@ class Agent:
         if self._extensions:
             self._extensions.model_changed(delta)
         self._underlay.is_stale |= bool(delta.hosts or delta.networks)
-        self._computation.model_changed()
+        self._computation.model_changed(delta)
 
     def _switch_changed(self, update: Update) -> None:
         self.ports.switch_changed(*self._switch.update(update))

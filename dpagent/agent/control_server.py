@@ -10,6 +10,7 @@ import socket
 from pathlib import Path
 from typing import Any
 
+from dpagent.agent import bounds
 from dpagent.agent.agent import Agent
 from dpagent.agent.control import socket_path
 from dpagent.agent.status import report
@@ -103,4 +104,5 @@ async def _status(agent: Agent, wait: object, port_id: object) -> dict[str, Any]
         from dpagent.agent.explain import port
 
         status["ports"] = [port.answer(agent, snapshot, str(port_id))]
+    status["warnings"] = [*snapshot.warnings, *await bounds.warnings(agent)]
     return status

@@ -1,5 +1,6 @@
 """Every configuration option. The privileged helper reads its own from the same files."""
 
+import math
 from collections.abc import Callable
 from ipaddress import IPv4Address, IPv6Address, ip_address
 
@@ -37,6 +38,19 @@ def _list(name: str, meaning: str) -> cfg.Opt:
 
 def _number(name: str, default: int | None, lowest: int, highest: int, meaning: str) -> cfg.Opt:
     return cfg.IntOpt(name, default=default, min=lowest, max=highest, help=meaning)
+
+
+class _Seconds(types.Float):
+    def __call__(self, value: object) -> float:
+        seconds = float(super().__call__(value) or 0)
+        # No comparison with a bound fails for it.
+        if math.isnan(seconds):
+            raise ValueError("is not a number")
+        return seconds
+
+
+def _seconds(name: str, default: float, lowest: float, highest: float, meaning: str) -> cfg.Opt:
+    return cfg.Opt(name, type=_Seconds(min=lowest, max=highest), default=default, help=meaning)
 
 
 # oslo.messaging reads this one.
@@ -100,6 +114,11 @@ _FIREWALL_OPTIONS = [
     ),
     _switch("enable_security_group", True, "With `false`, as with `noop`, no security group is enforced."),
 ]
+_ARP_RESPONDER = _switch(
+    "arp_responder",
+    True,
+    "Answer ARP for other hosts' ports, on overlays where every guest has port security.",
+)
 # A file with one of these misspelt or misplaced has always been accepted, as Neutron accepts it.
 LENIENT_OPTIONS = [
     *_DNSMASQ_OPTIONS,
@@ -107,6 +126,7 @@ LENIENT_OPTIONS = [
     *_RPC_OPTIONS,
     *_CONTROLLER_OPTIONS,
     *_FIREWALL_OPTIONS,
+    _ARP_RESPONDER,
 ]
 
 HELPER_OPTIONS: list[cfg.Opt] = [
@@ -121,6 +141,14 @@ HELPER_OPTIONS: list[cfg.Opt] = [
     _text("daemon_user", "nobody", "The user that dnsmasq and radvd run as; never root."),
     _number(
         "dhcp_lease_duration", 86400, -1, 2**31 - 1, "Seconds, or -1 for no end. dnsmasq gives at least 120."
+    ),
+    _number(
+        "max_neighbours_per_namespace",
+        0,
+        0,
+        65535,
+        "How many neighbours one router or DHCP server may use within 5 s. "
+        "0 means a quarter of the sysctl `gc_thresh3`, and at most 2,048.",
     ),
     _switch("dhcp_broadcast_reply", False, "Broadcast replies to clients with no address."),
     _text(
@@ -183,7 +211,11 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
         _list(
             "services", "`l2`, and any of `dhcp` and `l3`. The default is all three, or under Neutron `l2`."
         ),
-        _text("dns_domain", "openstacklocal", "The DNS domain of networks that name none."),
+        _text(
+            "dns_domain",
+            "openstacklocal",
+            "The DNS domain of networks that name none, and of all under Neutron. Empty means none.",
+        ),
         _switch("debug", False, "Also log each commit, and the tracebacks of extensions."),
         _switch(
             "handle_internal_only_routers", True, "Whether Neutron may schedule routers with no gateway here."
@@ -215,6 +247,7 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
     ],
     "agent": [
         _list("tunnel_types", "Any of `vxlan`, `geneve` and `gre`."),
+        _ARP_RESPONDER,
         _number("vxlan_udp_port", 4789, 1, 65535, "VXLAN's UDP port."),
         _switch("dont_fragment", True, "Set DF on tunnel packets."),
         _switch("tunnel_csum", None, "Checksum tunnel packets. The default is to do so for UDP over IPv6."),
@@ -225,18 +258,16 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
             "The extensions to switch on, in the order that packets meet them. Several files add up.",
         ),
         _list("firewall_bypass_extensions", "The extensions that may send a packet past a port's firewall."),
-        cfg.FloatOpt(
+        _seconds(
             "extension_deadline",
-            default=1,
-            min=0.01,
-            max=60,
-            help=(
-                "Seconds that the core waits for extensions. "
-                "An extension counts as hung when a call takes ten times as long."
-            ),
+            1,
+            0.01,
+            60,
+            "Seconds that the core waits for extensions. "
+            "An extension counts as hung when a call takes ten times as long.",
         ),
         _switch("use_random_fully", True, "Whether SNAT picks source ports at random."),
-        cfg.FloatOpt("report_interval", default=30, min=0.1, help="Seconds between heartbeats to Neutron."),
+        _seconds("report_interval", 30, 0.1, _LONGEST_TIME, "Seconds between heartbeats to Neutron."),
         _text("availability_zone", "nova", "The zone that Neutron is told of, for DHCP and routers."),
         _text(
             "root_helper",

@@ -2,11 +2,14 @@
 
 import contextlib
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Set
 from ipaddress import ip_address, ip_interface
 from typing import NamedTuple
 
+from dpagent.dhcp import dhcpv6
+
 _NEVER_EXPIRES = "0"
+_SHORTEST_LEASE = 120
 _DHCP_MAGIC = bytes([99, 130, 83, 99])
 
 
@@ -55,15 +58,31 @@ def stale(
     ]
 
 
-def seeded(file: LeaseFile, owners: Mapping[str, str], earlier_owners: Mapping[str, str]) -> str:
+def seeded(
+    file: LeaseFile, owners: Mapping[str, str], earlier_owners: Mapping[str, str], now: int, seconds: int
+) -> str:
     """The file to start with. Every IPv4 client gets a lease, or its renewal would be refused as unknown."""
-    lines = [f"{_NEVER_EXPIRES} {mac} {address} * *" for address, mac in owners.items() if ":" not in address]
+    dropped = set(stale(file.leases, owners, earlier_owners))
+    kept = [each for each in file.leases if each not in dropped and not 0 < int(each.expiry) <= now]
+    end = _NEVER_EXPIRES if seconds < 0 else str(now + max(seconds, _SHORTEST_LEASE))
+    ipv4 = {
+        address: Lease(end, mac, address, "*", "*") for address, mac in owners.items() if ":" not in address
+    }
+    ipv4 |= {lease.address: lease for lease in kept if not lease.is_ipv6}
+    lines = list(map(" ".join, ipv4.values()))
     if file.server_duid:
-        ipv6 = [lease for lease in file.leases if lease.is_ipv6]
-        dropped = set(stale(ipv6, owners, earlier_owners))
-        lines.append(f"duid {file.server_duid}")
-        lines += [" ".join(lease._replace(expiry=_NEVER_EXPIRES)) for lease in ipv6 if lease not in dropped]
+        lines += [f"duid {file.server_duid}", *(" ".join(lease) for lease in kept if lease.is_ipv6)]
     return "".join(f"{line}\n" for line in lines)
+
+
+def outgrown(leases: Iterable[Lease], addresses: Container[str], duid: bytes, iaids: Set[int]) -> list[Lease]:
+    """A port's leases that keep its addresses from a client that has this identity now."""
+    return [
+        lease
+        for lease in leases
+        if lease.is_ipv6 and lease.address in addresses
+        if _octets(lease.client_id) != duid or int(lease.holder) not in iaids
+    ]
 
 
 def release(
@@ -77,9 +96,8 @@ def release(
             head = struct.pack("!4B8x4s12x16s192x", 1, 1, 6, 0, address.packed, _octets(lease.holder))
             return str(server), head + _DHCP_MAGIC + bytes([53, 1, 7, 54, 4]) + server.packed + b"\xff"
         if server and server_duid:
-            association = struct.pack("!I8x", int(lease.holder)) + _option6(5, address.packed + bytes(8))
-            identities = _option6(1, _octets(lease.client_id)) + _option6(2, _octets(server_duid))
-            return str(server), bytes([8, 0, 0, 1]) + identities + _option6(3, association)
+            identities = _octets(lease.client_id), _octets(server_duid)
+            return str(server), dhcpv6.release(*identities, int(lease.holder), address.packed)
     except (ValueError, struct.error):
         pass
     return None
@@ -87,7 +105,3 @@ def release(
 
 def _octets(text: str) -> bytes:
     return bytes.fromhex(text.replace(":", ""))
-
-
-def _option6(code: int, body: bytes) -> bytes:
-    return struct.pack("!HH", code, len(body)) + body

@@ -2,11 +2,13 @@
 
 import logging
 import time
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from dpagent.common.state_file import StateFile
 from dpagent.dhcp import leases
+from dpagent.dhcp.dhcpv6 import Identity
 from dpagent.dhcp.render import Rendering
 from dpagent.host.namespace import Namespace, load_record
 from dpagent.privileged import dhcp as verbs
@@ -29,11 +31,10 @@ class Served:
 
 
 class DhcpNamespace(Namespace):
-    def __init__(self, segment_id: str, state_path: Path) -> None:
+    def __init__(self, segment_id: str, state_path: Path, lease_seconds: int) -> None:
         super().__init__(verbs.KIND, segment_id, state_path)
-        self.dnsmasq = self.add_daemon(
-            verbs.DNSMASQ, lambda: leases.seeded(self._read_leases(), self._owners, self._earlier_owners)
-        )
+        self.dnsmasq = self.add_daemon(verbs.DNSMASQ, self._seed)
+        self._lease_seconds = lease_seconds
         self._segment_id = segment_id
         self._record = StateFile(self.folder / "served.json", Served, 1)
         self._owners: dict[str, str] = {}
@@ -51,6 +52,27 @@ class DhcpNamespace(Namespace):
             LOG.warning("segment %s: dnsmasq keeps a stale lease, so it is restarted", self._segment_id)
             self.dnsmasq.restart()
         self._record.save(Served(wanted.digest, wanted.owners, wanted.has_tags), durable=False)
+
+    def make_room(self, solicitors: Mapping[str, Identity]) -> None:
+        """dnsmasq keeps an address for the DUID that had it, but a rebuilt guest has a new one."""
+        file, owners, spec = self._read_leases(), self._owners, self.spec
+        if not spec or not any(lease.is_ipv6 for lease in file.leases):
+            return
+        for source, identity in solicitors.items():
+            mac = verbs.mac_of_neighbour(self._segment_id, source)
+            own = {address for address, owner in owners.items() if owner == mac}
+            if in_the_way := leases.outgrown(file.leases, own, *identity):
+                self._release(in_the_way, spec.addresses[INNER_DEVICE], file.server_duid)
+
+    def _release(
+        self, held: Iterable[leases.Lease], addresses: Sequence[str], server_duid: str | None
+    ) -> None:
+        requests = (leases.release(lease, addresses, server_duid) for lease in held)
+        verbs.send_to_server(self._segment_id, list(filter(None, requests)))
+
+    def _seed(self) -> str:
+        file, now = self._read_leases(), int(time.time())
+        return leases.seeded(file, self._owners, self._earlier_owners, now, self._lease_seconds)
 
     def _read_leases(self) -> leases.LeaseFile:
         try:
@@ -74,8 +96,7 @@ class DhcpNamespace(Namespace):
         addresses, attempts = wanted.network.addresses[INNER_DEVICE], 0
         while remaining and attempts < _RELEASE_ATTEMPTS:
             batch = remaining[:_RELEASES_AT_ONCE]
-            requests = (leases.release(lease, addresses, file.server_duid) for lease in batch)
-            verbs.send_to_server(self._segment_id, list(filter(None, requests)))
+            self._release(batch, addresses, file.server_duid)
             for pause in _RELEASE_PAUSES:
                 time.sleep(pause)
                 held = {(lease.holder, lease.address) for lease in self._read_settled_leases().leases}

@@ -13,7 +13,7 @@ from dpagent.model.dhcp_options import DomainName, Item
 from dpagent.model.resources import Address, Ipv6Mode, Port, Prefix, Route, Subnet
 from dpagent.model.share import DhcpSegment
 from dpagent.privileged import probes
-from dpagent.privileged.dhcp import HOSTS, NAMES, OPTIONS, subnet_tag
+from dpagent.privileged.dhcp import HOSTS, LOCAL_NAMES, MTU_IS_FORCED, NAMES, OPTIONS, subnet_tag
 from dpagent.privileged.links import INNER_DEVICE
 
 _ROUTER, _DNS, _MTU, _ROUTES, _WINDOWS_ROUTES = 3, 6, 26, 121, 249
@@ -34,6 +34,7 @@ class Rendering:
     owners: dict[str, str]
     problems: tuple[str, ...]
     serves_metadata: bool
+    serves_ipv6: bool
 
     @property
     def has_tags(self) -> bool:
@@ -56,7 +57,7 @@ def render(wanted: DhcpSegment, default_domain: str, metadata: MetadataSettings 
     options = [
         line for subnet in served for line in _subnet_options(wanted, subnet, ways[subnet], domain, problems)
     ]
-    hosts, names, owners = [], [], {}
+    hosts, owners = [], {}
     for port in wanted.clients:
         leased = _leased_addresses(port, leasing)
         owners.update(dict.fromkeys(map(str, leased), port.mac_address))
@@ -68,9 +69,9 @@ def render(wanted: DhcpSegment, default_domain: str, metadata: MetadataSettings 
         if extras and not any(address.version == 6 for address in leased):
             # For stateless DHCPv6. Without the condition, this line would hide the IPv4 one.
             hosts.append(f"{port.mac_address},tag:dhcpv6,set:{tag}")
-        for address in port.fixed_ips:
-            name = _host_name(port, address)
-            names.append(f"{address} {name}.{domain} {name}")
+    names = [
+        (address, _full_name(port, address, domain)) for port in wanted.named for address in port.fixed_ips
+    ]
 
     addresses = [*(f"{address}/{subnet.cidr.prefixlen}" for subnet, address in own.items()), *proxied]
     # The first gateway of each family.
@@ -80,14 +81,22 @@ def render(wanted: DhcpSegment, default_domain: str, metadata: MetadataSettings 
         {INNER_DEVICE: addresses},
         {str(ip_network((via, 0), strict=False)): [(str(via), INNER_DEVICE)] for via in gateways},
     )
-    files = {HOSTS: hosts, OPTIONS: options, NAMES: names}
+    files = {
+        HOSTS: hosts,
+        OPTIONS: options,
+        NAMES: [" ".join(dict.fromkeys((str(ip), name, name.partition(".")[0]))) for ip, name in names],
+        LOCAL_NAMES: list(_local_names(name for _, name in names)),
+    }
     versions = {subnet.cidr.version for subnet in served}
+    tells_ipxe_apart = any(
+        "ipxe" in each.opt_name for port in wanted.clients for each in port.extra_dhcp_opts
+    )
     dnsmasq = DaemonSpec(
         {name: "".join(f"{line}\n" for line in _fitting(lines, problems)) for name, lines in files.items()},
-        (tuple(sorted(str(subnet.cidr) for subnet in served)), domain),
+        (tuple(sorted(str(subnet.cidr) for subnet in served)), domain, network.mtu, tells_ipxe_apart),
         probes.DHCP if 4 in versions else probes.DHCPV6 if versions else probes.DNS,
     )
-    return Rendering(namespace, dnsmasq, owners, tuple(problems), bool(proxied))
+    return Rendering(namespace, dnsmasq, owners, tuple(problems), bool(proxied), 6 in versions)
 
 
 def _metadata_route(
@@ -124,17 +133,27 @@ def _leased_addresses(port: Port, subnets: Sequence[Subnet]) -> list[Address]:
     return ipv4[:1] + ipv6[:_MOST_IPV6_ADDRESSES]
 
 
-def _host_name(port: Port, address: Address) -> str:
-    if port.dns_name:
-        return port.dns_name.partition(".")[0]
-    return "host-" + str(address).replace(".", "-").replace(":", "-").removesuffix("-")
+def _full_name(port: Port, address: Address, domain: str) -> str:
+    made_up = "host-" + str(address).replace(".", "-").replace(":", "-").removesuffix("-")
+    return f"{(port.dns_name or made_up).partition('.')[0]}.{port.dns_domain or domain}".removesuffix(".")
+
+
+def _local_names(names: Iterable[str]) -> Iterator[str]:
+    """No question about a guest's name goes upstream, but one about a name below it still does.
+
+    A name with no domain is left out: a guest named "com" must not own that zone.
+    """
+    for name in dict.fromkeys(names):
+        if "." in name:
+            yield from (f"server=/{name}/", f"server=/*.{name}/#")
 
 
 def _host_line(port: Port, tag: str | None, addresses: Sequence[Address], domain: str) -> str:
     # Both families share a line, or one would hide the other. A bare name such as "ignore" is a keyword.
     # dnsmasq offers the last IPv6 address first.
     fields = [port.mac_address, *([f"set:{tag}"] if tag else []), *map(_item, reversed(addresses))]
-    return ",".join([*fields, f"{_host_name(port, addresses[0])}.{domain}"])
+    name = _full_name(port, addresses[0], domain)
+    return ",".join([*fields, name if "." in name else f"{name}."])
 
 
 def _item(item: Item) -> str:
@@ -155,9 +174,12 @@ def _option(tag: str, version: int, code: int, items: Iterable[Item]) -> str:
 def _extra_options(port: Port, tag: str, problems: list[str]) -> Iterator[str]:
     for option in port.extra_dhcp_opts:
         try:
-            yield _option(tag, option.ip_version, *dhcp_options.parse(option))
+            code, items, conditions = dhcp_options.parse(option)
         except dhcp_options.BadOption as error:
             problems.append(f"port {port.id}: an extra DHCP option is skipped: {error}")
+            continue
+        if (option.ip_version, code) != (4, dhcp_options.CLIENT_ID):
+            yield _option(",".join((tag, *conditions)), option.ip_version, code, items)
 
 
 def _subnet_options(
@@ -169,9 +191,10 @@ def _subnet_options(
         tag, version, _DNS if version == 4 else _DNS_V6, [ip for ip in servers if not ip.is_unspecified]
     )
     if version == 6:
-        yield _option(tag, 6, _SEARCH_V6, [DomainName(domain)])
+        yield _option(tag, 6, _SEARCH_V6, [DomainName(domain)] if domain else [])
         return
-    yield _option(tag, 4, _MTU, [wanted.network.mtu])
+    # Only for a server that release 20a255e started. Later ones have the MTU on their command line.
+    yield _option(f"{tag},tag:!{MTU_IS_FORCED}", 4, _MTU, [wanted.network.mtu])
     explicit = first_routes | {route.destination: route.nexthop for route in subnet.host_routes}
     gateway = explicit.pop(_EVERYWHERE, subnet.gateway_ip)
     yield _option(tag, 4, _ROUTER, [gateway] if gateway else [])

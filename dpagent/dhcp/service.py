@@ -9,6 +9,7 @@ from typing import NamedTuple
 from dpagent.common.errors import Failure
 from dpagent.dhcp.namespace import DhcpNamespace
 from dpagent.dhcp.render import render
+from dpagent.dhcp.watch import Watch
 from dpagent.host.daemon import Daemon
 from dpagent.host.hosted import Hosted, check
 from dpagent.host.listeners import Listeners, Place
@@ -18,7 +19,7 @@ from dpagent.host.reconciler import Reconciler
 from dpagent.host.worker import off_loop
 from dpagent.model.locality import Plug
 from dpagent.model.share import DhcpSegment
-from dpagent.privileged.dhcp import KIND
+from dpagent.privileged.dhcp import KIND, open_dhcpv6_watch
 from dpagent.privileged.links import INNER_DEVICE
 
 _SECONDS_TO_PLUG = 10
@@ -28,6 +29,7 @@ class DhcpSettings(NamedTuple):
     state_path: Path
     domain: str
     metadata: MetadataSettings | None
+    lease_seconds: int
 
 
 class Server(Hosted[DhcpSegment]):
@@ -38,13 +40,14 @@ class Server(Hosted[DhcpSegment]):
     def __init__(
         self, segment_id: str, settings: DhcpSettings, listeners: Listeners, wake: Callable[[], None]
     ) -> None:
-        namespace = DhcpNamespace(segment_id, settings.state_path)
+        namespace = DhcpNamespace(segment_id, settings.state_path, settings.lease_seconds)
         super().__init__(f"DHCP server of segment {segment_id}", namespace, listeners, wake)
         self.served: DhcpSegment | None = None
         self.device: str | None = None
         self.problems: tuple[str, ...] = ()
         self._settings = settings
         self._plugged = asyncio.Event()
+        self._watch = Watch(self.name, lambda solicitors: off_loop(namespace.make_room, solicitors))
 
     @property
     def is_serving(self) -> bool:
@@ -63,6 +66,7 @@ class Server(Hosted[DhcpSegment]):
 
     async def remove(self) -> None:
         self.served, self.device, self.problems = None, None, ()
+        self._watch.stop()
         await super().remove()
 
     async def apply(self, spec: DhcpSegment, is_suspect: bool) -> None:
@@ -75,6 +79,11 @@ class Server(Hosted[DhcpSegment]):
         device = self.namespace.plugs[INNER_DEVICE]
         places = {INNER_DEVICE: Place(spec.network.id, device)} if rendering.serves_metadata else {}
         await self.listeners.serve(self.namespace.name, places)
+        if not rendering.serves_ipv6:
+            self._watch.stop()
+        elif self._watch.device != device:
+            [opened] = await off_loop(self.listeners.fetch, open_dhcpv6_watch, spec.segment_id)
+            self._watch.start(opened, device)
         self.served = spec
         if self.device != device:
             self.device = device

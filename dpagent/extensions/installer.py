@@ -11,7 +11,7 @@ from dpagent.extensions.encoding import Encoder, Needs, Scope
 from dpagent.extensions.flows import FlowError, OwnPort
 from dpagent.model.share import Key, Kind
 from dpagent.ovs.bridge import Bridge
-from dpagent.ovs.conntrack import Zones
+from dpagent.ovs.conntrack import ZoneOwner, Zones
 from dpagent.ovs.flow import Flow, Role, Table
 from dpagent.ovs.messages import PacketIn
 from dpagent.ovs.pipeline import hooks
@@ -69,8 +69,8 @@ class Installer:
         self._chains_are_stale = True
         earlier = {self._claims.numbers[each]: str(each) for each in self._uses if each.sort is Sort.ZONE}
         for zone, name in earlier.items():
-            zones.assign(name, zone)
-        zones.restore(earlier)
+            zones.assign(ZoneOwner(name), zone)
+        zones.restore({zone: ZoneOwner(name) for zone, name in earlier.items()})
 
     def add_bridge(self, owner: str, name: str) -> None:
         if (other := self.additions.bridges.setdefault(name, owner)) != owner:
@@ -148,7 +148,7 @@ class Installer:
         """Call when a claim has got its first use, or lost its last."""
         is_used, port = claim in self._uses, self.additions.ports.get(claim.name)
         if claim.sort is Sort.ZONE:
-            self._zones.assign(str(claim), self._claims.numbers[claim] if is_used else None)
+            self._zones.assign(ZoneOwner(str(claim)), self._claims.numbers[claim] if is_used else None)
         elif claim.sort is Sort.PORT and not is_used and port and port.bridge == claim.bridge:
             del self.additions.ports[claim.name]
         self._chains_are_stale |= claim.sort in (Sort.TABLE, Sort.PORT)

@@ -25,6 +25,7 @@ class FeatureSettings(NamedTuple):
     metadata: MetadataSettings | None = None
     # None if this host serves no router.
     routing: RouterSettings | None = None
+    answers_arp: bool = True
 
 
 class Visit(NamedTuple):

@@ -20,6 +20,7 @@ _IN_ORDER = (
     "segments:Segments",
     "tunnels:RemotePorts",
     "tunnels:Peers",
+    "firewall:Profiles",
     "firewall:SecurityGroups",
     "firewall:GroupMembers",
     "firewall:AddressGroupMembers",
@@ -43,6 +44,7 @@ class Features:
             for name in sorted({*feature.stale(changed), *changed.keys[kind]}):
                 key = Key(kind, name)
                 view.vlans.forget(key)
+                view.over_limit.pop(key, None)
                 old, new = feature.values.get(name), feature.value(name)
                 if key in view.blocked:
                     new = None

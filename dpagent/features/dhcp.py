@@ -32,13 +32,12 @@ class DhcpServers(Feature[DhcpSegment]):
         ]
         if not servers:
             return None
+        named = tuple(sorted(ports, key=lambda port: port.id))
         clients = (
-            port for port in ports if not port.device_owner and (port.segment == name or not is_routed)
+            port for port in named if not port.device_owner and (port.segment == name or not is_routed)
         )
         routers = frozenset(ip for port in ports if "router" in port.device_owner for ip in port.fixed_ips)
-        return DhcpSegment(
-            name, network, servers[-1], tuple(sorted(clients, key=lambda port: port.id)), routers
-        )
+        return DhcpSegment(name, network, servers[-1], tuple(clients), routers, named)
 
     def own_ports(self, value: DhcpSegment) -> Iterable[str]:
         return [value.server.id]

@@ -1,58 +1,56 @@
 """Security groups that local ports are in, and the members of the sets that their rules name."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from dpagent.features import firewall_words
 from dpagent.features.base import Feature, FeatureSettings, TraceStep, Visit
-from dpagent.model.ids import IdPool
-from dpagent.model.profiles import REGISTER_VALUES
-from dpagent.model.resources import Direction, Prefix, RemoteSet, SecurityGroup, Service
-from dpagent.model.share import Grant, Key, Kind, LocalGroup, Members
+from dpagent.features.limits import MOST_ADDRESSES_IN_A_GROUP
+from dpagent.model.resources import Addresses, Direction, RemoteSet
+from dpagent.model.share import Key, Kind, LocalGroup, Members, Profile
 from dpagent.model.view import Changed, HostView
 from dpagent.ovs.flow import Flow
 from dpagent.ovs.pipeline import firewall, layout, rules
 
-_Scope = tuple[Direction, int, Prefix | RemoteSet | None]
+_Use = tuple[Direction, int]
+
+
+class Profiles(Feature[Profile]):
+    """A profile's name is the ids of its groups, with commas between them."""
+
+    kind = Kind.PROFILE
+
+    def stale(self, changed: Changed) -> Iterable[str]:
+        return self.view.profiles.take_changed()
+
+    def value(self, name: str) -> Profile | None:
+        number, groups = self.view.profiles.numbers.get(name), self.view.groups
+        groups.hold(name, name.split(",") if number else ())
+        return Profile(number, tuple(groups.numbers[each] for each in name.split(","))) if number else None
+
+    def flows(self, value: Profile) -> Iterable[Flow]:
+        return rules.profile(value)
+
+    def culprits(self, name: str) -> Iterable[Key]:
+        return [Key(Kind.PORT, port_id) for port_id in self.view.profiles.holders.get(name, ())]
 
 
 class SecurityGroups(Feature[LocalGroup]):
     kind = Kind.GROUP
     tables = layout.FIREWALL_TABLES
 
-    def __init__(self, view: HostView, settings: FeatureSettings) -> None:
-        super().__init__(view, settings)
-        self.grant_ids = IdPool(REGISTER_VALUES)
-        self._grant_names: dict[str, set[str]] = {}
-
     def stale(self, changed: Changed) -> Iterable[str]:
-        with_other_profiles, self.view.profiles.changed = self.view.profiles.changed, set()
-        return changed.security_groups | with_other_profiles
+        return changed.security_groups | self.view.groups.take_changed()
 
     def value(self, name: str) -> LocalGroup | None:
-        profiles = self.view.profiles.of_group.get(name)
-        grants = self._grants(self.view.store.security_groups[name]) if profiles else {}
-        for unused in self._grant_names.pop(name, set()) - grants.keys():
-            self.grant_ids.release(unused)
-        if not profiles:
+        number, sets = self.view.groups.numbers.get(name), self.view.remote_sets
+        if not number:
+            sets.hold(name, ())
             return None
-        self._grant_names[name] = set(grants)
-        stateful = self.view.store.security_groups[name].stateful
-        return LocalGroup(stateful, frozenset(profiles), frozenset(grants.values()))
-
-    def _grants(self, group: SecurityGroup) -> dict[str, Grant]:
-        services: defaultdict[_Scope, set[Service | None]] = defaultdict(set)
-        for rule in group.rules:
-            services[rule.direction, rule.ip_version, rule.remote].add(rule.service)
-        named = {" ".join(map(str, (group.id, *scope))): scope for scope in services}
-        return {
-            name: Grant(
-                self.grant_ids.take(name),
-                *scope,
-                frozenset() if None in services[scope] else frozenset(filter(None, services[scope])),
-            )
-            for name, scope in sorted(named.items())
-        }
+        group = self.view.store.security_groups[name]
+        names = {remote: str(remote) for remote in group.named_sets}
+        sets.hold(name, names.values())
+        return LocalGroup(number, group, {remote: sets.numbers[names[remote]] for remote in names})
 
     def base_flows(self) -> Iterable[Flow]:
         return firewall.base(self.settings.permitted_ethertypes)
@@ -70,34 +68,58 @@ class GroupMembers(Feature[Members]):
 
     def __init__(self, view: HostView, settings: FeatureSettings) -> None:
         super().__init__(view, settings)
-        # For each set: the grants that name it, each with its group.
-        self._grants: defaultdict[str, set[tuple[Grant, str]]] = defaultdict(set)
+        # For each set: how many groups name it in each way.
+        self._uses: defaultdict[str, Counter[_Use]] = defaultdict(Counter)
 
     def stale(self, changed: Changed) -> Iterable[str]:
         stale = set(changed.address_groups if self._is_address_group else changed.groups_of_ports)
-        for group_id, old, new in changed.values[Kind.GROUP]:
-            for grant in (old.grants if old else set()) ^ (new.grants if new else set()):
-                remote = grant.remote
-                if isinstance(remote, RemoteSet) and remote.is_address_group == self._is_address_group:
-                    self._grants[remote.id] ^= {(grant, group_id)}
-                    stale.add(remote.id)
+        for _, old, new in changed.values[Kind.GROUP]:
+            before, after = self._named_by(old), self._named_by(new)
+            for each in before ^ after:
+                name, _, use = each
+                self._uses[name][use] += 1 if each in after else -1
+                stale.add(name)
+        # Nothing else asks, and the record would grow.
+        self.view.remote_sets.take_changed()
         return stale
 
+    def _named_by(self, local: LocalGroup | None) -> set[tuple[str, int, _Use]]:
+        return {
+            (remote.id, local.sets[remote], (rule.direction, rule.ip_version))
+            for rule in (local.group.rules if local else ())
+            if local and isinstance(remote := rule.remote, RemoteSet)
+            if remote.is_address_group == self._is_address_group
+        }
+
     def value(self, name: str) -> Members | None:
-        if not self._grants[name]:
-            del self._grants[name]
+        if not (uses := +self._uses[name]):
+            del self._uses[name]
             return None
-        addresses = self.view.store.members(RemoteSet(self._is_address_group, name))
-        return Members(addresses, frozenset(grant for grant, _ in self._grants[name]))
+        remote = RemoteSet(self._is_address_group, name)
+        return Members(self.view.remote_sets.numbers[str(remote)], self._addresses(remote), frozenset(uses))
+
+    def _addresses(self, remote: RemoteSet) -> frozenset[Addresses]:
+        return frozenset(self.view.store.members(remote))
 
     def flows(self, value: Members) -> Iterable[Flow]:
         return rules.members(value)
 
     def culprits(self, name: str) -> Iterable[Key]:
         """A group can't work without the members that its rules name."""
-        return {Key(Kind.GROUP, group_id) for _, group_id in self._grants.get(name, ())}
+        groups = self.view.remote_sets.holders.get(str(RemoteSet(self._is_address_group, name)), ())
+        return [Key(Kind.GROUP, group_id) for group_id in groups]
 
 
 class AddressGroupMembers(GroupMembers):
     kind = Kind.ADDRESS_GROUP
     _is_address_group = True
+
+    def _addresses(self, remote: RemoteSet) -> frozenset[Addresses]:
+        addresses = super()._addresses(remote)
+        if len(addresses) <= MOST_ADDRESSES_IN_A_GROUP:
+            return addresses
+        self.view.over_limit[Key(self.kind, remote.id)] = (
+            f"it has {len(addresses):,} addresses, and the limit is {MOST_ADDRESSES_IN_A_GROUP:,}, "
+            "so the rules that name it allow nothing"
+        )
+        return frozenset()

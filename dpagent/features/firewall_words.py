@@ -42,9 +42,11 @@ def describe(store: Store, visit: Visit) -> TraceStep | None:
     hit, is_drop, keys, port, packet = visit
     for stage in (layout.FROM_PORT, layout.TO_PORT):
         direction, name = stage.direction, f"{stage.direction} firewall"
-        if is_drop and hit.table in (stage.gate.number, stage.state.number, stage.verdict.number):
+        if is_drop and hit.table in (
+            each.number for each in (stage.gate, stage.state, stage.verdict, stage.reopen)
+        ):
             return refusal(port, direction, packet)
-        if hit.table == layout.RULES[direction].number:
+        if hit.table == layout.RULES[direction].number and "resubmit" not in hit.actions:
             groups = [key.id for key in keys if key.kind is Kind.GROUP]
             # An extension may have rewritten the packet since it was sent.
             rules = [_in_yaml(rule) for _, rule in allowing(store, groups, direction, packet)]

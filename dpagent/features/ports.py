@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Iterable
 from itertools import chain
 
-from dpagent.features.base import Feature, TraceStep, Visit
+from dpagent.features.base import Feature, FeatureSettings, TraceStep, Visit
+from dpagent.features.limits import GroupSizes
 from dpagent.model.locality import Plug
 from dpagent.model.resources import Port, Segment
 from dpagent.model.share import (
@@ -19,7 +20,7 @@ from dpagent.model.share import (
     PortState,
     Verdict,
 )
-from dpagent.model.view import Changed
+from dpagent.model.view import Changed, HostView
 from dpagent.model.vlans import LOCAL_VLANS
 from dpagent.ovs.flow import Flow
 from dpagent.ovs.pipeline import classify, drops, firewall, forwarding, layout, spoofing
@@ -32,8 +33,13 @@ class Ports(Feature[LocalPort]):
     kind = Kind.PORT
     tables = (*_CHECKS, layout.LEARN, layout.DROPS)
 
+    def __init__(self, view: HostView, settings: FeatureSettings) -> None:
+        super().__init__(view, settings)
+        self._sizes = GroupSizes(view.store)
+
     def stale(self, changed: Changed) -> Iterable[str]:
-        return changed.ports
+        resized = self._sizes.refresh(changed.security_groups)
+        return changed.ports.union(*map(self.view.store.ports_in, resized))
 
     def value(self, name: str) -> LocalPort | None:
         view = self.view
@@ -41,7 +47,7 @@ class Ports(Feature[LocalPort]):
         if isinstance(outcome, LocalPort):
             view.verdicts[name] = ACTIVE
             return outcome
-        view.profiles.assign(name, ())
+        view.profiles.hold(name, ())
         if outcome:
             view.verdicts[name] = outcome
         else:
@@ -87,6 +93,8 @@ class Ports(Feature[LocalPort]):
             return Verdict(PortState.WAITING, f"interface {plug.name} has no ofport{detail}")
         if not locality.enforces_groups:
             port = dataclasses.replace(port, security_groups=None)
+        if excess := self._sizes.excess(port.security_groups or ()):
+            return Verdict(PortState.ERROR, excess)
         if blocked:
             needed = [Key(Kind.GROUP, group) for group in port.security_groups or ()]
             for key in (Key(Kind.PORT, port.id), Key(Kind.SEGMENT, segment.id), *needed):
@@ -111,8 +119,12 @@ class Ports(Feature[LocalPort]):
         else:
             filtering, audience = Filtering.CLOSED, Audience.CLOSED
         roaming = frozenset(port.macs & view.neighbours_on(port.network).roaming_macs)
-        profile = view.profiles.assign(port.id, port.security_groups or ())
-        return LocalPort(port, segment.id, number, attachment, vlan, filtering, audience, profile, roaming)
+        groups = ",".join(port.security_groups or ())
+        view.profiles.hold(port.id, [groups] if groups else ())
+        profile, plug_id = view.profiles.numbers.get(groups, 0), view.plugs[port.id].row_id
+        return LocalPort(
+            port, segment.id, number, attachment, vlan, filtering, audience, profile, roaming, plug_id
+        )
 
     def base_flows(self) -> Iterable[Flow]:
         return chain(classify.base(), spoofing.base(self.settings.has_firewall))

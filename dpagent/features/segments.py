@@ -6,10 +6,10 @@ from itertools import chain
 
 from dpagent.features.base import Feature
 from dpagent.model.resources import ANY_HOST
-from dpagent.model.share import Attachment, Audience, Kind, LocalSegment
+from dpagent.model.share import Attachment, Audience, Key, Kind, LocalSegment
 from dpagent.model.view import Changed
 from dpagent.ovs.flow import Flow
-from dpagent.ovs.pipeline import classify, forwarding, layout, tunnels
+from dpagent.ovs.pipeline import classify, flooding, forwarding, layout, tunnels
 
 
 class Segments(Feature[LocalSegment]):
@@ -35,9 +35,16 @@ class Segments(Feature[LocalSegment]):
             ports[port.audience][port.number] = port.attachment
             for mac in port.roaming_macs:
                 roaming[mac].append(port.number)
-        hosts = view.neighbours_on(network.id).hosts_on(name) if segment.is_overlay else ()
+        neighbours = view.neighbours_on(network.id)
+        hosts = neighbours.hosts_on(name) if segment.is_overlay else ()
         if ANY_HOST in hosts:
             hosts = set(view.store.hosts)
+        peers = tuple(sorted(set(filter(None, map(view.peer_address, hosts))), key=int))
+        if len(peers) > flooding.MOST_PEERS:
+            view.over_limit[Key(self.kind, name)] = (
+                f"it has ports on {len(peers):,} other hosts, "
+                f"and a broadcast reaches only {flooding.MOST_PEERS:,}"
+            )
         cidrs = [subnet.cidr for subnet in network.subnets_on(name)]
         return LocalSegment(
             segment,
@@ -47,7 +54,8 @@ class Segments(Feature[LocalSegment]):
             dict(ports),
             {mac: tuple(numbers) for mac, numbers in roaming.items()},
             tuple(cidr.broadcast_address for cidr in cidrs if cidr.version == 4 and cidr.prefixlen < 31),
-            tuple(sorted(set(filter(None, map(view.peer_address, hosts))), key=int)),
+            peers[: flooding.MOST_PEERS],
+            neighbours.trusting_macs,
         )
 
     def base_flows(self) -> Iterable[Flow]:

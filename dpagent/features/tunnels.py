@@ -42,7 +42,8 @@ class RemotePorts(Feature[RemotePort]):
         neighbours = view.neighbours_on(port.network)
         if port.mac_address in neighbours.roaming_macs:
             return None
-        addresses = tuple(ip for ip in port.fixed_ips if ip.version == 4 and not neighbours.is_in_a_pair(ip))
+        answered = port.fixed_ips if self.settings.answers_arp else ()
+        addresses = tuple(ip for ip in answered if ip.version == 4 and not neighbours.is_in_a_pair(ip))
         return RemotePort(local.local_vlan, port.mac_address, tunnel_ip, addresses)
 
     def flows(self, value: RemotePort) -> Iterable[Flow]:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from dpagent.common.files import socket_address
 from dpagent.host.worker import off_loop
+from dpagent.privileged import handover
 from dpagent.privileged import metadata as verbs
 
 # Takes the id of the network that the connection came from.
@@ -27,7 +28,7 @@ class Listeners:
     """With no handler, nothing listens."""
 
     def __init__(self, state_path: Path, handler: Handler | None) -> None:
-        self._path = state_path / verbs.HANDOVER
+        self._path = state_path / handover.SOCKET
         self._handler = handler
         self._servers: dict[str, dict[str, tuple[Place, asyncio.Server]]] = {}
         self._one_at_a_time = threading.Lock()
@@ -57,7 +58,12 @@ class Listeners:
                     yield device
 
     def _open(self, namespace: str, devices: list[str]) -> list[socket.socket]:
-        opened = []
+        size = handover.MOST_AT_ONCE
+        batches = (devices[start : start + size] for start in range(0, len(devices), size))
+        return [each for batch in batches for each in self.fetch(verbs.open_listeners, namespace, batch)]
+
+    def fetch(self, verb: Callable[..., None], *arguments: object) -> list[socket.socket]:
+        """Blocks. The sockets that a verb hands over."""
         with (
             self._one_at_a_time,
             socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as receiver,
@@ -69,7 +75,6 @@ class Listeners:
             stack.callback(self._path.unlink)
             self._path.chmod(0o600)
             receiver.setblocking(False)
-            for start in range(0, len(devices), verbs.SOCKETS_AT_ONCE):
-                verbs.open_listeners(namespace, devices[start : start + verbs.SOCKETS_AT_ONCE])
-                opened += socket.recv_fds(receiver, 1, verbs.SOCKETS_AT_ONCE)[1]
+            verb(*arguments)
+            opened = socket.recv_fds(receiver, 1, handover.MOST_AT_ONCE)[1]
         return [socket.socket(fileno=descriptor) for descriptor in opened]

@@ -7,7 +7,7 @@ import logging
 import ssl
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from http import HTTPStatus
 from ipaddress import ip_address
 
@@ -165,6 +165,12 @@ class MetadataProxy:
         if len(owners) != 1 or owners[0].device_owner or not owners[0].device_id:
             raise Refusal(HTTPStatus.NOT_FOUND, f"no instance has the address {source} on this network")
         return owners[0]
+
+    def throttled(self) -> Iterator[str]:
+        """For the ports that have used up over half of their credit."""
+        spent = time.monotonic() + REQUESTS_AT_ONCE / REQUESTS_PER_SECOND / 2
+        for port_id in sorted(name for name, when in self._rested_at.items() if when > spent):
+            yield f"port {port_id} asks for metadata more than {REQUESTS_PER_SECOND} times a second"
 
     def _charge(self, port: Port) -> None:
         now = time.monotonic()

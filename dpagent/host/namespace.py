@@ -64,6 +64,8 @@ class Namespace:
         self.daemons: list[Daemon] = []
         # From when it was last found to match its spec.
         self.fingerprint: int | None = None
+        # Why the rules that bound its guests are not in place.
+        self.unguarded: str | None = None
         self._forwards = bool(kind.sysctls["ipv4/ip_forward"])
 
     def add_daemon(self, program: Program, seed: Callable[[], str] = str) -> Daemon:
@@ -73,7 +75,7 @@ class Namespace:
     def create(self) -> None:
         """It also has the next pass look at everything."""
         self._forget()
-        verbs.ensure_namespace(self.name)
+        self.unguarded = verbs.ensure_namespace(self.name)
 
     def remove(self) -> None:
         self._forget()
@@ -107,6 +109,8 @@ class Namespace:
             return
         if (not self._forwards) in found["forwarding"]:
             yield f"forwarding is {'off' if self._forwards else 'on'}"
+        if not (found["is_guarded"] or self.unguarded):
+            yield "the rules that bound its guests are missing"
         for name, mac, mtu, _ in spec.devices:
             if not (actual := found["devices"].get(name)):
                 yield f"device {name} is missing"

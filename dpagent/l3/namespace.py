@@ -15,6 +15,7 @@ from dpagent.host.namespace import Namespace, load_record
 from dpagent.l3 import nftables
 from dpagent.l3.nftables import Json
 from dpagent.l3.render import Parts, Rendering, RouterSettings, render, table_name
+from dpagent.model.resources import Prefix
 from dpagent.model.routers import RouterInfo
 from dpagent.privileged import router as verbs
 
@@ -100,14 +101,15 @@ class RouterNamespace(Namespace):
         # The rules come first, so that no new port or address is ever without them.
         has_new_devices = bool(self.spec and self.spec.devices != wanted.network.devices)
         new_addresses = self.set_network(wanted.network)
-        self._end_connections(wanted, record, to_end)
+        addresses = [address for each in wanted.network.addresses.values() for address in each]
+        inside = [cidr for port in router.interfaces for cidr in port.cidrs]
+        self._end_connections([*to_end, *_outdated_connections(record, wanted, addresses, inside)])
         self._radvd.apply(wanted.radvd, is_outdated=has_new_devices)
 
         if any(listed is None for _, listed in tables.values()):
             listing = verbs.list_tables(self._id)
             tables = {name: (written, listing.get(name)) for name, (written, _) in tables.items()}
         handled = {name: [port.id for port in router.ports] for name in extensions.fail_closed}
-        addresses = [address for each in wanted.network.addresses.values() for address in each]
         self._record = Applied(
             added, record.handled if hold else handled, tables, wanted.translations, addresses
         )
@@ -155,16 +157,22 @@ class RouterNamespace(Namespace):
                 refusals[name] = str(error)
         return refusals
 
-    def _end_connections(self, wanted: Rendering, record: Applied, to_end: Sequence[Json]) -> None:
-        before, after = (
-            {_digest(each): each for each in side} for side in (record.translations, wanted.translations)
-        )
-        gone = [before[name] for name in before.keys() - after.keys()]
-        stuck = (
-            nftables.stuck_before(after[name], record.addresses) for name in after.keys() - before.keys()
-        )
-        if selections := [*to_end, *gone, *filter(None, stuck)]:
+    def _end_connections(self, selections: Sequence[Json]) -> None:
+        if selections:
             verbs.end_connections(self._id, selections)
+
+
+def _outdated_connections(
+    record: Applied, wanted: Rendering, addresses: list[str], inside: list[Prefix]
+) -> list[Json]:
+    """Those of translations that have gone, and those that are in the way of new ones."""
+    before, after = (
+        {_digest(each): each for each in side} for side in (record.translations, wanted.translations)
+    )
+    gone = [before[name] for name in before.keys() - after.keys()]
+    # A router that has had no address has had no connection.
+    new = after.keys() - before.keys() if record.addresses else ()
+    return [*gone, *filter(None, (nftables.stuck_before(after[name], addresses, inside) for name in new))]
 
 
 def _choose_parts(

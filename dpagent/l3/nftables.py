@@ -222,13 +222,15 @@ def translations(chains: Iterable[Chain]) -> list[Json]:
     return [selection(each) for each in found]
 
 
-def stuck_before(translation: Json, own_addresses: Iterable[str]) -> Json | None:
-    """The connections to the router itself that a new translation should have had."""
+def stuck_before(translation: Json, own_addresses: Iterable[str], inside: Iterable[Prefix]) -> Json | None:
+    """The connections that began before a new translation, and would never get it while they are in use."""
+    untranslated = {name: value for name, value in translation.items() if not name.startswith("translated")}
+    if "translated_source" in translation:
+        # One that is answered works as it is.
+        stuck = {"is_snat": False, "is_answered": False, "leaves": list(map(str, inside))}
+        return untranslated | stuck if translation.get("is_dnat") is False else None
     destination = translation.get("destination")
-    if "translated_destination" not in translation or not destination:
-        return None
-    if not any(ipaddress.ip_interface(own).ip in prefix(destination) for own in own_addresses):
-        return None
-    return {name: value for name, value in translation.items() if not name.startswith("translated")} | {
-        "is_dnat": False
-    }
+    is_own = destination and any(
+        ipaddress.ip_interface(own).ip in prefix(destination) for own in own_addresses
+    )
+    return untranslated | {"is_dnat": False} if is_own else None

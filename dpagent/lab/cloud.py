@@ -105,7 +105,7 @@ class Cloud(Node):
                 "mechanism_drivers": "openvswitch,l2population",
                 "project_network_types": "vxlan",
                 "tenant_network_types": "vxlan",
-                "extension_drivers": "port_security,qos",
+                "extension_drivers": "port_security,qos,dns",
             },
             "service_providers": {"service_provider": f"FIREWALL_V2:agents:{_FIREWALL_DRIVER}:default"},
             "ml2_type_vxlan": {"vni_ranges": "1:1000"},

@@ -10,6 +10,10 @@ from dpagent.model import values
 from dpagent.model.resources import Address, DhcpOption, Prefix
 
 LONGEST_VALUE = 255
+# Ironic sets it. It is accepted, but clients are told apart by their MACs, which port security vouches for.
+CLIENT_ID = 61
+# The server sets these for a client that is iPXE. No other tag may be named, as it might be another port's.
+_CONDITION = re.compile(r"tag:!?ipxe6?")
 
 
 class DomainName(str):
@@ -23,6 +27,8 @@ _Parser = Callable[[str, int], tuple[Item, ...]]
 class ParsedOption(NamedTuple):
     code: int
     items: tuple[Item, ...]
+    # Which clients get it, such as "tag:!ipxe".
+    conditions: tuple[str, ...] = ()
 
 
 class BadOption(ValueError):
@@ -62,6 +68,16 @@ def _unsigned(bits: int) -> _Parser:
     return lambda value, version: (values.number(0, 2**bits - 1)(value),)
 
 
+def _signed(value: str, version: int) -> tuple[Item, ...]:
+    seconds = values.number(0, 2**31 - 1)(value.removeprefix("-"))
+    return ((-seconds if value.startswith("-") else seconds).to_bytes(4, signed=True),)
+
+
+def _seconds_or_any(value: str, version: int) -> tuple[Item, ...]:
+    """Four bytes, also for a dnsmasq that does not know the option."""
+    return tuple(each.to_bytes(4) if isinstance(each, int) else each for each in _by_its_form(value, version))
+
+
 def _by_its_form(value: str, version: int) -> tuple[Item, ...]:
     """For a code of no known type: addresses, colon-separated bytes or a number, else text."""
     with contextlib.suppress(ValueError):
@@ -77,7 +93,7 @@ def _by_its_form(value: str, version: int) -> tuple[Item, ...]:
 _KNOWN: dict[int, dict[str, tuple[int, _Parser]]] = {
     4: {
         "netmask": (1, _addresses),
-        "time-offset": (2, _unsigned(31)),
+        "time-offset": (2, _signed),
         "router": (3, _addresses),
         "dns-server": (6, _addresses),
         "log-server": (7, _addresses),
@@ -89,10 +105,21 @@ _KNOWN: dict[int, dict[str, tuple[int, _Parser]]] = {
         "root-path": (17, _text),
         "extension-path": (18, _text),
         "ip-forward-enable": (19, _unsigned(1)),
+        "non-local-source-routing": (20, _by_its_form),
+        "policy-filter": (21, _by_its_form),
+        "max-datagram-reassembly": (22, _by_its_form),
         "default-ttl": (23, _unsigned(8)),
         "mtu": (26, _unsigned(16)),
+        "all-subnets-local": (27, _by_its_form),
         "broadcast": (28, _addresses),
+        "router-discovery": (31, _by_its_form),
+        "router-solicitation": (32, _by_its_form),
         "static-route": (33, _addresses),
+        "trailer-encapsulation": (34, _by_its_form),
+        "arp-timeout": (35, _by_its_form),
+        "ethernet-encap": (36, _by_its_form),
+        "tcp-ttl": (37, _by_its_form),
+        "tcp-keepalive": (38, _by_its_form),
         "nis-domain": (40, _text),
         "nis-server": (41, _addresses),
         "ntp-server": (42, _addresses),
@@ -100,15 +127,32 @@ _KNOWN: dict[int, dict[str, tuple[int, _Parser]]] = {
         "netbios-dd": (45, _addresses),
         "netbios-nodetype": (46, _unsigned(8)),
         "netbios-scope": (47, _text),
+        "x-windows-fs": (48, _by_its_form),
+        "x-windows-dm": (49, _by_its_form),
+        "t1": (58, _unsigned(31)),
+        "t2": (59, _unsigned(31)),
         "vendor-class": (60, _text),
+        "client-id": (CLIENT_ID, _text),
+        "nis+-domain": (64, _by_its_form),
+        "nis+-server": (65, _by_its_form),
         "tftp-server": (66, _text),
         "bootfile-name": (67, _text),
+        "mobile-ip-home": (68, _by_its_form),
         "smtp-server": (69, _addresses),
         "pop3-server": (70, _addresses),
+        "nntp-server": (71, _by_its_form),
+        "irc-server": (74, _by_its_form),
+        "user-class": (77, _by_its_form),
+        "client-arch": (93, _by_its_form),
+        "client-interface-id": (94, _by_its_form),
+        "client-machine-id": (97, _by_its_form),
         "posix-timezone": (100, _text),
         "tzdb-timezone": (101, _text),
+        "ipv6-only": (108, _seconds_or_any),
         "domain-search": (119, _domains),
+        "sip-server": (120, _by_its_form),
         "classless-static-route": (121, _routes),
+        "vendor-id-encap": (125, _by_its_form),
         "tftp-server-address": (150, _addresses),
         "path-prefix": (210, _text),
         "ms-classless-static-route": (249, _routes),
@@ -121,6 +165,9 @@ _KNOWN: dict[int, dict[str, tuple[int, _Parser]]] = {
         "dns-server": (23, _addresses),
         "domain-search": (24, _domains),
         "nis-server": (27, _addresses),
+        "nis+-server": (28, _by_its_form),
+        "nis-domain": (29, _by_its_form),
+        "nis+-domain": (30, _by_its_form),
         "sntp-server": (31, _addresses),
         "information-refresh-time": (32, _unsigned(31)),
         "posix-timezone": (41, _text),
@@ -132,14 +179,20 @@ _KNOWN: dict[int, dict[str, tuple[int, _Parser]]] = {
 }
 _PARSERS = {version: dict(known.values()) for version, known in _KNOWN.items()}
 # The protocol's own machinery: message type, identifiers, lease times.
-_RESERVED = {4: {*range(50, 60), 61, 81, 82}, 6: {*range(1, 15), 39}}
+_RESERVED = {4: {*range(50, 58), 81, 82}, 6: {*range(1, 15), 39}}
 _HIGHEST_CODE = {4: 255, 6: 65535}
 
 
 def parse(option: DhcpOption) -> ParsedOption:
     version, text = option.ip_version, option.opt_value
+    *conditions, name = (part.strip() for part in option.opt_name.lower().split(","))
     try:
-        code = _code(option.opt_name, version)
+        values.printable(option.opt_name)
+        if not all(map(_CONDITION.fullmatch, conditions)):
+            raise ValueError(
+                f"is not a DHCPv{version} option; only the tags ipxe and ipxe6 may come before one"
+            )
+        code = _code(name.removeprefix("option6:" if version == 6 else "option:"), version)
     except ValueError as error:
         raise BadOption("opt_name", option.opt_name, error) from None
     try:
@@ -149,7 +202,7 @@ def parse(option: DhcpOption) -> ParsedOption:
             raise ValueError(f"is longer than the limit of {LONGEST_VALUE} bytes")
     except ValueError as error:
         raise BadOption("opt_value", text, error) from None
-    return ParsedOption(code, items)
+    return ParsedOption(code, items, tuple(sorted(set(conditions))))
 
 
 def _code(name: str, version: int) -> int:
@@ -157,7 +210,7 @@ def _code(name: str, version: int) -> int:
     if name in known:
         return known[name][0]
     try:
-        code = values.number(1, _HIGHEST_CODE[version])(values.printable(name))
+        code = values.number(1, _HIGHEST_CODE[version])(name)
     except ValueError:
         hint = suggestion(name, known, "use a name such as dns-server, or the option's number")
         raise ValueError(f"is not a DHCPv{version} option; {hint}") from None

@@ -1,7 +1,7 @@
 """Handing out the numbers that flows use for names."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 
 class Exhausted(Exception):
@@ -44,3 +44,39 @@ class IdPool:
         self._by_name[name] = number
         self._taken.add(number)
         return number
+
+
+class SharedIds:
+    """Register values for names, each kept while anything holds it.
+
+    They need no storing: they live on one bridge, where all their uses change in one bundle.
+    """
+
+    def __init__(self) -> None:
+        self._pool = IdPool(range(2, 2**32))
+        self.numbers = self._pool.allocations
+        self.holders: dict[str, set[str]] = {}
+        self._held: dict[str, Collection[str]] = {}
+        self._changed: set[str] = set()
+
+    def hold(self, holder: str, names: Collection[str]) -> None:
+        """Replace all that `holder` holds."""
+        before = set(self._held.pop(holder, ()))
+        if names:
+            self._held[holder] = tuple(names)
+        for name in sorted(set(names) - before):
+            if name not in self.holders:
+                self._pool.take(name)
+                self._changed.add(name)
+            self.holders.setdefault(name, set()).add(holder)
+        for name in before.difference(names):
+            self.holders[name].remove(holder)
+            if not self.holders[name]:
+                del self.holders[name]
+                self._pool.release(name)
+                self._changed.add(name)
+
+    def take_changed(self) -> set[str]:
+        """The names that have gained or lost their number since the last call."""
+        changed, self._changed = self._changed, set()
+        return changed

@@ -31,6 +31,8 @@ class Plug(NamedTuple):
     is_on_a_trunk: bool = False
     # The ofport that it will get once its device exists.
     reserved_ofport: int | None = None
+    # Tells an interface from an earlier one of the same name and ofport.
+    row_id: object = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -161,6 +161,8 @@ class Port:
     # Under Neutron: the instance that it belongs to.
     device_id: str = ""
     project_id: str = ""
+    # Under Neutron: the domain of its `dns_assignment`.
+    dns_domain: str | None = None
 
     @property
     def macs(self) -> set[str]:
@@ -198,6 +200,10 @@ class SecurityGroup:
     id: str
     rules: frozenset[Rule] = frozenset()
     stateful: bool = True
+
+    @property
+    def named_sets(self) -> set[RemoteSet]:
+        return {rule.remote for rule in self.rules if isinstance(rule.remote, RemoteSet)}
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,10 +13,9 @@ from dpagent.model.resources import (
     FloatingIp,
     Network,
     Port,
-    Prefix,
     RemoteSet,
+    SecurityGroup,
     Segment,
-    Service,
 )
 from dpagent.model.routers import RouterInfo
 
@@ -29,6 +28,7 @@ class Kind(StrEnum):
     REMOTE_PORT = "remote port"
     SEGMENT = "segment"
     PEER = "peer"
+    PROFILE = "combination of groups"
     GROUP = "security group"
     GROUP_MEMBERS = "members of security group"
     ADDRESS_GROUP = "address group"
@@ -84,6 +84,8 @@ class LocalPort:
     profile: int
     # Those of its MACs that another port may use too, so that only traffic tells where they are.
     roaming_macs: frozenset[str]
+    # Differs each time that the port is plugged.
+    plug_id: object = None
 
     @property
     def zone(self) -> int:
@@ -116,33 +118,35 @@ class LocalSegment:
     roaming_macs: Mapping[str, tuple[int, ...]]
     broadcast_addresses: tuple[Address, ...]
     flood_peers: tuple[Address, ...]
+    # The MACs whose ARP requests this host may answer. None means all.
+    arp_askers: tuple[str, ...] | None = None
     # The numbers of the ports whose flooded frames pass the extensions' hook.
     watched: frozenset[int] = frozenset()
 
 
-class Grant(NamedTuple):
-    """All the rules of one group that share a direction, a family and a remote. No services means any."""
+class Profile(NamedTuple):
+    """One distinct set of security groups that local ports have, by their numbers."""
 
-    id: int
-    direction: Direction
-    ip_version: int
-    remote: Prefix | RemoteSet | None
-    services: frozenset[Service]
+    number: int
+    groups: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class LocalGroup:
-    stateful: bool
-    profiles: frozenset[int]
-    grants: frozenset[Grant]
+    number: int
+    group: SecurityGroup
+    # The number of each set that its rules name.
+    sets: Mapping[RemoteSet, int]
 
 
 @dataclass(frozen=True, slots=True)
 class Members:
-    """The addresses of a remote set, and the grants that refer to it."""
+    """The addresses of a remote set."""
 
-    addresses: tuple[Addresses, ...]
-    grants: frozenset[Grant]
+    number: int
+    addresses: frozenset[Addresses]
+    # The directions and IP versions of the rules that name it.
+    uses: frozenset[tuple[Direction, int]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,6 +157,8 @@ class DhcpSegment:
     clients: tuple[Port, ...]
     # The addresses of the routers' interfaces on the network.
     routers: frozenset[Address] = frozenset()
+    # The ports that DNS knows: those of the whole network.
+    named: tuple[Port, ...] = ()
 
 
 # The new value of each key that changed, or None if it is gone.

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from dpagent.model.ids import SharedIds
 from dpagent.model.locality import Locality, Plug
 from dpagent.model.neighbours import Neighbours
-from dpagent.model.profiles import Profiles
 from dpagent.model.resources import Address, Network, NetworkType
 from dpagent.model.share import Key, Kind, LocalPort, LocalSegment, Verdict
 from dpagent.model.store import Change, Delta, Store
@@ -41,9 +41,12 @@ class HostView:
         self.plugs: dict[str, Plug] = {}
         # The keys whose flows the switch has refused, with its reason.
         self.blocked: dict[Key, str] = {}
+        # The keys that work only in part, because they pass a limit, with the reason.
+        self.over_limit: dict[Key, str] = {}
         self.changed = Changed()
         self.vlans = LocalVlans()
-        self.profiles = Profiles()
+        # Local ports hold profiles, profiles hold groups, and groups hold the sets that their rules name.
+        self.profiles, self.groups, self.remote_sets = SharedIds(), SharedIds(), SharedIds()
         # By kind and id.
         self.values: defaultdict[str, dict[str, Any]] = defaultdict(dict)
         self.local_ports: Mapping[str, LocalPort] = self.values[Kind.PORT]
@@ -73,14 +76,16 @@ class HostView:
     def apply(self, delta: Delta) -> None:
         store, changed = self.store, self.changed
         store.apply(delta)
-        networks = set()
+        networks, with_shared_addresses = set(), set()
         for change in delta.ports:
             changed.ports.add(change.id)
             for port in change.sides:
                 networks.add(port.network)
                 changed.groups_of_ports.update(port.security_groups or ())
                 if port.allowed_address_pairs or port.other_hosts:
-                    changed.ports.update(store.ports_on(port.network))
+                    with_shared_addresses.add(port.network)
+        for network_id in with_shared_addresses:
+            changed.ports.update(store.ports_on(network_id))
         for network_id in networks:
             self._neighbours.pop(network_id, None)
             if network := store.networks.get(network_id):

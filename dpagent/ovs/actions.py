@@ -17,7 +17,7 @@ _cached = functools.lru_cache(maxsize=2048)
 
 _NX_IN_PORT = 0xFFF8
 _NX_NO_TABLE = 0xFF
-_CT_COMMIT = 1
+_CT_COMMIT, _CT_FORCE = 1, 2
 _LOAD_VALUE_BYTES = 8
 _LEARN_DELETE_LEARNED = 2
 _LEARN_WITH_LIMIT = 45
@@ -100,15 +100,22 @@ def push_vlan(vlan: int) -> bytes:
     return _PUSH_VLAN + set_field("vlan_vid", tagged(vlan))
 
 
+def _conntrack(zone: Register | int, then: Table | None, flags: int, actions: Iterable[Any] = ()) -> bytes:
+    source = (None, zone) if isinstance(zone, int) else (zone.field, _span(zone))
+    return _encode(parser.NXActionCT(flags, *source, then.number if then else _NX_NO_TABLE, 0, actions))
+
+
 @_cached
 def track(zone: Register | int, then: Table | None, *, commits: bool = False) -> bytes:
-    source = (None, zone) if isinstance(zone, int) else (zone.field, _span(zone))
-    table = then.number if then else _NX_NO_TABLE
-    return _encode(parser.NXActionCT(_CT_COMMIT if commits else 0, *source, table, 0, []))
+    return _conntrack(zone, then, _CT_COMMIT if commits else 0)
 
 
-def commit(zone: Register, then: Table | None = None) -> bytes:
-    return track(zone, then, commits=True)
+def commit(
+    zone: Register, then: Table | None = None, *, mark: int | None = None, replaces: bool = False
+) -> bytes:
+    """With `replaces`, a reply ends its connection and opens one in its own direction."""
+    marking = [] if mark is None else [parser.OFPActionSetField(ct_mark=mark)]
+    return _conntrack(zone, then, _CT_COMMIT | (_CT_FORCE if replaces else 0), marking)
 
 
 def _nicira(subtype: int, body: bytes) -> bytes:
@@ -162,12 +169,6 @@ def split_meter(actions: bytes) -> tuple[bytes, bytes]:
     return actions[:size], actions[size:]
 
 
-@_cached
-def conjunction(conjunction_id: int, clause: int, clauses: int) -> bytes:
-    """`clause` counts from 0."""
-    return _encode(parser.NXActionConjunction(clause, clauses, conjunction_id))
-
-
 def learn(
     table: Table,
     matches: Iterable[tuple[Register, Register]],
@@ -176,6 +177,7 @@ def learn(
     cookie: int,
     seconds: int,
     limit: int,
+    priority: int = ofp.OFP_DEFAULT_PRIORITY,
 ) -> bytes:
     """Add a flow from (source, target) pairs. It goes with the last flow that learns this cookie."""
 
@@ -186,7 +188,9 @@ def learn(
     specs += [spec(parser.NXFlowSpecLoad, *pair) for pair in loads]
     flags = _LEARN_DELETE_LEARNED
     plain = _encode(
-        parser.NXActionLearn(table.number, specs, hard_timeout=seconds, cookie=cookie, flags=flags)
+        parser.NXActionLearn(
+            table.number, specs, hard_timeout=seconds, priority=priority, cookie=cookie, flags=flags
+        )
     )
     # os-ken lacks the variant with a limit, which is the same action with eight more bytes of header.
     head, specs_bytes = plain[_NX_ACTION.size : _LEARN_HEAD_BYTES], plain[_LEARN_HEAD_BYTES:]
@@ -198,18 +202,3 @@ POP_VLAN = _encode(parser.OFPActionPopVlan())
 NORMAL = output(ofp.OFPP_NORMAL)
 BACK_TO_SENDER = output(ofp.OFPP_IN_PORT)
 DECREMENT_TTL = _encode(parser.OFPActionDecNwTtl())
-
-_CONJUNCTION_BYTES = len(conjunction(1, 0, 2))
-_CONJUNCTION_HEAD = conjunction(1, 0, 2)[:10]
-
-
-def combine(alternatives: Iterable[Actions]) -> Actions:
-    """The actions of one flow that several wanted: all their conjunctions, or the one list they agree on."""
-    distinct = set(alternatives)
-    if len(distinct) == 1:
-        return distinct.pop()
-    lists = [each for each in distinct if isinstance(each, bytes) and each.startswith(_CONJUNCTION_HEAD)]
-    if len(lists) < len(distinct):
-        raise ValueError("two flows have one match and different actions")
-    size = _CONJUNCTION_BYTES
-    return b"".join(sorted({each[at : at + size] for each in lists for at in range(0, len(each), size)}))

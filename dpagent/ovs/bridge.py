@@ -187,8 +187,7 @@ class Bridge:
             try:
                 bundle.append(messages.bundled_flow_mod(xid, name, wanted.get(name), self.flows.owner(name)))
             except messages.TooLarge:
-                why = "a flow is too long, as with too many rules with different remotes"
-                raise self._rejected(changes, [(xid, why)]) from None
+                raise self._rejected(changes, [(xid, "a flow is too long")]) from None
         self.flow_mods_sent += len(changes)
         # OVS drops a message that it can't decode and would commit the rest, so look before committing.
         if refused := messages.errors(await channel.exchange(b"".join(bundle))):

@@ -1,40 +1,56 @@
 """Each filtered port's conntrack zone: emptied before a new port uses it, and limited in size."""
 
 import contextlib
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from dpagent.ovs import appctl, messages
 
 _ZONES_PER_COMMAND = 500
 
 
+class ZoneOwner(NamedTuple):
+    """Connections are kept only while all of this stays the same."""
+
+    name: str
+    network_id: str | None = None
+    plug_id: object = None
+
+
 class Zones:
     def __init__(self) -> None:
-        self._owners: dict[int, str] = {}
+        self._owners: dict[int, ZoneOwner] = {}
         self._zone_of: dict[str, int] = {}
         self._to_flush: set[int] = set()
+        # The last owner's flows may open connections until the commit, so these are flushed after it too.
+        self._handed_on: set[int] = set()
         self._to_limit: set[int] = set()
         self._to_unlimit: set[int] = set()
 
-    def restore(self, earlier_owners: Mapping[int, str]) -> None:
+    def restore(self, earlier_owners: Mapping[int, ZoneOwner]) -> None:
         """Call after the first assignments. A port that had its zone before keeps its connections."""
-        for zone, port_id in earlier_owners.items():
-            if self._owners.get(zone) == port_id:
-                self._to_flush.discard(zone)
-            elif zone not in self._owners:
+        for zone, earlier in earlier_owners.items():
+            if not (owner := self._owners.get(zone)):
                 self._give_up(zone)
+            elif owner == earlier._replace(network_id=earlier.network_id or owner.network_id):
+                self._to_flush.discard(zone)
+            else:
+                self._handed_on.add(zone)
 
-    def assign(self, port_id: str, zone: int | None) -> None:
-        old = self._zone_of.pop(port_id, None)
-        if old is not None and old != zone and self._owners.get(old) == port_id:
+    def assign(self, owner: ZoneOwner, zone: int | None) -> None:
+        old = self._zone_of.pop(owner.name, None)
+        if old is not None and old != zone and old in self._owners and self._owners[old].name == owner.name:
             del self._owners[old]
             self._give_up(old)
         if zone is not None:
-            if self._owners.get(zone) != port_id:
+            if self._owners.get(zone) != owner:
+                if zone in self._owners or zone in self._to_flush:
+                    self._handed_on.add(zone)
                 self._to_flush.add(zone)
                 self._to_limit.add(zone)
-            self._owners[zone], self._zone_of[port_id] = port_id, zone
+            self._owners[zone], self._zone_of[owner.name] = owner, zone
 
     def _give_up(self, zone: int) -> None:
         self._to_flush.add(zone)
@@ -43,8 +59,10 @@ class Zones:
     def flush_requests(self) -> bytes:
         return b"".join(map(messages.flush_zone, self._to_flush))
 
-    def flushed(self) -> None:
-        self._to_flush.clear()
+    def flushed(self) -> bytes:
+        """Call after the commit that followed the requests. Returns those to send now."""
+        again, self._to_flush, self._handed_on = self._handed_on, set(), set()
+        return b"".join(map(messages.flush_zone, again))
 
     def limits_lost(self) -> None:
         """ovs-vswitchd keeps limits in memory only."""
@@ -68,6 +86,14 @@ def set_limits(rundir: Path, pid: int, datapath_type: str, limit: int, add: set[
             # There may be none to remove.
             with contextlib.suppress(appctl.Refused):
                 run("dpctl/ct-del-limits", datapath, "zone=" + ",".join(map(str, zones)))
+
+
+def full_zones(rundir: Path, pid: int, datapath_type: str) -> list[int]:
+    """Blocks."""
+    with appctl.connected(rundir, pid) as run:
+        listing = run("dpctl/ct-get-limits", f"{datapath_type}@ovs-{datapath_type}")
+    found = (map(int, each) for each in re.findall(r"zone=(\d+),limit=(\d+),count=(\d+)", listing))
+    return [zone for zone, limit, count in found if count >= limit > 0]
 
 
 def _batches(zones: Iterable[int]) -> Iterator[list[int]]:

@@ -1,14 +1,15 @@
 """The flows wanted on one bridge, held under the key of the resource that wants them."""
 
 import hashlib
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from dpagent.model.ids import Exhausted
 from dpagent.model.share import Key
-from dpagent.ovs.actions import Actions, combine, encode
+from dpagent.ovs.actions import Actions, encode
 from dpagent.ovs.flow import Family, Flow, Owner, identity
 from dpagent.ovs.id_table import IdTable
+
+_CLASH = "two flows have one match and different actions"
 
 
 class Rejected(Exception):
@@ -37,14 +38,14 @@ class FlowTable:
 
     def set(self, key: Key, flows: Iterable[Flow]) -> None:
         """Replace all that `key` wanted."""
-        alternatives: defaultdict[bytes, list[Actions]] = defaultdict(list)
+        new: dict[bytes, Actions] = {}
         for table, priority, match, actions in flows:
             try:
                 joined: Actions = b"".join(actions)  # type: ignore[arg-type]
             except TypeError:
                 joined = tuple(actions)
-            alternatives[identity(table.number, priority, match)].append(joined)
-        new = {name: each[0] if len(each) == 1 else combine(each) for name, each in alternatives.items()}
+            if new.setdefault(identity(table.number, priority, match), joined) != joined:
+                raise ValueError(_CLASH)
         old = self._by_key.pop(key, {})
         if new:
             self._by_key[key] = new
@@ -94,8 +95,8 @@ class FlowTable:
 
     def _encode(self, name: bytes, keys: tuple[Key, ...], installed: Mapping[bytes, bytes]) -> bytes:
         actions = self._by_key[keys[0]][name]
-        if len(keys) > 1:
-            actions = combine(self._by_key[key][name] for key in keys)
+        if any(self._by_key[key][name] != actions for key in keys[1:]):
+            raise ValueError(_CLASH)
         if isinstance(actions, bytes):
             return actions
         owner = self.owner(name)
@@ -111,6 +112,5 @@ class FlowTable:
         return self._keys.get(flow_identity, ())
 
     def blame(self, flow_identity: bytes) -> Key | None:
-        """The key with the largest part in a flow."""
-        keys = self.keys_of(flow_identity)
-        return max(keys, key=lambda key: (len(self._by_key[key][flow_identity]), key), default=None)
+        """The last key to ask for a flow."""
+        return next(reversed(self.keys_of(flow_identity)), None)

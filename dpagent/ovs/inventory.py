@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Set
 
 from dpagent.model.locality import Plug
+from dpagent.ovs.conntrack import ZoneOwner
 from dpagent.ovs.rows import BridgeRow, InterfaceRow, Update
 
 PORT_ID = "iface-id"
@@ -13,6 +14,8 @@ MARKS_VERSION = "1"
 INSTALLED = "dpagent-installed"
 # "<zone>:<port id>": whose connections the interface's conntrack zone holds.
 ZONE_OWNER = "dpagent-zone"
+# The network on which they were made. Without this mark, it is taken to be the port's present one.
+ZONE_NETWORK = "dpagent-zone-network"
 # On the integration bridge, followed by a segment's id.
 LOCAL_VLAN = "dpagent-vlan-"
 # On a bridge or an interface that was made for an extension, with the extension's name.
@@ -105,7 +108,7 @@ class Inventory:
         if row is None:
             return None
         reserved = row.ofport_request if not row.valid_ofport and self._has_reservation(row) else None
-        return Plug(row.name, row.valid_ofport, row.error, row.name in self.on_trunks, reserved)
+        return Plug(row.name, row.valid_ofport, row.error, row.name in self.on_trunks, reserved, row.uuid)
 
     def _has_reservation(self, row: InterfaceRow) -> bool:
         return (row.ofport_request or 0) in RESERVED_OFPORTS and not any(
@@ -121,11 +124,13 @@ class Inventory:
             if key.startswith(prefix)
         }
 
-    def zone_owners(self) -> dict[int, str]:
-        marks = (row.external_ids.get(ZONE_OWNER, "").partition(":") for row in self.interfaces.values())
-        return {
-            int(zone): port_id for zone, _, port_id in marks if _is_number(zone) and 0 < int(zone) < 2**16
-        }
+    def zone_owners(self) -> dict[int, ZoneOwner]:
+        owners = {}
+        for row in self.interfaces.values():
+            zone, _, port_id = row.external_ids.get(ZONE_OWNER, "").partition(":")
+            if _is_number(zone) and 0 < int(zone) < 2**16:
+                owners[int(zone)] = ZoneOwner(port_id, row.external_ids.get(ZONE_NETWORK), row.uuid)
+        return owners
 
 
 def _is_number(text: str) -> bool:

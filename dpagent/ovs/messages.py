@@ -1,7 +1,7 @@
 """OpenFlow 1.4 messages. os-ken builds the rare ones; those sent or read once per flow are packed here."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from dpagent.ovs.actions import split_meter
@@ -93,6 +93,18 @@ HIDE_FIRST_FRAGMENTS = _serialize(parser.OFPSetConfig(PROTOCOL, ofp.OFPC_FRAG_NO
 
 def dump_table(number: int) -> bytes:
     return _serialize(parser.OFPFlowStatsRequest(PROTOCOL, table_id=number))
+
+
+def count_flows(flow_cookie: int) -> bytes:
+    anywhere = 0, ofp.OFPTT_ALL, ofp.OFPP_ANY, ofp.OFPG_ANY
+    return _serialize(
+        parser.OFPAggregateStatsRequest(PROTOCOL, *anywhere, flow_cookie, 2**64 - 1, parser.OFPMatch())
+    )
+
+
+def flow_counts(replies: Iterable[Message]) -> list[int]:
+    aggregates = (reply for reply in replies if is_multipart(reply, ofp.OFPMP_AGGREGATE))
+    return [struct.unpack_from("!16xI", reply.data, _MULTIPART_BODY)[0] for reply in aggregates]
 
 
 def echo_reply(request: Message) -> bytes:

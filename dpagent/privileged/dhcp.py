@@ -9,7 +9,7 @@ from pathlib import Path
 from oslo_config import cfg
 
 from dpagent.common import names
-from dpagent.privileged import links, netns
+from dpagent.privileged import guards, handover, links, netns
 from dpagent.privileged.checks import ADDRESS, checked
 from dpagent.privileged.context import default
 from dpagent.privileged.dnsmasq_settings import own_settings, released_arguments
@@ -18,10 +18,14 @@ from dpagent.privileged.kinds import Kind, Launch, Program
 # Not "dhcp", which Neutron's agent uses: the two may be given one state_path.
 FOLDER = "dhcp-segments"
 HOSTS, OPTIONS, NAMES, LEASES = "hosts", "opts", "names", "leases"
+LOCAL_NAMES = "local-names"
+MTU_IS_FORCED = "mtu-is-forced"
 
 _DOMAIN = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
 # Addresses are only ever reserved ones, so the model bounds the leases. dnsmasq's own limit is 1,000.
 _MOST_LEASES = 2**24
+_ALL_SERVERS = "ff02::1:2"
+_CHECKSUM_OFFSET = 6
 _SYSCTLS = (
     "ipv4/ip_forward",
     "ipv6/conf/all/forwarding",
@@ -39,7 +43,7 @@ def _mark(folder: Path) -> str:
     return f"--dhcp-leasefile={folder / LEASES}"
 
 
-def _launch(folder: Path, cidrs: Sequence[str], domain: str) -> Launch:
+def _launch(folder: Path, cidrs: Sequence[str], domain: str, mtu: int, tells_ipxe_apart: bool) -> Launch:
     conf = cfg.CONF
     lease = "infinite" if conf.dhcp_lease_duration < 0 else f"{conf.dhcp_lease_duration}s"
     # Not authoritative: that would refuse a client that chose the segment's other server.
@@ -56,7 +60,7 @@ def _launch(folder: Path, cidrs: Sequence[str], domain: str) -> Launch:
         f"--dhcp-optsfile={folder / OPTIONS}",
         f"--addn-hosts={folder / NAMES}",
         _mark(folder),
-        f"--domain={checked(_DOMAIN, domain)}",
+        *([f"--domain={checked(_DOMAIN, domain)}"] if domain else []),
         *(f"--server={server}" for server in conf.dnsmasq_dns_servers),
     ]
     if not conf.dnsmasq_local_resolv:
@@ -66,8 +70,18 @@ def _launch(folder: Path, cidrs: Sequence[str], domain: str) -> Launch:
     for cidr in (ip_network(checked(ADDRESS, text)) for text in cidrs):
         size = cidr.netmask if cidr.version == 4 else cidr.prefixlen
         command.append(f"--dhcp-range=set:{subnet_tag(cidr)},{cidr.network_address},static,{size},{lease}")
-    own, released = own_settings(folder.name), released_arguments()
-    return Launch(own.arguments + command, own.text, own.log, released and released + command)
+    own = own_settings(folder.name)
+    newer = [
+        f"--dhcp-option-force=option:mtu,{int(mtu)}",
+        f"--tag-if=set:{MTU_IS_FORCED}",
+        "--dhcp-match=set:ipxe,175",
+        "--dhcp-userclass=set:ipxe6,iPXE",
+        "--domain-needed",
+        # dnsmasq takes only one.
+        *([] if own.has_servers_file else [f"--servers-file={folder / LOCAL_NAMES}"]),
+    ]
+    released = None if tells_ipxe_apart else released_arguments()
+    return Launch(own.arguments + command + newer, own.text, own.log, released and released + command)
 
 
 DNSMASQ = Program("dnsmasq", "dnsmasq-base", LEASES, _mark, _launch)
@@ -78,6 +92,7 @@ KIND = Kind(
     re.compile(links.INNER_DEVICE),
     lambda namespace, device: "dh" + names.digest(namespace.removeprefix(names.DHCP_NAMESPACE), 10),
     (DNSMASQ,),
+    guards.FOR_DHCP,
 )
 namespace_name = KIND.name_of
 
@@ -96,4 +111,23 @@ def send_to_server(segment_id: str, requests: Sequence[tuple[str, bytes]]) -> No
             else:
                 with socket.socket(socket.AF_INET6, socket.SOCK_DGRAM) as sender:
                     sender.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_MULTICAST_HOPS, 0)
-                    sender.sendto(message, ("ff02::1:2", 547, 0, socket.if_nametoindex(links.INNER_DEVICE)))
+                    sender.sendto(message, (_ALL_SERVERS, 547, 0, socket.if_nametoindex(links.INNER_DEVICE)))
+
+
+@default.entrypoint
+def open_dhcpv6_watch(segment_id: str) -> None:
+    """A socket that gets a copy of each UDP packet for DHCPv6 servers, once the guard has let it in."""
+    with (
+        netns.own(namespace_name(segment_id)),
+        socket.socket(socket.AF_INET6, socket.SOCK_RAW, socket.IPPROTO_UDP) as watch,
+    ):
+        watch.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_CHECKSUM, _CHECKSUM_OFFSET)
+        watch.bind((_ALL_SERVERS, 0, 0, socket.if_nametoindex(links.INNER_DEVICE)))
+        handover.send([watch])
+
+
+@default.entrypoint
+def mac_of_neighbour(segment_id: str, address: str) -> str | None:
+    with netns.own(namespace_name(segment_id)) as ip:
+        found = ip.neigh("dump", family=socket.AF_INET6, dst=checked(ADDRESS, address))
+        return next((entry.get("lladdr") for entry in found), None)

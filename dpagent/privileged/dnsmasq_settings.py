@@ -22,6 +22,10 @@ class OwnSettings(NamedTuple):
     log: Path | None
 
     @property
+    def has_servers_file(self) -> bool:
+        return bool(re.search(r"^\s*servers-file\s*=", self.text, re.MULTILINE))
+
+    @property
     def arguments(self) -> list[str]:
         if not self.text:
             return ["--conf-file=/dev/null"]
@@ -72,6 +76,4 @@ def released_arguments() -> list[str] | None:
         conf.dhcp_rebinding_time,
         conf.dnsmasq_txt_record,
     )
-    return (
-        [f"--conf-file={conf.dnsmasq_config_file}"] if conf.dnsmasq_config_file and not any(newer) else None
-    )
+    return None if any(newer) else [f"--conf-file={conf.dnsmasq_config_file or '/dev/null'}"]

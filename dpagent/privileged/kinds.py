@@ -37,7 +37,8 @@ class Kind(NamedTuple):
     # From the namespace and a device in it: how the name of that device's end on the switch starts.
     plug: Callable[[str, str], str]
     programs: tuple[Program, ...]
-    has_rules: bool = False
+    # From `guards`.
+    guard: str
 
     def name_of(self, resource_id: str) -> str:
         return self.prefix + checked(ID, resource_id)

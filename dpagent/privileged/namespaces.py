@@ -7,8 +7,8 @@ from ipaddress import ip_address, ip_interface, ip_network
 from pathlib import Path
 from typing import Any
 
-from dpagent.common.errors import Failure
-from dpagent.privileged import addressing, daemons, dhcp, links, netns, probes, router, takeover
+from dpagent.common.errors import Failure, explain
+from dpagent.privileged import addressing, daemons, dhcp, guards, links, netns, probes, router, takeover
 from dpagent.privileged.checks import ADDRESS, MAC, checked, state_path
 from dpagent.privileged.context import default
 from dpagent.privileged.kinds import Kind, Program
@@ -49,7 +49,8 @@ def list_namespaces(prefix: str) -> list[str]:
 
 
 @default.entrypoint
-def ensure_namespace(namespace: str) -> None:
+def ensure_namespace(namespace: str) -> str | None:
+    """Returns why it has no guard, if so. It works without one."""
     kind = kind_of(namespace)
     if not netns.is_ours(namespace):
         if _folder(namespace).exists():
@@ -57,9 +58,17 @@ def ensure_namespace(namespace: str) -> None:
             _stop_daemons(namespace)
         takeover.adopt_router(namespace)
         netns.ensure(namespace)
-    with netns.inside(namespace):
+    problem = None
+    with netns.own(namespace) as ip:
+        try:
+            if not guards.is_in_place(kind.guard, neighbours := guards.most_neighbours(ip)):
+                guards.install(kind.guard, neighbours)
+        except (Failure, OSError) as error:
+            problem = explain(error)
+        # The guard has loaded conntrack, whose settings exist only then.
         for setting in kind.sysctls.items():
             links.sysctl(*setting)
+    return problem
 
 
 @default.entrypoint

@@ -19,17 +19,49 @@ _FAMILY = "inet"
 # None of these reaches beyond the namespace, as `log` or `queue` would.
 _STATEMENTS = {"match", "accept", "drop", "reject", "return", "jump", "snat", "dnat"}
 _NETLINK_NETFILTER = 12
+_FAMILY_NUMBERS = {"inet": 1, "arp": 3}
+_GET_ELEMENTS = 0x0A0D
 _GET_GENERATION = struct.pack("=IHH12x", 20, 0x0A10, 1)
 
 
 def _run(arguments: Sequence[str], commands: Sequence[Json] | None = None) -> str:
     feed = json.dumps({"nftables": commands}) if commands else ""
-    source = ["--file", "-"] if commands else []
-    result = daemons.run(daemons.program("nft", "nftables"), "--json", *arguments, *source, feed=feed)
+    return _call(["--json", *arguments], feed)
+
+
+def _call(arguments: Sequence[str], feed: str) -> str:
+    source = ["--file", "-"] if feed else []
+    result = daemons.run(daemons.program("nft", "nftables"), *arguments, *source, feed=feed)
     if result.returncode:
         errors = (line.partition("Error: ")[2] for line in result.stderr.splitlines())
         raise Failure(f"nftables refuses the rules: {next(filter(None, errors), result.stderr[:200])}")
     return result.stdout
+
+
+def load(text: str) -> None:
+    """For the helper's own text only."""
+    _call([], text)
+
+
+def elements(family: str, table: str, name: str) -> list[bytes] | None:
+    """The first keys of a set, or None if it does not exist. The nft program would cost a process."""
+    from pyroute2.netlink import NLM_F_DUMP, NLM_F_REQUEST
+    from pyroute2.netlink.nfnetlink.nftsocket import nft_set_elem_list_msg as Message
+
+    request = Message()
+    request["header"].update(type=_GET_ELEMENTS, flags=NLM_F_REQUEST | NLM_F_DUMP)
+    request["nfgen_family"] = _FAMILY_NUMBERS[family]
+    request["attrs"] = [("NFTA_SET_ELEM_LIST_TABLE", table), ("NFTA_SET_ELEM_LIST_SET", name)]
+    request.encode()
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_NETFILTER) as kernel:
+        kernel.send(request.data)
+        data = kernel.recv(1 << 15)
+    if struct.unpack_from("=4xH", data)[0] >> 8 != _GET_ELEMENTS >> 8:
+        return None
+    reply = Message(data)
+    reply.decode()
+    found = reply.get_attr("NFTA_SET_ELEM_LIST_ELEMENTS") or ()
+    return [bytes(each.get_nested("NFTA_SET_ELEM_KEY", "NFTA_DATA_VALUE")) for each in found]
 
 
 def listing() -> dict[tuple[str, str], str]:

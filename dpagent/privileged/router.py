@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dpagent.common import names
-from dpagent.privileged import addressing, announcements, conntrack, netns, nft
+from dpagent.privileged import addressing, announcements, conntrack, guards, netns, nft
 from dpagent.privileged.checks import ADDRESS, ID, checked
 from dpagent.privileged.context import default
 from dpagent.privileged.kinds import Kind, Launch, Program
@@ -30,6 +30,8 @@ _SYSCTLS = {
     # Replies may take another way than requests, whatever the host's own setting was.
     "ipv4/conf/all/rp_filter": 0,
     "ipv4/conf/default/rp_filter": 0,
+    # A late or reordered segment would count as invalid, miss NAT, and draw a reset.
+    "netfilter/nf_conntrack_tcp_be_liberal": 1,
 }
 
 
@@ -49,7 +51,7 @@ KIND = Kind(
     re.compile(r"q[rg]-[a-z0-9-]{11}"),
     lambda namespace, device: names.ROUTER_PLUG + names.digest(namespace + device, 10),
     (RADVD,),
-    has_rules=True,
+    guards.FOR_ROUTERS,
 )
 
 

@@ -16,6 +16,7 @@ BROADCAST = "ff:ff:ff:ff:ff:ff"
 _ALL_PROTOCOLS = 3
 _SOL_PACKET, _PACKET_AUXDATA = 263, 8
 _VLAN_VALID = 0x10
+_SO_RCVBUFFORCE = 33
 
 
 def ip(source, destination, **fields):
@@ -37,6 +38,7 @@ class Tap:
     def __init__(self, node, device="eth0"):
         self._socket = node.open_socket(socket.AF_PACKET, socket.SOCK_RAW)
         self._socket.setsockopt(_SOL_PACKET, _PACKET_AUXDATA, 1)
+        self._socket.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 1 << 23)
         with node.entered():
             self._socket.bind((device, _ALL_PROTOCOLS))
         self._socket.setblocking(False)

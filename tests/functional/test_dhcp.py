@@ -74,8 +74,9 @@ class TestReplies(DhcpScenario):
         assert self.resolve(a, "ignore.example.test") == [address(11)]
         assert self.resolve(a, "host-198-51-100-12.example.test") == [address(12)]
 
-        servers = self.host.dnsmasq_pids()
         self.network["mtu"] = 1400
+        self.apply()
+        servers = self.host.dnsmasq_pids()
         self.network["subnets"]["n1-0"].update(dns_nameservers="0.0.0.0", gateway_ip=None, host_routes=[])
         self.apply()
         lease = a.lease()

@@ -237,6 +237,21 @@ class TestTunnels(Scenario):
         assert self.receivers(a, arp_request(a, r.address, r.address)) == ["r"]
         assert self.receivers(a, arp_request(a, address(13))) == ["r"]
 
+    @pytest.mark.parametrize("cause", ["a guest without port security", "the option"])
+    def test_arp_is_left_to_the_owner_of_an_address_that_may_have_moved(self, cause):
+        h1, _ = self.two_hosts()
+        self.client.create_port("heir", "v1", "h2", address(14), port_security_enabled=cause == "the option")
+        if cause == "the option":
+            h1.agent.options["agent"]["arp_responder"] = False
+        self.client.port("a")["port_security_enabled"] = True
+        a, r, heir = self.boot("a", "r", "heir")
+        r.ip("address flush dev eth0")
+        assert self.receivers(a, arp_request(a, r.address)) == ["heir", "r"]
+        if cause != "the option":
+            heir.configure(f"{r.address}/24")
+            assert a.reaches(r.address)
+            assert heir.mac in a.run("ip", "neighbour", "show", r.address)
+
     def test_frames_from_a_host_that_is_not_in_the_model_are_dropped(self):
         _, h2 = self.two_hosts()
         a, r = self.boot("a", "r")

@@ -1,6 +1,8 @@
 """Routers from the model file."""
 
+import contextlib
 import json
+import socket
 
 import pytest
 from scapy.layers.inet6 import (
@@ -73,6 +75,35 @@ class TestRouters(Routing, Scenario):
             self.apply()
             assert not last.carries(0.5)
             assert inner.carries()
+
+    @pytest.mark.parametrize("translation", ["floating IP", "SNAT"])
+    def test_a_stream_that_never_pauses_arrives_again_when_its_translation_is_back(self, translation):
+        self.plan_site()
+        self.router["floating_ips"] = {FLOATING_A: "a"}
+        a, b, _, world = self.boot_site()
+        sender, target, receiver, source = (
+            (world, FLOATING_A, a, WORLD) if translation == "floating IP" else (b, WORLD, world, GATEWAY)
+        )
+        with (
+            sender.open_socket(socket.AF_INET, socket.SOCK_DGRAM) as out,
+            receiver.open_socket(socket.AF_INET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as listener,
+        ):
+            listener.bind(("", 5000))
+
+            def arrives():
+                out.sendto(b".", (target, 5000))
+                self.drain()
+                sources = []
+                with contextlib.suppress(BlockingIOError):
+                    while True:
+                        sources.append(listener.recvfrom(10)[1][0])
+                return source in sources
+
+            for is_on in (True, False, True):
+                self.router["floating_ips"] = {FLOATING_A: "a"} if is_on else {}
+                self.router["external_gateway"]["enable_snat"] = is_on
+                self.apply()
+                wait_for("the stream to follow", lambda expected=is_on: arrives() == expected, pause=0.02)
 
     def test_a_restart_loses_no_packet_or_session_and_writes_nothing(self):
         self.plan_site()

@@ -8,6 +8,7 @@ from scapy.layers.l2 import Ether
 from scapy.layers.sctp import SCTP
 
 from dpagent.common.errors import Failure
+from dpagent.lab.host import plugging
 from dpagent.lab.waiting import wait_for
 from tests.functional.base import Scenario, address
 from tests.functional.client import egress, ingress
@@ -188,6 +189,57 @@ class TestState(FirewallScenario):
         self.converge()
         assert not self.passes(b, a, 4000, sport=9)
 
+    @pytest.mark.parametrize("is_agent_running", [True, False])
+    @pytest.mark.parametrize("change", ["network", "plug"])
+    def test_connections_end_with_the_ports_network_or_plug(self, change, is_agent_running):
+        self.build(egress())
+        self.create_network("n2")
+        self.client.create_subnet("n2", "2001:db8::/64")
+        self.client.create_port("twin", "n2", "h1", address(12))
+        a, b, twin = self.boot("a", "b", "twin")
+        assert self.passes(a, b)
+        assert self.passes(b, a, 4000, sport=9)
+        if not is_agent_running:
+            self.host.agent.stop()
+        if change == "network":
+            self.client.port("a")["network"] = "n2"
+            self.lab.write_model(self.client.text())
+        else:
+            self.host.switch.vsctl("del-port", a.tap, *plugging(a.tap, "a"))
+        if not is_agent_running:
+            self.host.agent.start()
+        self.converge()
+        peer = twin if change == "network" else b
+        assert not self.passes(peer, a, 4000, sport=9)
+        assert self.passes(a, peer)
+        assert self.passes(peer, a, 4000, sport=9)
+
+    def test_guest_opens_its_own_connection_where_an_inbound_one_was_revoked(self):
+        self.build(egress(), ingress("udp", 4500), ingress("tcp", 22), ingress("udp", 53))
+        self.client.create_security_group("mute", ingress("udp", 4500))
+        self.client.port("x")["security_groups"] = ["mute"]
+        a, b, x = self.boot("a", "b", "x")
+        with self.session(b, a, 22) as (near, far):
+            for guest in (a, x):
+                assert self.passes(b, guest, 4500, sport=4500)
+            assert self.passes(b, a, 53)
+            del self.rules[1:3]
+            self.client.model["security_groups"]["mute"]["rules"].clear()
+            self.apply()
+            assert not self.passes(b, a, 4500, sport=4500)
+
+            def gets_out():
+                assert not self.passes(x, b, 4500, sport=4500)
+                return self.passes(a, b, 4500, sport=4500)
+
+            far.sendall(b"revoked")
+            wait_for("a connection of its own", gets_out, pause=0.2)
+            assert self.passes(b, a, 4500, sport=4500)
+            assert self.passes(a, b, 4000, sport=53)
+            near.settimeout(1)
+            with pytest.raises(TimeoutError):
+                near.recv(10)
+
     def test_one_ports_connection_opens_nothing_for_another(self):
         self.build(egress())
         self.client.port("x").update(
@@ -290,7 +342,7 @@ class TestRemoteGroups(FirewallScenario):
         rules.clear()
         self.client.delete("security_groups", "friends")
         self.apply()
-        assert not [flow for flow in a.host.switch.flows("br-int") if "conj" in flow]
+        assert not [flow for flow in a.host.switch.flows("br-int") if "table=88" in flow]
 
     def test_pair_of_length_zero_does_not_open_the_group(self):
         self.build(egress(), ingress(remote_group="g"))
@@ -353,19 +405,6 @@ class TestFailingClosed(FirewallScenario):
         self.host.switch.vsctl("clear", "Bridge", "br-int", "flow_tables")
         wait_for("the retry", lambda: self.is_installed(a), seconds=90)
         assert self.passes(b, a)
-
-    def test_group_with_more_remotes_than_a_flow_holds_is_blocked_alone(self):
-        self.build(*(ingress("udp", 9, remote_ip_prefix=f"198.18.{n // 200}.{n % 200}") for n in range(4200)))
-        self.client.create_security_group("small", ingress("udp", 9, remote_ip_prefix=address(13)))
-        self.client.port("b")["security_groups"] = ["small"]
-        _, b, x = self.boot("a", "b", "x")
-        assert (
-            "too many rules"
-            in wait_for(
-                "the verdict", lambda: (p := self.port_status(self.host, "a"))["state"] == "error" and p
-            )["reason"]
-        )
-        assert self.passes(x, b)
 
     def test_port_passes_nothing_between_a_switch_restart_and_its_rules(self):
         self.build(ingress("udp", 7))

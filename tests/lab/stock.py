@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+from collections.abc import Mapping
 from pathlib import Path
 
 from dpagent.common.programs import SEARCH_PATH
@@ -13,7 +14,15 @@ from dpagent.lab.host import Host
 class StockAgents:
     """They are configured as the host's dpagent would be, which can then be given the same file."""
 
-    def __init__(self, host: Host, venv: Path, *, l2_population: bool = True, use_veth: bool = False) -> None:
+    def __init__(
+        self,
+        host: Host,
+        venv: Path,
+        *,
+        l2_population: bool = True,
+        use_veth: bool = False,
+        more: Mapping[str, object] = {},
+    ) -> None:
         self.config_file = host.folder / "neutron-agents.ini"
         self.log_file = host.folder / "neutron-agents.log"
         self.processes: list[subprocess.Popen[str]] = []
@@ -33,6 +42,7 @@ class StockAgents:
                     "ovs_use_veth": use_veth,
                     "enable_metadata_proxy": False,
                     "metadata_address": options["DEFAULT"]["metadata_address"],
+                    **more,
                 },
                 "oslo_concurrency": {"lock_path": host.folder / "neutron-locks"},
                 "ovs": {"ovsdb_connection": f"unix:{host.switch.folder}/db.sock"} | options["ovs"],

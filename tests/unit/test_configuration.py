@@ -207,3 +207,18 @@ def test_ovsdb_is_made_to_listen_only_on_loopback(load, connection, listener):
     text = f"[DEFAULT]\ntransport_url = rabbit://192.0.2.9/\n[ovs]\novsdb_connection = {connection}"
     assert load(text).switch.ovsdb_listener == listener
     assert load(CLEAN).switch.ovsdb_listener is None
+
+
+NUMBERS = [
+    (section, option)
+    for section, options in OPTIONS.items()
+    for option in options
+    if isinstance(option.type, cfg.types.Number)
+]
+
+
+@pytest.mark.parametrize(("section", "option"), NUMBERS, ids=[option.name for _, option in NUMBERS])
+def test_a_number_beyond_an_edge_is_refused_by_name(load, section, option):
+    for value in (option.type.min - 1, option.type.max + 1, "nan", "inf"):
+        with pytest.raises(BadInput, match=option.name):
+            load(CLEAN, f"[{section}]\n{option.name} = {value}\n")

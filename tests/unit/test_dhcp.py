@@ -1,9 +1,10 @@
 import dataclasses
+import struct
 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dpagent.dhcp import leases
+from dpagent.dhcp import dhcpv6, leases
 from dpagent.dhcp.render import render
 from dpagent.model.resources import DhcpOption
 from dpagent.model.share import DhcpSegment
@@ -60,10 +61,24 @@ def test_lease_is_stale_when_its_address_is_gone_or_has_another_owner():
     assert leases.stale(held, {}, owners) == held
 
 
-def test_seed_has_every_ipv4_client_and_keeps_ipv6_identities():
-    owners = {"198.51.100.13": MAC, "2001:db8::11": MAC}
-    assert leases.seeded(leases.parse(FILE), owners, owners).splitlines() == [
-        f"0 {MAC} 198.51.100.13 * *",
+def test_seed_has_every_ipv4_client_and_keeps_identities_and_ends():
+    owners = {"198.51.100.13": MAC, "198.51.100.11": MAC, "2001:db8::11": MAC}
+    assert leases.seeded(leases.parse(FILE), owners, owners, 1600000000, 600).splitlines() == [
+        f"1600000600 {MAC} 198.51.100.13 * *",
+        f"1700000000 {MAC} 198.51.100.11 a *",
         "duid 00:01:02",
-        "0 4242 2001:db8::11 a 00:03:00:01",
+        "1700000000 4242 2001:db8::11 a 00:03:00:01",
     ]
+    assert leases.seeded(leases.parse(FILE), owners, owners, 1800000000, -1).splitlines() == [
+        f"0 {MAC} 198.51.100.13 * *",
+        f"0 {MAC} 198.51.100.11 * *",
+        "duid 00:01:02",
+    ]
+
+
+@given(st.sampled_from([547, 1547]), st.sampled_from([1, 8]), st.binary(max_size=60))
+def test_any_dhcpv6_message_is_read_without_fault(port, kind, body):
+    datagram = struct.pack("!4HB", 546, port, 0, 0, kind) + body
+    reply, identity = dhcpv6.acknowledgement(datagram), dhcpv6.solicitor(datagram)
+    assert bool(reply) == (port == 1547 and len(body) >= 3)
+    assert not identity or (port, kind) == (547, 1)

@@ -17,7 +17,7 @@ from dpagent.features.compute import FEATURES
 from dpagent.model.ids import Exhausted, IdPool
 from dpagent.model.share import Key, Kind
 from dpagent.ovs import flow, json_stream, messages
-from dpagent.ovs.actions import conjunction, move, output
+from dpagent.ovs.actions import move, output
 from dpagent.ovs.flow import Flow, Group, Meter, Role, Table
 from dpagent.ovs.flow_table import FlowTable, Rejected
 from dpagent.ovs.json_stream import MessageParser
@@ -50,15 +50,14 @@ def test_masks_cover_exactly_their_range(bounds):
     assert covered == list(range(bounds[0], bounds[1] + 1))
 
 
-def test_conjunctions_of_one_match_share_a_flow_and_part_again():
+def test_flow_that_two_keys_want_stays_until_both_give_it_up():
     table = FlowTable()
-    for key, number in ((ONE, 1), (TWO, 2)):
-        table.set(key, [Flow(TABLE, 1, match(in_port=1), [conjunction(number, 0, 2)])])
-    table.merge()
-    assert list(table.wanted.values()) == [conjunction(1, 0, 2) + conjunction(2, 0, 2)]
-    table.set(ONE, [])
-    table.merge()
-    assert list(table.wanted.values()) == [conjunction(2, 0, 2)]
+    for key in (ONE, TWO):
+        table.set(key, [Flow(TABLE, 1, match(in_port=1), [output(9)])])
+    for key, left in ((ONE, [output(9)]), (TWO, [])):
+        table.set(key, [])
+        table.merge()
+        assert list(table.wanted.values()) == left
 
 
 def test_key_that_wants_anothers_flow_with_other_actions_is_rejected():

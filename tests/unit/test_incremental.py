@@ -223,8 +223,9 @@ def test_any_sequence_of_changes_ends_as_a_fresh_compilation_does(request):
         world.segments = {}
         assert running.follow(world)[0] == {Role.INTEGRATION: {}, Role.TUNNEL: {}}
         assert not (any(running.view.values.values()) or running.view.vlans.allocations)
-        groups = running.features.by_kind[Kind.GROUP]
-        assert not (groups.grant_ids.allocations or running.view.profiles.ids.allocations)
+        assert not (
+            running.view.profiles.numbers or running.view.groups.numbers or running.view.remote_sets.numbers
+        )
 
     check()
 

@@ -119,7 +119,7 @@ def test_ways_of_saving_change_nothing(variant):
             24,
             "not a list of IPv4",
         ),
-        (LAST, "    extra_dhcp_opts: {opt_name: 61, opt_value: x}\n", 24, "set by the DHCP protocol"),
+        (LAST, "    extra_dhcp_opts: {opt_name: 54, opt_value: x}\n", 24, "set by the DHCP protocol"),
         (LAST, "routers: {r1: {interfaces: v4}}\n", 24, "host is missing"),
         (LAST, "---\nversion: 1\n", 25, "a second document"),
         (LAST, "    dns_name: " + "[" * 100, 24, "nested deeper"),

@@ -129,9 +129,10 @@ class Dataplane(Component):
     async def _sync(self, bridge: Bridge, refused: dict[Key, str]) -> None:
         try:
             if bridge.role is Role.INTEGRATION:
-                await self._limit_zones(await bridge.connect())
+                await self._limit_zones(channel := await bridge.connect())
                 await bridge.sync(self.zones.flush_requests())
-                self.zones.flushed()
+                if again := self.zones.flushed():
+                    await channel.exchange(again)
             else:
                 await bridge.sync()
             bridge.problem = None

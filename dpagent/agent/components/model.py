@@ -6,12 +6,13 @@ from collections.abc import Iterable
 from dpagent.agent.loop import Component, Loop, Step
 from dpagent.common.backoff import Backoff
 from dpagent.features.compute import Features
+from dpagent.model.store import Delta
 from dpagent.model.view import HostView
 from dpagent.sources.source import Source
 
 
 class Computation(Component):
-    """Keys whose flows the switch refuses are blocked, and tried again after a pause or a change."""
+    """Keys whose flows the switch refuses are blocked, and tried again after a pause or their own change."""
 
     def __init__(self, loop: Loop, source: Source, view: HostView, features: Features) -> None:
         self._loop = loop
@@ -26,14 +27,19 @@ class Computation(Component):
         return self._source.is_idle
 
     def warnings(self) -> Iterable[str]:
-        return [*self._source.warnings, *dict.fromkeys(self._view.blocked.values())]
+        over_limit = (f"{key}: {why}" for key, why in sorted(self._view.over_limit.items()))
+        return [*self._source.warnings, *dict.fromkeys(self._view.blocked.values()), *over_limit]
 
     async def run(self) -> None:
         await self._source.run()
 
-    def model_changed(self) -> None:
-        self._backoff.reset()
-        self._retry_blocked()
+    def model_changed(self, delta: Delta) -> None:
+        """A retry compiles all that is blocked, so other tenants' changes must not cause one."""
+        changed = {each.id for each in delta.ports} | {each.id for each in delta.security_groups}
+        if any(key.id in changed for key in self._view.blocked):
+            self._backoff.reset()
+            self._retry_blocked()
+        self._loop.wake()
 
     def _retry_blocked(self) -> None:
         if self._retry:

@@ -1,13 +1,14 @@
 """Handing DHCP servers and routers to their reconcilers, and following the devices that those make."""
 
 from collections.abc import Container, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dpagent.agent.config.settings import Settings
 from dpagent.agent.loop import Component, Loop, Phase, Step
 from dpagent.common.names import ROUTER_PLUG
 from dpagent.dhcp.service import DhcpService, DhcpSettings
 from dpagent.host import devices
+from dpagent.host.hosted import Hosted
 from dpagent.host.listeners import Listeners
 from dpagent.l3.namespace import ExtensionInput
 from dpagent.l3.service import RouterService
@@ -44,7 +45,9 @@ class Namespaces(Component):
         state_path = settings.state_path
         listeners = Listeners(state_path, self._proxy.converse if self._proxy else None)
         self.dhcp = DhcpService(
-            DhcpSettings(state_path, settings.dns_domain, settings.metadata), listeners, loop.wake
+            DhcpSettings(state_path, settings.dns_domain, settings.metadata, settings.lease_seconds),
+            listeners,
+            loop.wake,
         )
         self.l3 = RouterService(state_path, settings.routing, listeners, loop.wake)
         self._loop = loop
@@ -62,8 +65,16 @@ class Namespaces(Component):
     def warnings(self) -> Iterator[str | None]:
         yield helper_problem()
         yield self._proxy.problem if self._proxy else None
+        yield from self._proxy.throttled() if self._proxy else ()
+        unguarded = {each.namespace.unguarded for each in self.hosted()} - {None}
+        yield from (
+            f"guests can flood or forge DHCP, and fill the neighbour table: {why}" for why in unguarded
+        )
         for segment_id, server in self.dhcp.servers.items():
             yield from (f"DHCP of segment {segment_id}: {problem}" for problem in server.problems)
+
+    def hosted(self) -> list[Hosted[Any]]:
+        return [*self.dhcp.servers.values(), *self.l3.routers.values()]
 
     def devices(self) -> dict[str, str | None]:
         """The device of each port that the agent plugs itself. None keeps whatever is plugged for it."""

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from dpagent.agent.loop import Component, Loop, Phase, Step
 from dpagent.model.share import Filtering, Kind, LocalPort, Verdict
 from dpagent.model.view import HostView
-from dpagent.ovs.conntrack import Zones
-from dpagent.ovs.inventory import INSTALLED, RESERVED_OFPORTS, ZONE_OWNER, Inventory
+from dpagent.ovs.conntrack import ZoneOwner, Zones
+from dpagent.ovs.inventory import INSTALLED, RESERVED_OFPORTS, ZONE_NETWORK, ZONE_OWNER, Inventory
 from dpagent.ovs.rows import Edit, Write, edit_ids
 
 LOG = logging.getLogger(__name__)
@@ -66,7 +66,8 @@ class WiredPorts(Component):
         for (kind, port_id), local in step.changes.items():
             if kind is Kind.PORT:
                 self.pending[port_id] = local
-                self._zones.assign(port_id, _zone_of(local))
+                owner = ZoneOwner(port_id, local.port.network, local.plug_id) if local else ZoneOwner(port_id)
+                self._zones.assign(owner, _zone_of(local))
         if step.has_model and self._loop.phase < Phase.INSTALLING:
             self._zones.restore(self._inventory.zone_owners())
 
@@ -96,11 +97,12 @@ class WiredPorts(Component):
         for name in list(self._unchecked):
             row = self._inventory.interfaces.get(name)
             local = self.committed.get(self._inventory.port_id(row) or "")
-            if row and local and row.ofport == local.ofport:
-                owner = f"{local.zone}:{local.port.id}" if _zone_of(local) else None
-                needed = edit_ids(row, {INSTALLED: "true", ZONE_OWNER: owner})
-            else:
-                needed = edit_ids(row, {INSTALLED: None, ZONE_OWNER: None}) if row else []
+            marks: dict[str, str | None] = dict.fromkeys((INSTALLED, ZONE_OWNER, ZONE_NETWORK))
+            if row and local and (row.ofport, row.uuid) == (local.ofport, local.plug_id):
+                marks[INSTALLED] = "true"
+                if _zone_of(local):
+                    marks |= {ZONE_OWNER: f"{local.zone}:{local.port.id}", ZONE_NETWORK: local.port.network}
+            needed = edit_ids(row, marks) if row else []
             writes += needed
             if not needed:
                 self._unchecked.remove(name)

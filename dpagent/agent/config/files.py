@@ -89,7 +89,7 @@ class Configuration:
         if isinstance(self._known[setting.section, setting.name], cfg.ListOpt):
             items = (item.strip(" \t\"'") for item in value.replace("\n", ",").split(","))
             value = ",".join(filter(None, items))
-        elif not value:
+        elif not value and setting.name != "dns_domain":
             return
         elif not value.isprintable():
             self.errors.append(f"{setting}: the value holds a line break or a control character; remove it")

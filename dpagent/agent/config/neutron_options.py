@@ -99,8 +99,8 @@ ENTRIES = (
     ),
     Entry(
         "agent",
-        "l2_population arp_responder",
-        NoMeaning("remote MACs, flood lists and ARP answers always come from Neutron's ports"),
+        "l2_population",
+        NoMeaning("remote MACs and flood lists always come from Neutron's ports"),
     ),
     Entry("agent", "explicitly_egress_direct", NoMeaning("known unicast is never flooded")),
     Entry("agent", "drop_flows_on_start", NoMeaning("a start changes only the flows that are wrong", _on)),

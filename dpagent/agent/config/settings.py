@@ -57,6 +57,8 @@ class Settings:
     # None when standalone.
     metadata: MetadataSettings | None
     dns_domain: str
+    lease_seconds: int
+    answers_arp: bool
     enforces_groups: bool
     permitted_ethertypes: tuple[int, ...]
     max_connections_per_port: int
@@ -139,6 +141,8 @@ def draft_settings(config: Configuration, *, takeover: bool = False) -> Settings
         routing if "l3" in services else None,
         metadata,
         config.get("DEFAULT", "dns_domain", values.dns_domain) or "",
+        config.raw("DEFAULT", "dhcp_lease_duration"),
+        config.raw("agent", "arp_responder"),
         enforces_groups,
         tuple(config.each("securitygroup", "permitted_ethertypes", _ethertype)),
         config.raw("securitygroup", "max_connections_per_port"),

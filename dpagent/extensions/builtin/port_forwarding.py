@@ -1,6 +1,8 @@
 """Leading ports of an external address to guests, from the model file and from Neutron's API."""
 
+import bisect
 import functools
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import Any, NamedTuple
@@ -97,20 +99,24 @@ class PortForwarding(L3Extension):
     @classmethod
     def read_section(cls, section: Section) -> dict[str, Forwarding]:
         found: dict[str, Forwarding] = {}
+        first_on_address: dict[tuple[str | None, Address], str] = {}
+        # Each range as its start, its stop and its rule's name, in order.
+        ranges: defaultdict[tuple[str, Address, str], list[tuple[int, int, str]]] = defaultdict(list)
         for name, rule in section.entries("rules").items():
             if not (new := _read_rule(rule)):
                 continue
-            for other, old in found.items():
-                ours, theirs = new.external_ports, old.external_ports
-                if old.external_ip != new.external_ip:
-                    continue
-                if old.router != new.router:
-                    if _external_network(rule, old.router) == _external_network(rule, new.router):
-                        problem = f"external_ip '{new.external_ip}' is on another router in rule {other!r}"
-                        rule.fail(problem, "external_ip")
-                elif old.protocol == new.protocol and ours.start < theirs.stop and theirs.start < ours.stop:
-                    rule.fail(f"external_port overlaps that of rule {other!r}", "external_port")
-            found[name] = new
+            found[name], ours = new, new.external_ports
+            first = first_on_address.setdefault((_external_network(rule, new.router), new.external_ip), name)
+            if found[first].router != new.router:
+                rule.fail(
+                    f"external_ip '{new.external_ip}' is on another router in rule {first!r}", "external_ip"
+                )
+            taken = ranges[new.router, new.external_ip, new.protocol]
+            at = bisect.bisect(taken, (ours.stop,))
+            if at and taken[at - 1][1] > ours.start:
+                rule.fail(f"external_port overlaps that of rule {taken[at - 1][2]!r}", "external_port")
+            else:
+                taken.insert(at, (ours.start, ours.stop, name))
         return found
 
     def consume_api(self, api: L3AgentApi) -> None:

@@ -28,6 +28,10 @@ _IP_TYPES = 0x0800, 0x86DD
 _SMALLEST_DEFAULT_BURST_KBITS = 600
 # TCP sends nothing for 200 ms after a time-out. A burst of this length makes up for that.
 _DEFAULT_BURST_SECONDS = 0.25
+# A meter passes no frame that is larger than its burst. This holds a jumbo frame.
+_SMALLEST_BURST_KBITS = 80
+# A meter is refilled in whole milliseconds, and never if its burst is less than one's worth.
+_SHORTEST_BURST_SECONDS = 0.01
 # A meter counts packets in 32 bits.
 _HIGHEST = {"kbps": 2**31 - 1, "kpps": 2**32 // 1000}
 _NEUTRON_RULES = {"QosBandwidthLimitRule": "kbps", "QosPacketRateLimitRule": "kpps"}
@@ -65,6 +69,21 @@ def _from_neutron(policy: Mapping[str, Any]) -> dict[str, Any]:
         else:
             ignored.append(rule["object_name"])
     return {"limits": limits, "ignored": sorted(set(ignored))}
+
+
+def _meter(name: str, key: str, limits: Limits) -> tuple[Meter, bool]:
+    """The meter of a limit such as egress_kbps, and whether its burst had to be raised."""
+    counts_packets = key.endswith("kpps")
+    rate, burst = (limits.get(each, 0) * (1000 if counts_packets else 1) for each in (key, _burst_key(key)))
+    usual = max(round(rate * _DEFAULT_BURST_SECONDS), 1 if counts_packets else _SMALLEST_DEFAULT_BURST_KBITS)
+    smallest = max(round(rate * _SHORTEST_BURST_SECONDS), 1 if counts_packets else _SMALLEST_BURST_KBITS)
+    size = max(burst or usual, smallest)
+    meter = Meter(name, pps=rate, burst=size) if counts_packets else Meter(name, kbps=rate, burst=size)
+    return meter, 0 < burst < smallest
+
+
+def _burst_key(key: str) -> str:
+    return key.replace("_", "_burst_")
 
 
 class Qos(L2Extension):
@@ -175,23 +194,27 @@ class Qos(L2Extension):
         if limits is None and port.id not in self._with_policy:
             return
         self._with_policy.add(port.id)
-        self._api.set_status(
-            port.id, problem and f"policy {port.qos_policy_id} of port {port.id} {problem}", is_problem=True
-        )
-        self._bridge.set_flows(port.id, self._flows(port, limits) if limits else [])
-
-    def _flows(self, port: Port, limits: Limits) -> Iterator[Flow]:
+        limits = limits or {}
+        meters = {key: _meter(f"{port.id} {key}", key, limits) for key in self._tables if limits.get(key)}
         own = {"port": port.ofport}
-        for key, table in self._tables.items():
-            if rate := limits.get(key):
-                burst, name = limits.get(key.replace("_", "_burst_")), f"{port.id} {key}"
-                usual = round(rate * _DEFAULT_BURST_SECONDS * (1000 if key.endswith("kpps") else 1))
-                if key.endswith("kpps"):
-                    meter = Meter(name, pps=rate * 1000, burst=burst * 1000 if burst else usual)
-                else:
-                    meter = Meter(name, kbps=rate, burst=burst or max(usual, _SMALLEST_DEFAULT_BURST_KBITS))
-                yield Flow(table, match=own, actions=[meter, CONTINUE])
+        limiting = [
+            Flow(self._tables[key], match=own, actions=[meter, CONTINUE])
+            for key, (meter, _) in meters.items()
+        ]
+        self._bridge.set_flows(port.id, [*limiting, *self._marking(port, limits)])
+        raised = ", ".join(_burst_key(key) for key, (_, is_raised) in meters.items() if is_raised)
+        if problem:
+            self._api.set_status(
+                port.id, f"policy {port.qos_policy_id} of port {port.id} {problem}", is_problem=True
+            )
+        else:
+            note = (
+                f"port {port.id}: {raised} is too small to pass traffic, so the smallest that works is used"
+            )
+            self._api.set_status(port.id, note if raised else None)
+
+    def _marking(self, port: Port, limits: Limits) -> Iterator[Flow]:
         if "dscp_mark" in limits:
             for eth_type in _IP_TYPES:
                 marking: list[Action] = [SetField("ip_dscp", limits["dscp_mark"]), CONTINUE]
-                yield Flow(self._marks, match=own | {"eth_type": eth_type}, actions=marking)
+                yield Flow(self._marks, match={"port": port.ofport, "eth_type": eth_type}, actions=marking)

@@ -115,7 +115,7 @@ def _read_pairs(record: Record, own_mac: str) -> tuple[AddressPair, ...]:
 
 
 def _read_dhcp_options(record: Record) -> tuple[DhcpOption, ...]:
-    options: dict[tuple[int, int], DhcpOption] = {}
+    options: dict[tuple[int, int, tuple[str, ...]], DhcpOption] = {}
     for item in record.records("extra_dhcp_opts", ("opt_name", "opt_value", "ip_version")):
         version = item.get("ip_version", _ip_version) or 4
         name, value = item.need("opt_name", values.printable), item.need("opt_value", values.printable)
@@ -123,11 +123,11 @@ def _read_dhcp_options(record: Record) -> tuple[DhcpOption, ...]:
             continue
         option = DhcpOption(name.strip().lower(), value, version)
         try:
-            code = dhcp_options.parse(option).code
+            code, _, conditions = dhcp_options.parse(option)
         except dhcp_options.BadOption as error:
             item.fail(item.at(error.field), str(error))
             continue
-        if options.setdefault((version, code), option) != option:
+        if options.setdefault((version, code, conditions), option) != option:
             item.fail(item.at("opt_name"), f"opt_name {quote(name)} is given twice; keep one")
     return tuple(option for _, option in sorted(options.items()))
 

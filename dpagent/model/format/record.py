@@ -20,6 +20,13 @@ def _describe(node: Node) -> str:
     return "a list" if isinstance(node.value, list) else "a mapping"
 
 
+class _UnknownId(ValueError):
+    def __init__(self, kind: str, unknown: str, known: Collection[str]) -> None:
+        super().__init__(f"is not a known {kind}")
+        self.id = unknown
+        self.known = known
+
+
 class Record:
     """A mapping with known keys. `sound` stays true until one of its fields is found wrong."""
 
@@ -63,9 +70,13 @@ class Record:
             return None
         try:
             return convert(node.value)
+        except _UnknownId as error:
+            self.fail(
+                node, f"{name} {quote(node.value)} {error}; {self.problems.hint(error.id, error.known)}"
+            )
         except ValueError as error:
             self.fail(node, f"{name} {quote(node.value)} {error}")
-            return None
+        return None
 
     def get(self, key: str, convert: Callable[[str], _T]) -> _T | None:
         return self.convert(self._fields[key], key, convert) if self.has(key) else None
@@ -118,7 +129,7 @@ class Record:
 def reference(kind: str, known: Collection[str]) -> Callable[[str], str]:
     def convert(text: str) -> str:
         if text not in known:
-            raise ValueError(f"is not a known {kind}; {suggestion(text, known, 'define it first')}")
+            raise _UnknownId(kind, text, known)
         return text
 
     return convert

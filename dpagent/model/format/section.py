@@ -1,5 +1,6 @@
 """An extension's own section of the model, which the extension reads and so validates."""
 
+import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
@@ -24,6 +25,20 @@ class _Reading:
         self.problems = problems
         self.sections: list[Section] = []
         self.named_ports: set[str] = set()
+        self.routers: dict[str, RouterInfo] = {}
+
+    @functools.cached_property
+    def holders(self) -> dict[tuple[str, Address], str]:
+        """Who has each address, by network. A port counts before a floating IP."""
+        model = self.model or Model()
+        floating = {
+            (model.ports[router.gateway].network, each.address): f"a floating IP of router {router.id}"
+            for router in model.routers.values()
+            if router.gateway
+            for each in router.floating_ips
+        }
+        ports = reversed(list(model.ports.values()))
+        return floating | {(port.network, address): port.id for port in ports for address in port.fixed_ips}
 
 
 class Section:
@@ -80,12 +95,10 @@ class Section:
         return locate(port, None) if port else None
 
     def find_router(self, router_id: str) -> RouterInfo | None:
-        model = self._reading.model
-        return (
-            resolve(model.routers[router_id], model.ports, model.networks)
-            if model and router_id in model.routers
-            else None
-        )
+        model, resolved = self._reading.model, self._reading.routers
+        if model and router_id in model.routers and router_id not in resolved:
+            resolved[router_id] = resolve(model.routers[router_id], model.ports, model.networks)
+        return resolved.get(router_id)
 
     def find_segments(self, network_id: str) -> list[tuple[str, int | None]]:
         """The type and segmentation id of each of a network's segments. Empty beside Neutron."""
@@ -101,13 +114,8 @@ class Section:
     def holder_of(self, network_id: str, address: Address) -> str | None:
         """The id of the port that has an address, or words for whatever else has it."""
         model = self._reading.model or Model()
-        for port in model.ports.values():
-            if port.network == network_id and address in port.fixed_ips:
-                return port.id
-        for router in model.routers.values():
-            is_there = router.gateway and model.ports[router.gateway].network == network_id
-            if is_there and any(each.address == address for each in router.floating_ips):
-                return f"a floating IP of router {router.id}"
+        if holder := self._reading.holders.get((network_id, address)):
+            return holder
         subnet = model.networks[network_id].subnet_of(address) if network_id in model.networks else None
         return f"the gateway of subnet {subnet.id}" if subnet and subnet.gateway_ip == address else None
 

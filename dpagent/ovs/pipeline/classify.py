@@ -20,7 +20,7 @@ from dpagent.ovs.pipeline.layout import (
     SOURCE_ADDRESS,
     Priority,
 )
-from dpagent.ovs.pipeline.learning import MACS_PER_PORT, MACS_PER_UPLINK, learn_sender
+from dpagent.ovs.pipeline.learning import MACS_PER_PORT, MACS_PER_UPLINK, cookie_of, learn_sender
 
 
 def base() -> Iterator[Flow]:
@@ -48,8 +48,16 @@ def admit(local: LocalPort) -> Iterator[Flow]:
 
 
 def _learn_port(local: LocalPort, mac: str) -> bytes:
-    scope = local.port.id, local.number, local.local_vlan, mac
-    return learn_sender(LEARNT_MACS, [FOUND, PORT.holds(local.number)], scope, MACS_PER_PORT)
+    return learn_sender(LEARNT_MACS, [FOUND, PORT.holds(local.number)], _scope(local, mac), MACS_PER_PORT)
+
+
+def _scope(local: LocalPort, mac: str) -> object:
+    return local.port.id, local.number, local.local_vlan, mac
+
+
+def learning_cookie(local: LocalPort) -> int:
+    """Of the MACs that were learnt from a port without port security."""
+    return cookie_of(_scope(local, "any"))
 
 
 def uplink_vlan(local: LocalSegment) -> int | None:

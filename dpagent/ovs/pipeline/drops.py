@@ -21,8 +21,8 @@ from dpagent.ovs.pipeline.layout import (
 
 CAUSES: dict[str, tuple[Table, ...]] = {
     "port_security": (CLASSIFY, SOURCE_ADDRESS, ADVERTS, SENDER_MAC),
-    "egress_rules": (FROM_PORT.gate, FROM_PORT.verdict),
-    "ingress_rules": (TO_PORT.gate, TO_PORT.verdict),
+    "egress_rules": (FROM_PORT.gate, FROM_PORT.verdict, FROM_PORT.reopen),
+    "ingress_rules": (TO_PORT.gate, TO_PORT.verdict, TO_PORT.reopen),
     "invalid_state": (FROM_PORT.state, TO_PORT.state),
 }
 _NUMBERS = {table: number for number, tables in enumerate(CAUSES.values()) for table in tables}

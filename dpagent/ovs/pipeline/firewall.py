@@ -1,6 +1,6 @@
 """The fixed part of the firewall, which is the same for every port.
 
-Nothing about a verdict is stored in conntrack. Every packet is judged by today's rules: one that
+Conntrack does not store that a connection is allowed. Every packet is judged by today's rules: one that
 travels as its connection was opened by its own headers, and any other (a reply, an ICMP error, a
 fragment) by the tuple that opened the connection. So a revoked rule stops both directions at once,
 and a restored one lets them resume.
@@ -9,38 +9,47 @@ and a restored one lets them resume.
 from collections.abc import Collection, Iterator
 from ipaddress import IPv6Network
 
+from dpagent.model import protocols
 from dpagent.model.resources import Direction
 from dpagent.model.share import Filtering, LocalPort
-from dpagent.ovs.actions import commit, goto, load, move, pop, push, track, whole
-from dpagent.ovs.flow import Flow
+from dpagent.ovs.actions import commit, goto, learn, load, move, pop, push, track, whole
+from dpagent.ovs.flow import Flow, Table
 from dpagent.ovs.match import Bits, match
 from dpagent.ovs.pipeline import headers
 from dpagent.ovs.pipeline.headers import FRAGMENT, IP, ONWARD, OPENING, RELATED, REPLY, VALID, Fields
 from dpagent.ovs.pipeline.layout import (
-    ALL_RULES,
     ALLOWED,
-    ANY_REMOTE_RULES,
+    ANY_REMOTE,
+    BY_ADDRESS,
     BY_CONNECTION,
     BY_PACKET,
     FILTERING,
     FROM_PORT,
+    GROUP,
+    GROUPS,
     NO_PLAIN_REPLY,
     NO_POLICY,
     PLAIN_REPLY,
     PORT,
     PORT_POLICY,
-    PROFILE,
     REFUSED,
-    RULES,
     TO_PORT,
     FirewallStage,
     Priority,
 )
+from dpagent.ovs.pipeline.learning import cookie_of
 from dpagent.ovs.pipeline.rules import remote_field
 
 _OPPOSITE = {Direction.INGRESS: Direction.EGRESS, Direction.EGRESS: Direction.INGRESS}
 _LINK_MULTICAST = IPv6Network("ff02::/16")
 _STATEFUL, _STATELESS = FILTERING[Filtering.STATEFUL], FILTERING[Filtering.STATELESS]
+# A reply of these protocols is plainly one. Of any other, it may as well be the start of something new.
+_WITH_ROLES = {
+    4: (protocols.TCP, protocols.SCTP, protocols.ICMP),
+    6: (protocols.TCP, protocols.SCTP, protocols.ICMPV6),
+}
+_UNMARKED, _REVOKED = range(2)
+_SECONDS_BEFORE_REOPENING = 5
 
 
 def base(permitted_ethertypes: Collection[int]) -> Iterator[Flow]:
@@ -57,21 +66,18 @@ def base(permitted_ethertypes: Collection[int]) -> Iterator[Flow]:
         yield from _state(stage)
         yield from _recheck(stage)
         yield from _verdict(stage)
+        yield from _reopen(stage)
 
 
 def policy(local: LocalPort) -> Iterator[Flow]:
-    marks = [load(FILTERING[local.filtering]), load(PROFILE.holds(local.profile))]
+    marks = [load(FILTERING[local.filtering]), load(GROUP.holds(local.profile))]
     yield Flow(PORT_POLICY, Priority.RESOURCE, match(PORT.holds(local.number)), marks)
 
 
-def _judge_packet(stage: FirewallStage) -> list[bytes]:
-    return [
-        load(REFUSED),
-        load(BY_PACKET),
-        load(ALL_RULES),
-        goto(RULES[stage.direction]),
-        goto(stage.verdict),
-    ]
+def _judge_packet(stage: FirewallStage, then: Table | None = None) -> list[bytes]:
+    """The rules with a remote come last, because they make the datapath's flow look at the address."""
+    passes = (load(scope) + goto(GROUPS[stage.direction]) for scope in (ANY_REMOTE, BY_ADDRESS))
+    return [load(REFUSED), load(BY_PACKET), *passes, goto(then or stage.verdict)]
 
 
 def _gate(stage: FirewallStage, essentials: list[Fields], ethertypes: Collection[int]) -> Iterator[Flow]:
@@ -94,8 +100,8 @@ def _state(stage: FirewallStage) -> Iterator[Flow]:
     policy_now = goto(PORT_POLICY)
 
     def judge_connection(opened: Direction, kind: Bits = NO_PLAIN_REPLY) -> list[bytes]:
-        marks = [load(REFUSED), load(BY_CONNECTION), load(kind), load(ANY_REMOTE_RULES)]
-        return [policy_now, *marks, goto(RULES[opened]), goto(stage.recheck)]
+        marks = [load(REFUSED), load(BY_CONNECTION), load(kind), load(ANY_REMOTE)]
+        return [policy_now, *marks, goto(GROUPS[opened]), goto(stage.recheck)]
 
     opposite = _OPPOSITE[stage.direction]
     for ip in IP.values():
@@ -119,7 +125,12 @@ def _recheck(stage: FirewallStage) -> Iterator[Flow]:
         for version, ip in IP.items():
             name = remote_field(opened, version)
             header = whole(f"{name}_nxm")
-            actions = [push(header), move(whole(f"ct_{name}"), header), load(ALL_RULES), goto(RULES[opened])]
+            actions = [
+                push(header),
+                move(whole(f"ct_{name}"), header),
+                load(BY_ADDRESS),
+                goto(GROUPS[opened]),
+            ]
             yield Flow(
                 stage.recheck,
                 Priority.CLASS,
@@ -137,3 +148,35 @@ def _verdict(stage: FirewallStage) -> Iterator[Flow]:
         yield Flow(stage.verdict, Priority.OVERRIDE, fragment, [commit(PORT, stage.next)])
     yield Flow(stage.verdict, Priority.CLASS, match(ALLOWED), [goto(stage.next)])
     yield Flow(stage.verdict, Priority.MISS, match(), [])
+
+
+def _reopen(stage: FirewallStage) -> Iterator[Flow]:
+    """Let the replies of a revoked connection open one of their own, if the rules allow that.
+
+    Otherwise a guest that keeps sending would keep the old entry alive, and stay shut out. They wait a
+    little, so that an answer that was on its way at the revocation does not let the peer back in.
+    """
+    pause = learn(
+        stage.reopen,
+        [(PORT, PORT)],
+        [],
+        cookie=cookie_of(stage.reopen.name),
+        seconds=_SECONDS_BEFORE_REOPENING,
+        limit=1 << PORT.width,
+        priority=Priority.RESOURCE,
+    )
+    for version, ip in IP.items():
+        refused = REFUSED, BY_CONNECTION, PLAIN_REPLY, _STATEFUL
+        as_a_request = _judge_packet(stage, stage.reopen)
+        yield Flow(stage.verdict, Priority.CLASS, match(*refused, **ip), as_a_request)
+        for protocol in _WITH_ROLES[version]:
+            yield Flow(stage.verdict, Priority.RESOURCE, match(*refused, **ip, ip_proto=protocol), [])
+        first = match(ALLOWED, **VALID, **ip, ct_mark=_UNMARKED)
+        yield Flow(stage.reopen, Priority.EXCEPTION, first, [pause, commit(PORT, mark=_REVOKED)])
+        anew = [commit(PORT, replaces=True), goto(stage.next)]
+        yield Flow(stage.reopen, Priority.CLASS, match(ALLOWED, **VALID, **ip), anew)
+        restored = match(ALLOWED, _STATEFUL, **VALID, **ip, **headers.NO_FRAGMENT, ct_mark=_REVOKED)
+        yield Flow(
+            stage.verdict, Priority.RESOURCE, restored, [commit(PORT, mark=_UNMARKED), goto(stage.next)]
+        )
+    yield Flow(stage.reopen, Priority.MISS, match(), [])

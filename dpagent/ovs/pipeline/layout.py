@@ -38,6 +38,7 @@ class FirewallStage(NamedTuple):
     state: Table
     recheck: Table
     verdict: Table
+    reopen: Table
     next: Table
 
 
@@ -60,6 +61,7 @@ FROM_PORT = FirewallStage(
     _int(22, "egress-state"),
     _int(23, "egress-recheck"),
     _int(24, "egress-verdict"),
+    _int(25, "egress-reopen"),
     LEARN,
 )
 TO_PORT = FirewallStage(
@@ -69,6 +71,7 @@ TO_PORT = FirewallStage(
     _int(62, "ingress-state"),
     _int(63, "ingress-recheck"),
     _int(64, "ingress-verdict"),
+    _int(65, "ingress-reopen"),
     DELIVER,
 )
 
@@ -77,6 +80,8 @@ PORT_POLICY = _int(80, "port-policy")
 RULES = {Direction.EGRESS: _int(81, "egress-rules"), Direction.INGRESS: _int(82, "ingress-rules")}
 LEARNT_MACS = _int(83, "learnt-macs")
 KNOWN_MACS = _int(84, "known-macs")
+GROUPS = {Direction.EGRESS: _int(85, "egress-groups"), Direction.INGRESS: _int(86, "ingress-groups")}
+MEMBERS = {Direction.EGRESS: _int(87, "egress-members"), Direction.INGRESS: _int(88, "ingress-members")}
 DROPS = _int(90, "drops")
 
 # The tunnel bridge.
@@ -94,7 +99,10 @@ TUN_KNOWN_MACS = _tun(84, "known-macs")
 
 PHYSNET_SWITCHING = Table(Role.PHYSICAL, 0, "switching")
 
-FIREWALL_TABLES = (*FROM_PORT[1:-1], *TO_PORT[1:-1], PORT_POLICY, *RULES.values())
+FIREWALL_TABLES = (
+    *(*FROM_PORT[1:-1], *TO_PORT[1:-1], PORT_POLICY),
+    *(*RULES.values(), *GROUPS.values(), *MEMBERS.values()),
+)
 SWITCHING_TABLES = FORWARD, DISPATCH, FLOOD, TO_UPLINK, DELIVER, LEARNT_MACS, KNOWN_MACS, PHYSNET_SWITCHING
 TUNNEL_TABLES = (
     *(TUN_CLASSIFY, TUN_PEERS, TUN_FROM_TUNNEL, TUN_FORWARD, TUN_ARP_SENDER, TUN_ARP_ANSWER),
@@ -119,12 +127,13 @@ PORT = Register("reg1", 0, 16)
 _FILTERING = Register("reg2", 0, 3)
 _LOOKUP = Register("reg2", 3, 2)
 _BY_CONNECTION = Register("reg2", 5, 1)
-_ANY_REMOTE_ONLY = Register("reg2", 6, 1)
 _ALLOWED = Register("reg2", 7, 1)
 DROP_CAUSE = Register("reg2", 8, 2)
 _IS_PLAIN_REPLY = Register("reg2", 10, 1)
-PROFILE = Register("reg3", 0, 32)
-ARP_ADDRESS = Register("reg4", 0, 32)
+# The port's profile, and while the rules are looked up each of its groups in turn.
+GROUP = Register("reg3", 0, 32)
+# The far end that is being looked up: a kind of remote in the rules, or an address in an ARP request.
+REMOTE = Register("reg4", 0, 32)
 # The extension's table that the frame last entered, and a bit for each hook that it has been through.
 POSITION = Register("reg5", 0, 8)
 HOOKS_PASSED = Register("reg5", 8, 8)
@@ -141,5 +150,6 @@ NOT_FOUND, FOUND, BEYOND_UPLINK = map(_LOOKUP.holds, range(3))
 BY_PACKET, BY_CONNECTION = map(_BY_CONNECTION.holds, range(2))
 # A plain reply is no fragment and no ICMP error, so it shows the server's port itself.
 NO_PLAIN_REPLY, PLAIN_REPLY = map(_IS_PLAIN_REPLY.holds, range(2))
-ALL_RULES, ANY_REMOTE_RULES = map(_ANY_REMOTE_ONLY.holds, range(2))
+# The rules with no remote, and those with one. A higher value stands for the rules that name one set.
+ANY_REMOTE, BY_ADDRESS = map(REMOTE.holds, range(2))
 REFUSED, ALLOWED = map(_ALLOWED.holds, range(2))

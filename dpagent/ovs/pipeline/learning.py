@@ -13,6 +13,10 @@ MACS_PER_PORT = 1024
 MACS_PER_UPLINK = 8192
 
 
+def cookie_of(scope: object) -> int:
+    return cookie(Owner.LEARNT, repr(scope).encode())
+
+
 def learn_sender(
     table: Table, place: Iterable[Bits | tuple[Register, Register]], scope: object, limit: int
 ) -> bytes:
@@ -22,7 +26,7 @@ def learn_sender(
         table,
         [(SEGMENT, SEGMENT), (ETH_SRC, ETH_DST)],
         loads,
-        cookie=cookie(Owner.LEARNT, repr(scope).encode()),
+        cookie=cookie_of(scope),
         seconds=SECONDS_REMEMBERED,
         limit=limit,
     )

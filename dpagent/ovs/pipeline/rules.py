@@ -1,98 +1,124 @@
-"""Security group rules. A grant is a conjunction of up to three clauses: profiles, remotes and services."""
+"""Security group rules, as lookups: from a profile to its groups, and from a group to its rules.
 
+Every flow names one profile, one group or one set of addresses. So no tenant's rules make another's
+flows longer, and a set's members cost one flow each, however many rules name the set.
+"""
+
+import functools
 from collections import defaultdict
 from collections.abc import Iterator
 
 from dpagent.model import protocols
-from dpagent.model.resources import Addresses, Direction, RemoteSet, Service
-from dpagent.model.share import Grant, LocalGroup, Members
-from dpagent.ovs.actions import conjunction, load
+from dpagent.model.resources import Direction, RemoteSet, SecurityGroup, Service
+from dpagent.model.share import LocalGroup, Members, Profile
+from dpagent.ovs.actions import goto, load
 from dpagent.ovs.flow import Flow
-from dpagent.ovs.match import masked_range, match
+from dpagent.ovs.match import Bits, masked_range, match
 from dpagent.ovs.pipeline.headers import IP, LATER_FRAGMENT, ONWARD, REPLY, VALID, Fields
 from dpagent.ovs.pipeline.layout import (
-    ALL_RULES,
     ALLOWED,
+    ANY_REMOTE,
+    BY_ADDRESS,
     BY_CONNECTION,
     BY_PACKET,
+    GROUP,
+    GROUPS,
+    MEMBERS,
     NO_PLAIN_REPLY,
     PLAIN_REPLY,
-    PROFILE,
+    REFUSED,
+    REMOTE,
     RULES,
     Priority,
 )
 
 _PORT_FIELD_PREFIX = {protocols.TCP: "tcp", protocols.UDP: "udp", protocols.SCTP: "sctp"}
-_PROFILE_CLAUSE, _REMOTE_CLAUSE, _LAST_CLAUSE = 0, 1, -1
+_ALLOW = (load(ALLOWED),)
+# The part of a flow's match that stands for a service.
+_Traffic = tuple[tuple[Bits, ...], Fields]
 
 
 def remote_field(direction: Direction, version: int) -> str:
     return f"ipv{version}_{'src' if direction is Direction.INGRESS else 'dst'}"
 
 
-def _clause(grant: Grant, position: int) -> bytes:
-    clauses = 1 + (grant.remote is not None) + bool(grant.services)
-    return conjunction(grant.id, position % clauses, clauses)
-
-
-def _remote(direction: Direction, address: Addresses, clauses: list[bytes]) -> Flow:
-    fields = IP[address.version] | {remote_field(direction, address.version): address}
-    return Flow(RULES[direction], Priority.CLASS, match(ALL_RULES, **fields), clauses)
+def profile(local: Profile) -> Iterator[Flow]:
+    for direction in Direction:
+        each_group = [load(GROUP.holds(number)) + goto(RULES[direction]) for number in local.groups]
+        # The register holds the profile first, and is given it back for the next lookup.
+        marks = GROUP.holds(local.number)
+        yield Flow(GROUPS[direction], Priority.RESOURCE, match(marks, REFUSED), [*each_group, load(marks)])
 
 
 def group(local: LocalGroup) -> Iterator[Flow]:
-    for grant in local.grants:
-        table = RULES[grant.direction]
-        profiles = [match(PROFILE.holds(profile), **IP[grant.ip_version]) for profile in local.profiles]
-        if grant.remote is None and not grant.services:
-            yield from (Flow(table, Priority.EXCEPTION, profile, [load(ALLOWED)]) for profile in profiles)
-            continue
-        yield Flow(table, Priority.RESOURCE, match(conj_id=grant.id), [load(ALLOWED)])
-        for profile in profiles:
-            yield Flow(table, Priority.CLASS, profile, [_clause(grant, _PROFILE_CLAUSE)])
-        if grant.remote is not None and not isinstance(grant.remote, RemoteSet):
-            yield _remote(grant.direction, grant.remote, [_clause(grant, _REMOTE_CLAUSE)])
-        for service in grant.services:
-            for traffic in _traffic(service, grant.ip_version, local.stateful):
-                yield Flow(table, Priority.CLASS, traffic, [_clause(grant, _LAST_CLAUSE)])
+    own = GROUP.holds(local.number), REFUSED
+    named: defaultdict[tuple[Direction, int], set[int]] = defaultdict(set)
+    for rule in local.group.rules:
+        direction, version, remote = rule.direction, rule.ip_version, rule.remote
+        scope, fields = ANY_REMOTE, IP[version]
+        if isinstance(remote, RemoteSet):
+            scope = REMOTE.holds(local.sets[remote])
+            named[direction, version].add(local.sets[remote])
+        elif remote is not None and remote.prefixlen:
+            scope, fields = BY_ADDRESS, fields | {remote_field(direction, version): remote}
+        # A rule for all traffic goes first, so that the datapath's flow need not look at ports.
+        priority = Priority.RESOURCE if rule.service else Priority.EXCEPTION
+        for bits, traffic in _traffic(rule.service, version, local.group.stateful):
+            yield Flow(RULES[direction], priority, match(*own, scope, *bits, **fields, **traffic), _ALLOW)
+    for (direction, version), numbers in named.items():
+        each_set = [load(REMOTE.holds(number)) + goto(MEMBERS[direction]) for number in sorted(numbers)]
+        no_prefix_fits = match(*own, BY_ADDRESS, **IP[version])
+        yield Flow(RULES[direction], Priority.CLASS, no_prefix_fits, [*each_set, load(BY_ADDRESS)])
+
+
+def count_flows(security_group: SecurityGroup) -> int:
+    return sum(
+        len(_traffic(rule.service, rule.ip_version, security_group.stateful)) for rule in security_group.rules
+    )
 
 
 def members(local: Members) -> Iterator[Flow]:
-    clauses: defaultdict[int, defaultdict[Direction, list[bytes]]] = defaultdict(lambda: defaultdict(list))
-    for grant in sorted(local.grants, key=lambda grant: grant.id):
-        clauses[grant.ip_version][grant.direction].append(_clause(grant, _REMOTE_CLAUSE))
-    for address in local.addresses:
-        for direction, actions in clauses[address.version].items():
-            yield _remote(direction, address, actions)
+    own = REMOTE.holds(local.number), REFUSED
+    for direction, version in local.uses:
+        field, back = remote_field(direction, version), (goto(RULES[direction]),)
+        for address in local.addresses:
+            if address.version == version:
+                member = match(*own, **IP[version], **{field: address})
+                yield Flow(MEMBERS[direction], Priority.RESOURCE, member, back)
 
 
-def _traffic(service: Service, version: int, stateful: bool) -> Iterator[bytes]:
-    ip, protocol = IP[version], service.protocol
-    for fields in _header_fields(service, version):
-        yield match(BY_PACKET, **ip, ip_proto=protocol, **fields)
+@functools.lru_cache(maxsize=256)
+def _traffic(service: Service | None, version: int, stateful: bool) -> list[_Traffic]:
+    if service is None:
+        return [((), {})]
+    protocol: Fields = {"ip_proto": service.protocol}
+    found: list[_Traffic] = [((BY_PACKET,), protocol | each) for each in _header_fields(service, version)]
     if stateful:
-        yield from _connections(service, ip)
+        found += _connections(service)
     # A later fragment shows no ports, and in IPv6 no protocol. Without the first it is harmless.
     has_ports = service.port_range_min is not None
     if stateful and has_ports:
-        yield match(BY_CONNECTION, **ip, **VALID, ct_nw_proto=protocol, **LATER_FRAGMENT)
+        found.append(((BY_CONNECTION,), VALID | {"ct_nw_proto": service.protocol} | LATER_FRAGMENT))
     elif not stateful and version == 6:
-        yield match(BY_PACKET, **ip, **LATER_FRAGMENT)
+        found.append(((BY_PACKET,), LATER_FRAGMENT))
     elif not stateful and has_ports:
-        yield match(BY_PACKET, **ip, ip_proto=protocol, **LATER_FRAGMENT)
+        found.append(((BY_PACKET,), protocol | LATER_FRAGMENT))
+    return found
 
 
-def _connections(service: Service, ip: Fields) -> Iterator[bytes]:
+def _connections(service: Service) -> Iterator[_Traffic]:
     protocol, port = service.protocol, service.port_range_min
     if protocol in (protocols.TCP, protocols.UDP) and port is not None and port == service.port_range_max:
         # OVS can cache one verdict for many of a packet's ports, but only for one of a connection's.
         # A range does without, since it would cost a third flow for each of its masks.
-        source: Fields = {f"{_PORT_FIELD_PREFIX[protocol]}_src": port}
-        yield match(BY_CONNECTION, PLAIN_REPLY, **ip, ip_proto=protocol, **source)
-        yield match(BY_CONNECTION, NO_PLAIN_REPLY, **ip, **VALID, ct_nw_proto=protocol, ct_tp_dst=port)
+        yield (
+            (BY_CONNECTION, PLAIN_REPLY),
+            {"ip_proto": protocol, f"{_PORT_FIELD_PREFIX[protocol]}_src": port},
+        )
+        yield (BY_CONNECTION, NO_PLAIN_REPLY), VALID | {"ct_nw_proto": protocol, "ct_tp_dst": port}
     else:
         for fields in _connection_fields(service):
-            yield match(BY_CONNECTION, **ip, ct_nw_proto=protocol, **fields)
+            yield (BY_CONNECTION,), {"ct_nw_proto": protocol} | fields
 
 
 def _icmp_fields(service: Service, type_field: str, code_field: str) -> Fields:

@@ -18,13 +18,21 @@ from dpagent.ovs.actions import (
 )
 from dpagent.ovs.flow import Flow
 from dpagent.ovs.match import UNTAGGED, match, tagged
-from dpagent.ovs.pipeline.flooding import flood_chain, start_flood
-from dpagent.ovs.pipeline.headers import ARP_REPLY_OP, ARP_REQUEST, BROADCAST_MAC, ETH_DST, ETH_SRC, GROUP_MAC
+from dpagent.ovs.pipeline.flooding import flood_apart, start_flood
+from dpagent.ovs.pipeline.headers import (
+    ARP_REPLY_OP,
+    ARP_REQUEST,
+    BROADCAST_MAC,
+    ETH_DST,
+    ETH_SRC,
+    GROUP_MAC,
+    Fields,
+)
 from dpagent.ovs.pipeline.layout import (
-    ARP_ADDRESS,
     CARRIED_MAC,
     FOUND,
     PORT,
+    REMOTE,
     SEGMENT,
     TUN_ARP_ANSWER,
     TUN_ARP_OWNERS,
@@ -65,13 +73,13 @@ def base() -> Iterator[Flow]:
 
 def _arp_responder() -> Iterator[Flow]:
     """Answer for remote ports. Probes go on, as do requests from their addresses: gratuitous ones."""
-    look_up_sender = [move(_SENDER_IP, ARP_ADDRESS), goto(TUN_ARP_OWNERS), goto(TUN_ARP_SENDER)]
+    look_up_sender = [move(_SENDER_IP, REMOTE), goto(TUN_ARP_OWNERS), goto(TUN_ARP_SENDER)]
     yield Flow(TUN_FORWARD, Priority.RESOURCE, match(eth_dst=BROADCAST_MAC, **ARP_REQUEST), look_up_sender)
     yield Flow(
         TUN_FORWARD, Priority.EXCEPTION, match(eth_dst=BROADCAST_MAC, **ARP_REQUEST, arp_spa=0), _FLOOD
     )
     yield Flow(TUN_ARP_SENDER, Priority.RESOURCE, match(FOUND), _FLOOD)
-    look_up_target = [move(_TARGET_IP, ARP_ADDRESS), goto(TUN_ARP_OWNERS), goto(TUN_ARP_ANSWER)]
+    look_up_target = [move(_TARGET_IP, REMOTE), goto(TUN_ARP_OWNERS), goto(TUN_ARP_ANSWER)]
     yield Flow(TUN_ARP_SENDER, Priority.CLASS, match(**ARP_REQUEST), look_up_target)
     yield Flow(TUN_ARP_ANSWER, Priority.MISS, match(), _FLOOD)
 
@@ -97,7 +105,8 @@ def segment(local: LocalSegment, underlay_version: int) -> Iterator[Flow]:
     ]
     from_patch = match(in_port=path.patch, vlan_vid=tagged(local.local_vlan))
     yield Flow(TUN_CLASSIFY, Priority.RESOURCE, from_patch, [POP_VLAN, *outward, goto(TUN_FORWARD)])
-    yield from flood_chain(TUN_FLOOD, [here], [_aim_at(ip) + output(path.tunnel) for ip in local.flood_peers])
+    to_peers = [_aim_at(ip) + output(path.tunnel) for ip in local.flood_peers]
+    yield from flood_apart(TUN_FLOOD, here, set_field("tunnel_id", tunnel_id), to_peers)
 
     source = whole(f"tun_ipv{underlay_version}_src"), whole(f"tun_ipv{underlay_version}_dst")
     learning = learn_sender(TUN_LEARNT_MACS, [FOUND, source], local.local_vlan, MACS_PER_UPLINK)
@@ -112,11 +121,15 @@ def segment(local: LocalSegment, underlay_version: int) -> Iterator[Flow]:
         move(_SENDER_MAC, _TARGET_MAC),
         move(_SENDER_IP, _TARGET_IP),
         move(CARRIED_MAC, _SENDER_MAC),
-        move(ARP_ADDRESS, _SENDER_IP),
+        move(REMOTE, _SENDER_IP),
         push_vlan(local.local_vlan),
         BACK_TO_SENDER,
     ]
-    yield Flow(TUN_ARP_ANSWER, Priority.RESOURCE, match(here, FOUND, **ARP_REQUEST), answer)
+    askers: list[Fields] = (
+        [{}] if local.arp_askers is None else [{"eth_src": mac} for mac in local.arp_askers]
+    )
+    for asker in askers:
+        yield Flow(TUN_ARP_ANSWER, Priority.RESOURCE, match(here, FOUND, **ARP_REQUEST, **asker), answer)
 
 
 def remote_port(remote: RemotePort) -> Iterator[Flow]:
@@ -125,4 +138,4 @@ def remote_port(remote: RemotePort) -> Iterator[Flow]:
     yield Flow(TUN_KNOWN_MACS, Priority.RESOURCE, match(here, eth_dst=remote.mac_address), location)
     owner = [load(FOUND), load(CARRIED_MAC.holds(int(remote.mac_address.replace(":", ""), 16)))]
     for address in remote.arp_addresses:
-        yield Flow(TUN_ARP_OWNERS, Priority.RESOURCE, match(here, ARP_ADDRESS.holds(int(address))), owner)
+        yield Flow(TUN_ARP_OWNERS, Priority.RESOURCE, match(here, REMOTE.holds(int(address))), owner)

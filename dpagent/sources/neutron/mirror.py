@@ -47,6 +47,9 @@ class Mirror:
         self.dhcp_networks: set[str] = set()
         # For routed ones, the segments bound to this host. None if the server binds only whole networks.
         self.dhcp_segments: dict[str, list[str] | None] = {}
+        # The domain in which the server names ports, if it does.
+        self.dns_domain: str | None = None
+        self._knows_dns_domain = False
         self.routers: dict[str, records.Router] = {}
         self.knows_routers = False
         self.plugged: Set[str] = frozenset()
@@ -89,6 +92,7 @@ class Mirror:
             sorted(
                 name for name in self.ports.keys() & self.plugged if self.host not in self.ports[name].hosts
             ),
+            self.dns_domain,
         )
 
     @classmethod
@@ -103,6 +107,7 @@ class Mirror:
         self.networks, self.groups = dict(earlier.networks), dict(earlier.groups)
         self.address_groups = dict(earlier.address_groups)
         self.routers, self.knows_routers = dict(earlier.routers), earlier.knows_routers
+        self.dns_domain = earlier.dns_domain
         self._stale = {*self.networks, *self.groups, *self.address_groups}
 
     def is_local(self, port: Port) -> bool:
@@ -304,6 +309,8 @@ class Mirror:
         self._fetch_groups(rpc, {group for port in local for group in port.groups})
         for port in [port for port in self.ports.values() if not self._is_needed(port)]:
             self._forget_port(port.id, port.revision)
+        if self.dhcp_networks and not self._knows_dns_domain:
+            self._fetch_dns_domain(rpc, local)
         if self._stale_hosts:
             with self._failing_alone("hosts' tunnel addresses"):
                 # A host with no L2 agent is noted too, so that it is asked after only once.
@@ -334,6 +341,13 @@ class Mirror:
             is_doubted = earlier and not self.dhcp_segments and not rpc.is_dhcp_agent_disabled()
             self.dhcp_networks = self.dhcp_networks & earlier if is_doubted else set(self.dhcp_segments)
             self._stale_dhcp = False
+
+    def _fetch_dns_domain(self, rpc: Rpc, local: list[Port]) -> None:
+        """Pushed ports lack their `dns_assignment`. One without a name of its own shows the domain."""
+        for port in [each for each in local if each.is_held_dhcp_port and not each.dns_name][:1]:
+            with self._failing_alone("the DNS domain"):
+                self.dns_domain, self._knows_dns_domain = rpc.dns_domain_of(port.id), True
+                self.has_changed = True
 
     def _fetch_ports(self, rpc: Rpc, by: str) -> None:
         if not (wanted := self._stale_ports[by]):

@@ -72,6 +72,7 @@ class Port(PortHead, frozen=True):
     # Each name with its value and IP version.
     dhcp_options: tuple[tuple[str, str | int | None, int | str | None], ...] = ()
     dns_name: str | None = None
+    current_dns_domain: str | None = None
     qos_policy_id: str | None = None
     project_id: str | None = None
     unbuilt: tuple[str, ...] = ()
@@ -121,7 +122,6 @@ class Network(Record, frozen=True):
     mtu: int | None = None
     admin_state_up: bool | None = None
     project_id: str | None = None
-    dns_domain: str | None = None
     qos_policy_id: str | None = None
     unbuilt: tuple[str, ...] = ()
     # By id, a warning for each malformed subnet.
@@ -233,6 +233,7 @@ def port(fields: Fields) -> Port:
         "pairs": _rows(fields, "allowed_address_pairs", "ip_address", "mac_address"),
         "dhcp_options": _rows(fields, "dhcp_options", "opt_name", "opt_value", "ip_version"),
         "dns_name": data(fields.get("dns")).get("dns_name"),
+        "current_dns_domain": data(fields.get("dns")).get("current_dns_domain") or None,
         "unbuilt": ["hints"] if _embedded_json(data(fields.get("hints")).get("hints")) else [],
     }
     return convert(fields | derived, Port)

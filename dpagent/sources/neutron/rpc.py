@@ -107,6 +107,14 @@ def _transport(settings: NeutronSettings, host: str, lock_path: Path | None) -> 
         raise BadInput(f"transport_url or [oslo_messaging_rabbit] is not usable: {cause}") from None
 
 
+class _Assignment(msgspec.Struct):
+    fqdn: str
+
+
+class _NamedPort(msgspec.Struct):
+    dns_assignment: list[_Assignment] | None = None
+
+
 class Rpc:
     def __init__(
         self, settings: NeutronSettings, host: str, lock_path: Path | None, on_outage: Callable[[str], None]
@@ -246,6 +254,12 @@ class Rpc:
         if time.monotonic() - started < first / 2:
             self._timeouts.pop("report_state", None)
         return None if answer is None else str(answer)
+
+    def dns_domain_of(self, port_id: str) -> str | None:
+        reply = checked(self.plugin("get_ports", "1.0", filters={"id": [port_id]}), list[_NamedPort])
+        return next(
+            (each.fqdn.partition(".")[2] for port in reply for each in port.dns_assignment or ()), None
+        )
 
     def bound_ports(self, host: str) -> tuple[list[PortHead], dict[str, str]]:
         reply = checked(self.plugin("get_ports", "1.0", filters={"binding:host_id": [host]}), list[object])

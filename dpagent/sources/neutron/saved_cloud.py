@@ -31,6 +31,7 @@ class Cloud(Struct, frozen=True):
     knows_routers: bool
     dhcp_networks: list[str]
     plugged: list[str]
+    dns_domain: str | None = None
 
 
 class _Whole(Struct):

@@ -76,6 +76,7 @@ class Translation:
             dict(mirror.groups),
             set(mirror.dhcp_networks),
             mirror.plugged,
+            mirror.dns_domain,
         )
         self._earlier: _Ports = earlier._sound_ports if earlier and earlier._basis == self._basis else {}
         self._sound_ports: _Ports = {}
@@ -110,14 +111,12 @@ class Translation:
         segments = tuple(filter(None, map(segment, record.segments)))
         if not segments:
             raise ValueError("of network_type or segmentation_id is not supported")
-        domains = self._by_id("the DNS domain of network", [record], _domain)
         return Network(
             values.identifier(record.id),
             segments,
             tuple(self._by_id("subnet", record.subnets, _subnet).values()),
             _number(record.mtu or 1500, 65535),
-            domains.get(record.id),
-            record.project_id,
+            project_id=record.project_id,
             wants_dhcp=bool(record.admin_state_up),
         )
 
@@ -221,7 +220,12 @@ class Translation:
             record.qos_policy_on(mirror.networks[network.id]),
             record.device_id,
             record.project_id or "",
+            self._by_id("the DNS domain of port", [record], self._domain).get(record.id),
         )
+
+    def _domain(self, record: records.Port) -> str | None:
+        domain = record.current_dns_domain or self._mirror.dns_domain
+        return values.dns_domain(domain) if domain else None
 
     def _problem(self, binding: records.Binding, groups: tuple[str, ...], is_service: bool) -> str | None:
         if binding.is_trunk:
@@ -244,10 +248,6 @@ def _number(value: object, highest: int) -> int:
 def _member_prefixes(record: records.Port) -> list[Prefix]:
     prefixes = (values.prefix(address) for address, _ in record.fixed_ips + record.pairs)
     return [prefix for prefix in prefixes if prefix.prefixlen]
-
-
-def _domain(record: records.Network) -> str | None:
-    return values.dns_domain(record.dns_domain) if record.dns_domain else None
 
 
 def _dns_name(record: records.Port) -> str | None:

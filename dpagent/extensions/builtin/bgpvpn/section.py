@@ -82,6 +82,7 @@ def _peers(section: Section) -> dict[str, Peer]:
 
 def _vpns(section: Section) -> dict[str, Vpn]:
     vpns: dict[str, Vpn] = {}
+    holders: dict[tuple[str, object], str] = {}
     overlays = {
         number: network
         for network in section.find_networks()
@@ -108,9 +109,8 @@ def _vpns(section: Section) -> dict[str, Vpn]:
             )
         if len(section.find_segments(network)) > 1:
             entry.fail(f"network {network!r} has several segments, which is not supported", "network")
-        for other_name, other in vpns.items():
-            for key, value in (("network", network), ("vni", vni)):
-                if getattr(other, key) == value:
-                    entry.fail(f"vpn {other_name!r} has {key} {value!r} too; give each its own", key)
+        for key, value in (("network", network), ("vni", vni)):
+            if (holder := holders.setdefault((key, value), name)) != name:
+                entry.fail(f"vpn {holder!r} has {key} {value!r} too; give each its own", key)
         vpns[name] = Vpn(network, vni, frozenset(imports), tuple(sorted(exports)))
     return vpns

@@ -1,6 +1,7 @@
 """What a chain is, and which sets of chains can't work."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from ipaddress import IPv4Network, IPv6Network
 from typing import NamedTuple
@@ -113,9 +114,22 @@ def faults(chains: Mapping[str, Chain]) -> Iterator[tuple[str, str]]:
                     other, *its_role = roles.setdefault(port, (name, *role))
                     if other != name and tuple(its_role) != role:
                         yield name, f"port {port!r} is in a different hop in chain {other!r}; make them alike"
-    for first, second in itertools.combinations(chains.values(), 2):
-        if why := _confusion(first, second):
-            yield second.name, why
+    for earlier, later in _meeting(chains):
+        if why := _confusion(chains[earlier], chains[later]):
+            yield later, why
+
+
+def _meeting(chains: Mapping[str, Chain]) -> Iterator[tuple[str, str]]:
+    """Each two chains that have one source, or that leave one port in opposite directions."""
+    by_source: defaultdict[str, list[str]] = defaultdict(list)
+    by_exit: defaultdict[tuple[str, bool], list[str]] = defaultdict(list)
+    for name, chain in chains.items():
+        exits = [(port, leg.is_reply) for leg in chain.legs() for port in sorted(leg.exits)]
+        opposed = (other for port, is_reply in exits for other in by_exit[port, not is_reply])
+        yield from ((earlier, name) for earlier in dict.fromkeys((*by_source[chain.source], *opposed)))
+        by_source[chain.source].append(name)
+        for each in exits:
+            by_exit[each].append(name)
 
 
 def _confusion(first: Chain, second: Chain) -> str | None:
