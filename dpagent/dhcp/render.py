@@ -57,18 +57,14 @@ def render(wanted: DhcpSegment, default_domain: str, metadata: MetadataSettings 
     options = [
         line for subnet in served for line in _subnet_options(wanted, subnet, ways[subnet], domain, problems)
     ]
-    hosts, owners = [], {}
+    hosts, owners = list[str](), {}
     for port in wanted.clients:
         leased = _leased_addresses(port, leasing)
         owners.update(dict.fromkeys(map(str, leased), port.mac_address))
         tag = "port-" + port.mac_address.replace(":", "")
         extras = list(_extra_options(port, tag, problems))
         options += extras
-        if leased:
-            hosts.append(_host_line(port, tag if extras else None, leased, domain))
-        if extras and not any(address.version == 6 for address in leased):
-            # For stateless DHCPv6. Without the condition, this line would hide the IPv4 one.
-            hosts.append(f"{port.mac_address},tag:dhcpv6,set:{tag}")
+        hosts += _host_lines(port, tag if extras else None, leased, domain)
     names = [
         (address, _full_name(port, address, domain)) for port in wanted.named for address in port.fixed_ips
     ]
@@ -148,12 +144,16 @@ def _local_names(names: Iterable[str]) -> Iterator[str]:
             yield from (f"server=/{name}/", f"server=/*.{name}/#")
 
 
-def _host_line(port: Port, tag: str | None, addresses: Sequence[Address], domain: str) -> str:
-    # Both families share a line, or one would hide the other. A bare name such as "ignore" is a keyword.
-    # dnsmasq offers the last IPv6 address first.
-    fields = [port.mac_address, *([f"set:{tag}"] if tag else []), *map(_item, reversed(addresses))]
-    name = _full_name(port, addresses[0], domain)
-    return ",".join([*fields, name if "." in name else f"{name}."])
+def _host_lines(port: Port, tag: str | None, leased: Sequence[Address], domain: str) -> Iterator[str]:
+    """Without its condition, the line for DHCPv6 would hide the other. A stateless client needs only tags."""
+    for version, condition in ((4, []), (6, ["tag:dhcpv6"])):
+        fields = [port.mac_address, *condition, *([f"set:{tag}"] if tag else [])]
+        if addresses := [address for address in leased if address.version == version]:
+            name = _full_name(port, addresses[0], domain)
+            # dnsmasq offers the last address first, and takes a bare name such as "ignore" for a keyword.
+            yield ",".join([*fields, *map(_item, reversed(addresses)), name if "." in name else f"{name}."])
+        elif tag and version == 6:
+            yield ",".join(fields)
 
 
 def _item(item: Item) -> str:
@@ -217,5 +217,7 @@ def _subnet_options(
             problems.append(
                 f"subnet {subnet.id}: the route to {dropped.destination} does not fit DHCP's option"
             )
+    # A client adds them in order, and a next hop may be on another subnet of the link.
+    routes.sort(key=lambda route: route.nexthop != _ON_LINK)
     for code in (_ROUTES, _WINDOWS_ROUTES):
         yield _option(tag, 4, code, [item for route in routes + default for item in route])

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from dpagent.dhcp.render import render
 from dpagent.features.base import Feature, Outline
-from dpagent.model.resources import DHCP_OWNER
+from dpagent.model.resources import DHCP_OWNER, is_derived
 from dpagent.model.share import DhcpSegment, Kind
 from dpagent.model.view import Changed
 
@@ -32,7 +32,7 @@ class DhcpServers(Feature[DhcpSegment]):
         ]
         if not servers:
             return None
-        named = tuple(sorted(ports, key=lambda port: port.id))
+        named = tuple(sorted((port for port in ports if not is_derived(port.id)), key=lambda port: port.id))
         clients = (
             port for port in named if not port.device_owner and (port.segment == name or not is_routed)
         )

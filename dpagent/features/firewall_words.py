@@ -46,7 +46,10 @@ def describe(store: Store, visit: Visit) -> TraceStep | None:
             each.number for each in (stage.gate, stage.state, stage.verdict, stage.reopen)
         ):
             return refusal(port, direction, packet)
-        if hit.table == layout.RULES[direction].number and "resubmit" not in hit.actions:
+        if (
+            hit.table == layout.RULES[direction].number
+            and f"priority {layout.Priority.CLASS}" not in hit.match
+        ):
             groups = [key.id for key in keys if key.kind is Kind.GROUP]
             # An extension may have rewritten the packet since it was sent.
             rules = [_in_yaml(rule) for _, rule in allowing(store, groups, direction, packet)]

@@ -157,7 +157,7 @@ class DhcpSegment:
     clients: tuple[Port, ...]
     # The addresses of the routers' interfaces on the network.
     routers: frozenset[Address] = frozenset()
-    # The ports that DNS knows: those of the whole network.
+    # The ports that DNS knows: those that the source has on the whole network.
     named: tuple[Port, ...] = ()
 
 

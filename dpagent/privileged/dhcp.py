@@ -26,12 +26,13 @@ _DOMAIN = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
 _MOST_LEASES = 2**24
 _ALL_SERVERS = "ff02::1:2"
 _CHECKSUM_OFFSET = 6
-_SYSCTLS = (
-    "ipv4/ip_forward",
-    "ipv6/conf/all/forwarding",
-    "ipv6/conf/default/accept_ra",
-    "ipv6/conf/default/accept_dad",
-)
+_SYSCTLS = {
+    "ipv4/ip_forward": 0,
+    "ipv4/conf/all/promote_secondaries": 1,
+    "ipv6/conf/all/forwarding": 0,
+    "ipv6/conf/default/accept_ra": 0,
+    "ipv6/conf/default/accept_dad": 0,
+}
 
 
 def subnet_tag(cidr: object) -> str:
@@ -88,7 +89,7 @@ DNSMASQ = Program("dnsmasq", "dnsmasq-base", LEASES, _mark, _launch)
 KIND = Kind(
     names.DHCP_NAMESPACE,
     FOLDER,
-    dict.fromkeys(_SYSCTLS, 0),
+    _SYSCTLS,
     re.compile(links.INNER_DEVICE),
     lambda namespace, device: "dh" + names.digest(namespace.removeprefix(names.DHCP_NAMESPACE), 10),
     (DNSMASQ,),

@@ -168,7 +168,7 @@ class CloudScenario(Scenario):
         wait_for(
             f"{name} to be {status}",
             lambda: self.neutron.get_port(self.ports[name]).status == status,
-            120,
+            40,
             0.2,
         )
 

@@ -21,7 +21,8 @@ from tests.functional.dhcp_clients import ask6, client6, link_local, message, ra
 from tests.functional.frames import BROADCAST, Tap
 
 _SERVER_DUID = 2
-_MARKER_PORT = 7
+_MARKER_PORT, _SHOWN_PORT = 7, 10
+_METADATA_ROUTE = re.compile(rb"\x20(?:\xa9\xfe\xa9\xfe|\xc0\x00\x02\xfe)....", re.DOTALL)
 
 
 def _split(data, head):
@@ -42,6 +43,10 @@ def offer(guest, asked, *extra):
         [reply, *_] = wait_for("an offer", answer, 120, 0.5)
     header = reply[BOOTP]
     options = {f"option {code}": value for code, value in raw_options(reply).items()}
+    for name in {"option 121", "option 249"} & options.keys():
+        # Neutron's agent has a fixed metadata address, and puts its route in another place.
+        options[f"{name}, metadata"] = [route[-4:] for route in _METADATA_ROUTE.findall(options[name])]
+        options[name] = _METADATA_ROUTE.sub(b"", options[name])
     return options | {"header": (header.yiaddr, header.siaddr, header.file, header.sname), "to": reply.dst}
 
 
@@ -87,6 +92,8 @@ def _summary(frame):
         return "ARP", frame[ARP].op, frame[ARP].psrc
     packet = frame[IP]
     detail = (packet.payload.type, packet.payload.code) if packet.proto == 1 and not packet.frag else ()
+    if UDP in packet and packet.dport == _SHOWN_PORT:
+        detail = (packet.sport,)
     flags = str(packet[TCP].flags) if packet.proto == 6 else ""
     return packet.src, packet.dst, packet.proto, packet.ttl, packet.tos, packet.len, flags, *detail
 
@@ -125,6 +132,7 @@ def routing(guest, world, macs, addresses):
         "port 9697 from outside": [(world, inward(dst=outer) / TCP(dport=9697))],
         "the last hop": [(guest, outward(ttl=1) / UDP(sport=1, dport=9))],
         "the last hop from outside": [(world, inward(ttl=1) / UDP(sport=2, dport=9))],
+        "the source port under a floating IP": [(guest, outward() / UDP(sport=8, dport=_SHOWN_PORT))],
         "a DSCP mark": [(guest, outward(tos=0xB8) / UDP(sport=3, dport=9))],
         "IP options": [(guest, outward(options=[IPOption_NOP()] * 4) / UDP(sport=4, dport=9))],
         "fragments out of order": [
@@ -135,10 +143,10 @@ def routing(guest, world, macs, addresses):
         "an unknown protocol": [(guest, outward(proto=253) / bytes(8))],
         "a connection that it never saw open": opened,
         "a segment far beyond the window": [
-            (guest, outward() / TCP(sport=42, dport=9, flags="S", seq=0, window=100)),
-            (world, inward() / TCP(sport=9, dport=42, flags="SA", seq=0, ack=1, window=100)),
-            (guest, outward() / TCP(sport=42, dport=9, flags="A", seq=1, ack=1, window=100)),
-            (world, inward() / TCP(sport=9, dport=42, flags="PA", seq=10**6, ack=1, window=100) / b"x"),
+            (world, inward() / TCP(sport=9, dport=42, flags="S", seq=0, window=100)),
+            (guest, outward() / TCP(sport=42, dport=9, flags="SA", seq=0, ack=1, window=100)),
+            (world, inward() / TCP(sport=9, dport=42, flags="A", seq=1, ack=1, window=100)),
+            (guest, outward() / TCP(sport=42, dport=9, flags="PA", seq=10**6, ack=1, window=100) / b"x"),
         ],
         "a reset of nothing": [(guest, outward() / TCP(sport=43, dport=9, flags="R"))],
         "a packet for its own link": [(guest, outward(dst=neighbour) / UDP(sport=7, dport=9))],

@@ -92,12 +92,16 @@ class TestParity(RoutedScenario, RouterScenario):
             }
             subnets.append(self.add_subnet(self.plain, f"2001:db8:{number}::/64", **modes))
         self.reserve_dhcp_port(self.plain, SERVER, "198.18.2.2", "2001:db8:1::2")
-        self.routed, segments = self.add_segments("rack1", "rack2")
-        for number, segment in enumerate(segments, 5):
-            self.add_subnet(self.routed, f"198.18.{number}.0/24", segment_id=segment)
-        self.cloud.create("port", network_id=self.routed.id, fixed_ips=[{"ip_address": "198.18.6.11"}])
-        self.reserve_dhcp_port(self.routed, "198.18.5.2")
         return subnets
+
+    def build_routed_network(self):
+        self.routed, segments = self.add_segments("rack1", "rack2")
+        near = self.add_subnet(self.routed, "198.18.5.0/24", segment_id=segments[0], enable_dhcp=False)
+        self.reserve_dhcp_port(self.routed, "198.18.5.2")
+        self.neutron.update_subnet(near["id"], is_dhcp_enabled=True)
+        self.add_subnet(self.routed, "198.18.6.0/24", segment_id=segments[1])
+        self.cloud.create("port", network_id=self.routed.id, fixed_ips=[{"ip_address": "198.18.6.11"}])
+        self.add_guest_at("racked", self.routed, 14, "198.18.5.11")
 
     def build_router_and_guests(self, subnets):
         gateway = {"network_id": self.external.id, "external_fixed_ips": [{"ip_address": GATEWAY}]}
@@ -127,7 +131,6 @@ class TestParity(RoutedScenario, RouterScenario):
             floating_ip_address=FLOATING_A,
             port_id=self.ports["web"].id,
         )
-        self.add_guest_at("racked", self.routed, 14, "198.18.5.11")
 
     def observe_dhcp(self):
         everything, everything6 = range(1, 255), range(20, 64)
@@ -157,7 +160,6 @@ class TestParity(RoutedScenario, RouterScenario):
             "a guest's IPv6 address": reverse("2001:db8:1::11"),
             "a guest's SLAAC address": reverse("2001:db8:2::f816:3eff:fe00:11"),
             "the router's address": reverse("198.18.1.1"),
-            "the server's address": reverse(SERVER),
             "an address that nobody has": reverse("198.18.1.99"),
             "another name": ("other.test", "A"),
             "another name with no dot": ("other", "A"),
@@ -175,6 +177,8 @@ class TestParity(RoutedScenario, RouterScenario):
         web.ip("route add default via 198.18.1.1")
         assert world.reaches(FLOATING_A, seconds=120)
         [outer] = self.neutron.ports(device_id=self.router.id, device_owner="network:router_gateway")
+        wait_for("both prefixes", lambda: len(observing.advert(web).get("option 3", ())) == 2, 60)
+        yield "Advertisement", "", observing.advert(web)
         # Their own stacks would answer the hand-made packets.
         for guest in (web, world):
             guest.run(
@@ -182,8 +186,6 @@ class TestParity(RoutedScenario, RouterScenario):
             )
         addresses = "198.18.1.1", GATEWAY, FLOATING_A, "198.18.1.12"
         yield "Router", "", observing.routing(web, world, (INNER_MAC, outer.mac_address), addresses)
-        wait_for("both prefixes", lambda: len(observing.advert(web).get("option 3", ())) == 2, 60)
-        yield "Advertisement", "", observing.advert(web)
 
     def observe_insides(self, is_stock):
         name = self.plain.id if is_stock else self.neutron.segments(network_id=self.plain.id)[0].id
@@ -194,13 +196,14 @@ class TestParity(RoutedScenario, RouterScenario):
     def observe(self, is_stock, options):
         subnets = self.build_networks()
         self.start_agents(is_stock, options)
+        self.build_routed_network()
         self.build_router_and_guests(subnets)
-        parts = (
+        parts = [
             *self.observe_dhcp(),
             *self.observe_dns(),
             *self.observe_router(),
             *self.observe_insides(is_stock),
-        )
+        ]
         self.check_logs()
         self.delete_everything()
         self.guests.clear()
