@@ -28,8 +28,10 @@ class Routers(Feature[LocalRouter]):
     def value(self, name: str) -> LocalRouter | None:
         store, locality = self.view.store, self.view.locality
         router = store.routers.get(name)
-        if router is None or router.host != locality.host:
+        if router is None or not router.runs_on(locality.host):
             return None
+        if router.ha:
+            return LocalRouter(None, Verdict(PortState.ERROR, "HA routers are not run"), router.floating_ips)
         if router.problem:
             return LocalRouter(None, Verdict(PortState.ERROR, router.problem), router.floating_ips)
         if not self.settings.routing:

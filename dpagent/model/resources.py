@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
+from ipaddress import IPv4Address, IPv4Interface, IPv4Network, IPv6Address, IPv6Network
 from typing import NamedTuple
 
 Address = IPv4Address | IPv6Address
@@ -12,7 +12,10 @@ Addresses = Address | Prefix
 
 DHCP_OWNER = "network:dhcp"
 ROUTER_OWNER, GATEWAY_OWNER = "network:router_interface", "network:router_gateway"
+HA_OWNER = "network:router_ha_interface"
 ANY_HOST = "*"
+# As Neutron has them by default: for the hosts of an HA router, and for the address that VRRP advertises.
+HA_PREFIX, VIRTUAL_PREFIX = IPv4Network("169.254.192.0/18"), IPv4Network("169.254.0.0/24")
 
 
 def is_derived(port_id: str) -> bool:
@@ -227,6 +230,28 @@ class RouterInterface(NamedTuple):
     subnet_ids: tuple[str, ...] = ()
 
 
+class HaMember(NamedTuple):
+    """One host of an HA router, with its own port on the HA network."""
+
+    host: str
+    port_id: str
+    mac_address: str
+    address: IPv4Interface
+
+
+@dataclass(frozen=True, slots=True)
+class HaGroup:
+    """The hosts that take turns in running a router."""
+
+    network_id: str
+    members: tuple[HaMember, ...]
+    # Neutron's number for the VRRP group. With none, the members address each other directly.
+    vr_id: int | None = None
+
+    def member_on(self, host: str) -> HaMember | None:
+        return next((member for member in self.members if member.host == host), None)
+
+
 @dataclass(frozen=True, slots=True)
 class Router:
     id: str
@@ -240,6 +265,17 @@ class Router:
     routes: tuple[Route, ...] = ()
     # Why the source says that it can't be served.
     problem: str | None = None
+    # With this, `host` is only one of its hosts.
+    ha: HaGroup | None = None
+
+    def runs_on(self, host: str) -> bool:
+        return host == self.host or bool(self.ha and self.ha.member_on(host))
+
+    @property
+    def port_ids(self) -> list[str]:
+        own = [*(each.port_id for each in self.interfaces), *filter(None, [self.gateway])]
+        members = self.ha.members if self.ha else ()
+        return [*own, *(member.port_id for member in members)]
 
 
 class ExtensionSection(NamedTuple):

@@ -95,7 +95,9 @@ def _port(port: Port) -> _Data:
 
 def _router(router: Router, gateway: Port | None) -> _Data:
     return _fields(
-        host=router.host,
+        host=None if router.ha else router.host,
+        hosts=router.ha and [member.host for member in router.ha.members],
+        ha_network=router.ha and router.ha.network_id,
         project_id=router.project_id,
         interfaces=sorted(name for interface in router.interfaces for name in interface.subnet_ids),
         external_gateway=gateway

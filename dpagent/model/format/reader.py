@@ -74,6 +74,7 @@ def read_whole(files: Files, find_reader: FindReader) -> Whole:
         networks,
         {name: subnets.get(name) for name in claims.named("subnet")},
         {name: ports.get(name) for name in sections["ports"]},
+        hosts,
     )
     routers = {
         name: read_router(name, node, known, claims, problems) for name, node in sections["routers"].items()

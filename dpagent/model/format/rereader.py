@@ -34,7 +34,7 @@ from dpagent.model.format.reader import (
 )
 from dpagent.model.format.record import Record
 from dpagent.model.format.routers import Known, read_router
-from dpagent.model.resources import Model, Port, Router
+from dpagent.model.resources import Model, Port
 
 _T = TypeVar("_T")
 # Everything else rests on hosts and networks.
@@ -190,12 +190,13 @@ class _LastReading:
                 for subnet in network.subnets
             },
             {name: model.ports[name] for name in self._ids["ports"]},
+            model.hosts,
         )
         nodes = self._nodes["routers"]
         read = [
             read_router(name, nodes[name], known, self._claims, problems) for name in stale & nodes.keys()
         ]
-        old_ports = [name for each in stale & model.routers.keys() for name in _port_ids(model.routers[each])]
+        old_ports = [name for each in stale & model.routers.keys() for name in model.routers[each].port_ids]
         return dataclasses.replace(
             model,
             ports=_replaced(model.ports, old_ports, {port.id: port for _, ports in read for port in ports}),
@@ -216,7 +217,3 @@ def _replaced(items: Mapping[str, _T], gone: Iterable[str], new: Mapping[str, _T
         kept.pop(name, None)
     kept.update(new)
     return kept
-
-
-def _port_ids(router: Router) -> list[str]:
-    return [*(each.port_id for each in router.interfaces), *filter(None, [router.gateway])]

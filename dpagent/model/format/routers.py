@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from dpagent.common.text import quote
 from dpagent.model import values
+from dpagent.model.format import ha
 from dpagent.model.format.document import Node
 from dpagent.model.format.networks import is_host_address
 from dpagent.model.format.ports import place_addresses, service_port
@@ -16,6 +17,7 @@ from dpagent.model.resources import (
     GATEWAY_OWNER,
     ROUTER_OWNER,
     FloatingIp,
+    Host,
     Network,
     Port,
     Route,
@@ -24,7 +26,7 @@ from dpagent.model.resources import (
     Subnet,
 )
 
-_ROUTER_KEYS = ("host", "project_id", "interfaces", "external_gateway", "floating_ips", "routes")
+_ROUTER_KEYS = (*ha.KEYS, "project_id", "interfaces", "external_gateway", "floating_ips", "routes")
 _GATEWAY_KEYS = ("network", "fixed_ips", "enable_snat")
 
 
@@ -34,13 +36,15 @@ class Known(NamedTuple):
     networks: Mapping[str, Network | None]
     subnets: Mapping[str, tuple[Network, Subnet] | None]
     ports: Mapping[str, Port | None]
+    hosts: Mapping[str, Host]
 
 
 def read_router(
     router_id: str, node: Node, known: Known, claims: Claims, problems: Problems
 ) -> tuple[Router, list[Port]]:
     record = Record(node, f"router {quote(router_id)}", _ROUTER_KEYS, problems)
-    host = record.need("host", values.identifier) or ""
+    placement = ha.read_placement(record, router_id, known.networks)
+    host = placement.host
     inside = _read_subnets(record, known, claims)
     interfaces = list(_interface_ports(router_id, host, inside))
 
@@ -62,6 +66,9 @@ def read_router(
     # Where a subnet is in doubt, so is every address that would be checked against it.
     is_complete = record.sound
     floating_ips = _read_floating_ips(record, gateway, inside, outside, known, claims) if is_complete else ()
+    ports = placement.with_ha_ports([*(port for port, _ in interfaces), *([gateway] if gateway else [])])
+    if placement.ha:
+        ha.check_reach(record, placement.ha, ports, connected, known.networks, known.hosts)
     router = Router(
         router_id,
         host,
@@ -71,8 +78,9 @@ def read_router(
         enable_snat,
         tuple(sorted(floating_ips, key=lambda each: int(each.address))),
         tuple(sorted(set(_read_routes(record, connected if is_complete else None)), key=str)),
+        ha=placement.ha,
     )
-    return router, [*(port for port, _ in interfaces), *([gateway] if gateway else [])]
+    return router, ports
 
 
 def _read_subnets(record: Record, known: Known, claims: Claims) -> list[tuple[Network, Subnet]]:
