@@ -141,7 +141,7 @@ def _port(local: object, host: str) -> Port | None:
         allowed_address_pairs=port.allowed_address_pairs,
         device_owner=port.device_owner,
         qos_policy_id=port.qos_policy_id,
-        is_arriving=host != port.host and host in port.other_hosts,
+        is_arriving=host != port.host and port.is_arriving_at(host),
     )
 
 

@@ -20,6 +20,7 @@ _IN_ORDER = (
     "segments:Segments",
     "tunnels:RemotePorts",
     "tunnels:Peers",
+    "replicated:ReplicatedPorts",
     "firewall:Profiles",
     "firewall:SecurityGroups",
     "firewall:GroupMembers",

@@ -155,7 +155,7 @@ class Port:
     segment: str | None = None
     # Set for the ports of DHCP servers and routers only.
     device_owner: str = ""
-    # Where else it may be, as during a migration.
+    # Where else it may be, as during a migration or with an HA router.
     other_hosts: tuple[str, ...] = ()
     # Why the source says that it must not be wired.
     problem: str | None = None
@@ -171,8 +171,13 @@ class Port:
     def macs(self) -> set[str]:
         return {self.mac_address, *(pair.mac_address for pair in self.allowed_address_pairs)}
 
+    @property
+    def is_replicated(self) -> bool:
+        """Whether several hosts wire it at once and take turns in using it, as for an HA router."""
+        return bool(self.other_hosts) and "router" in self.device_owner
+
     def is_arriving_at(self, host: str) -> bool:
-        return host in self.other_hosts
+        return host in self.other_hosts and not self.is_replicated
 
 
 class Service(NamedTuple):

@@ -26,6 +26,7 @@ class Kind(StrEnum):
     BASE = "base"
     PORT = "port"
     REMOTE_PORT = "remote port"
+    REPLICATED_PORT = "replicated port"
     SEGMENT = "segment"
     PEER = "peer"
     PROFILE = "combination of groups"
@@ -122,6 +123,21 @@ class LocalSegment:
     arp_askers: tuple[str, ...] | None = None
     # The numbers of the ports whose flooded frames pass the extensions' hook.
     watched: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True, slots=True)
+class ReplicatedPort:
+    """A port that several hosts wire at once, on a segment that is in use here."""
+
+    segment: Segment
+    local_vlan: int
+    uplink: Uplink
+    mac_address: str
+    # None unless this is one of those hosts.
+    number: int | None
+
+
+OnSegment = LocalSegment | ReplicatedPort
 
 
 class Profile(NamedTuple):

@@ -177,7 +177,7 @@ def learn(
     cookie: int,
     seconds: int,
     limit: int,
-    priority: int = ofp.OFP_DEFAULT_PRIORITY,
+    priority: int,
 ) -> bytes:
     """Add a flow from (source, target) pairs. It goes with the last flow that learns this cookie."""
 

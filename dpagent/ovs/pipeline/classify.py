@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from dpagent.model.resources import NetworkType
-from dpagent.model.share import Audience, LocalPort, LocalSegment
+from dpagent.model.share import Audience, LocalPort, LocalSegment, OnSegment
 from dpagent.ovs.actions import POP_VLAN, goto, load
 from dpagent.ovs.flow import Flow
 from dpagent.ovs.match import UNTAGGED, match, tagged
+from dpagent.ovs.pipeline.headers import Fields
 from dpagent.ovs.pipeline.layout import (
     BEYOND_UPLINK,
     CLASSIFY,
@@ -60,21 +61,28 @@ def learning_cookie(local: LocalPort) -> int:
     return cookie_of(_scope(local, "any"))
 
 
-def uplink_vlan(local: LocalSegment) -> int | None:
+def uplink_vlan(local: OnSegment) -> int | None:
     """The tag that the segment's frames carry across its patch port."""
     if local.segment.is_overlay:
         return local.local_vlan
     return local.segment.segmentation_id if local.segment.network_type is NetworkType.VLAN else None
 
 
+def from_uplink(local: OnSegment) -> Fields:
+    vlan = uplink_vlan(local)
+    return {"in_port": local.uplink.ofport or 0, "vlan_vid": tagged(vlan) if vlan else UNTAGGED}
+
+
+def enter_from_uplink(local: OnSegment, learning: list[bytes]) -> list[bytes]:
+    untagging = [POP_VLAN] if uplink_vlan(local) else []
+    return [*untagging, load(SEGMENT.holds(local.local_vlan)), *learning, goto(FORWARD)]
+
+
 def admit_uplink(local: LocalSegment) -> Iterator[Flow]:
     if local.uplink.ofport is None:
         return
-    vlan = uplink_vlan(local)
-    actions = [POP_VLAN] if vlan else []
-    actions.append(load(SEGMENT.holds(local.local_vlan)))
+    learning = []
     # Unknown unicast goes to the uplink anyway. Learning only spares the local ports that would get a copy.
     if Audience.PROMISCUOUS in local.ports or local.roaming_macs:
-        actions.append(learn_sender(LEARNT_MACS, [BEYOND_UPLINK], local.local_vlan, MACS_PER_UPLINK))
-    source = match(in_port=local.uplink.ofport, vlan_vid=tagged(vlan) if vlan else UNTAGGED)
-    yield Flow(CLASSIFY, Priority.RESOURCE, source, [*actions, goto(FORWARD)])
+        learning.append(learn_sender(LEARNT_MACS, [BEYOND_UPLINK], local.local_vlan, MACS_PER_UPLINK))
+    yield Flow(CLASSIFY, Priority.RESOURCE, match(**from_uplink(local)), enter_from_uplink(local, learning))

@@ -15,6 +15,7 @@ class Priority(IntEnum):
     RESOURCE = 200
     EXCEPTION = 300
     OVERRIDE = 400
+    ANNOUNCEMENT = 500
     # Above an operator's own flows on a physnet bridge too.
     HOOK = 65000
     HOOK_EXCEPTION = 65001

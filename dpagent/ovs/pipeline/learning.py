@@ -11,22 +11,38 @@ from dpagent.ovs.pipeline.layout import SEGMENT
 SECONDS_REMEMBERED = 300
 MACS_PER_PORT = 1024
 MACS_PER_UPLINK = 8192
+_SECONDS_ANNOUNCED = 5
+_SENT, _ANNOUNCED = 0x8000, 0x8001
+
+# What a learnt flow loads: values, and fields of the frame that taught it.
+Place = Iterable[Bits | tuple[Register, Register]]
 
 
 def cookie_of(scope: object) -> int:
     return cookie(Owner.LEARNT, repr(scope).encode())
 
 
-def learn_sender(
-    table: Table, place: Iterable[Bits | tuple[Register, Register]], scope: object, limit: int
-) -> bytes:
+def learn_sender(table: Table, place: Place, scope: object, limit: int = 0) -> bytes:
     """Make `table` load `place` for frames to the sender. It is forgotten when `scope` changes."""
-    loads = [(each.value, each.register) if isinstance(each, Bits) else each for each in place]
+    return _learn(table, place, scope, SECONDS_REMEMBERED, limit, _SENT)
+
+
+def learn_announcer(table: Table, place: Place, scope: object) -> bytes:
+    """For a moment, this outranks what `learn_sender` has learnt.
+
+    OVS learns from cached flows only when it collects their counters. Before 3.3, the last frames from
+    a MAC's old place can therefore overwrite what the first from its new one have taught.
+    """
+    return _learn(table, place, scope, _SECONDS_ANNOUNCED, 0, _ANNOUNCED)
+
+
+def _learn(table: Table, place: Place, scope: object, seconds: int, limit: int, priority: int) -> bytes:
     return learn(
         table,
         [(SEGMENT, SEGMENT), (ETH_SRC, ETH_DST)],
-        loads,
+        [(each.value, each.register) if isinstance(each, Bits) else each for each in place],
         cookie=cookie_of(scope),
-        seconds=SECONDS_REMEMBERED,
+        seconds=seconds,
         limit=limit,
+        priority=priority,
     )

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from dpagent.model.locality import TunnelPath
 from dpagent.model.resources import Address
-from dpagent.model.share import LocalSegment, RemotePort
+from dpagent.model.share import LocalSegment, OnSegment, RemotePort
 from dpagent.ovs.actions import (
     BACK_TO_SENDER,
     POP_VLAN,
@@ -47,7 +48,7 @@ from dpagent.ovs.pipeline.layout import (
     TUN_PEERS,
     Priority,
 )
-from dpagent.ovs.pipeline.learning import MACS_PER_UPLINK, learn_sender
+from dpagent.ovs.pipeline.learning import MACS_PER_UPLINK, Place, learn_sender
 
 _SENDER_IP, _TARGET_IP = whole("arp_spa_nxm"), whole("arp_tpa_nxm")
 _SENDER_MAC, _TARGET_MAC = whole("arp_sha_nxm"), whole("arp_tha_nxm")
@@ -91,6 +92,18 @@ def peer(address: Address) -> Iterator[Flow]:
     yield Flow(TUN_DISPATCH, Priority.RESOURCE, match(FOUND, **destination), [output_to(PORT)])
 
 
+def from_tunnel(local: OnSegment, path: TunnelPath) -> Fields:
+    return {"in_port": path.tunnel, "tunnel_id": local.segment.segmentation_id or 0, "vlan_vid": UNTAGGED}
+
+
+def enter_from_tunnel(local: OnSegment, path: TunnelPath, learning: list[bytes]) -> list[bytes]:
+    return [load(SEGMENT.holds(local.local_vlan)), *learning, push_vlan(local.local_vlan), output(path.patch)]
+
+
+def at_the_sending_peer(underlay_version: int) -> Place:
+    return [FOUND, (whole(f"tun_ipv{underlay_version}_src"), whole(f"tun_ipv{underlay_version}_dst"))]
+
+
 def segment(local: LocalSegment, underlay_version: int) -> Iterator[Flow]:
     path, tunnel_id = local.uplink.tunnel, local.segment.segmentation_id
     if path is None or tunnel_id is None:
@@ -108,11 +121,10 @@ def segment(local: LocalSegment, underlay_version: int) -> Iterator[Flow]:
     to_peers = [_aim_at(ip) + output(path.tunnel) for ip in local.flood_peers]
     yield from flood_apart(TUN_FLOOD, here, set_field("tunnel_id", tunnel_id), to_peers)
 
-    source = whole(f"tun_ipv{underlay_version}_src"), whole(f"tun_ipv{underlay_version}_dst")
-    learning = learn_sender(TUN_LEARNT_MACS, [FOUND, source], local.local_vlan, MACS_PER_UPLINK)
-    from_tunnel = match(in_port=path.tunnel, tunnel_id=tunnel_id, vlan_vid=UNTAGGED)
-    inward = [load(here), learning, push_vlan(local.local_vlan), output(path.patch)]
-    yield Flow(TUN_FROM_TUNNEL, Priority.RESOURCE, from_tunnel, inward)
+    place = at_the_sending_peer(underlay_version)
+    learning = [learn_sender(TUN_LEARNT_MACS, place, local.local_vlan, MACS_PER_UPLINK)]
+    inward = enter_from_tunnel(local, path, learning)
+    yield Flow(TUN_FROM_TUNNEL, Priority.RESOURCE, match(**from_tunnel(local, path)), inward)
 
     answer = [
         move(ETH_SRC, ETH_DST),

@@ -11,6 +11,7 @@ from dpagent.model import protocols, values
 from dpagent.model.resources import (
     ANY_HOST,
     DHCP_OWNER,
+    GATEWAY_OWNER,
     HIGHEST_SEGMENTATION_ID,
     AddressGroup,
     AddressPair,
@@ -70,6 +71,7 @@ class Translation:
         self._address_groups = self._by_id("address group", mirror.address_groups.values(), _address_group)
         self._groups = self._by_id("security group", mirror.groups.values(), self._group)
         on_known_networks = [port for port in mirror.ports.values() if port.network_id in self._networks]
+        self._plain_routers = {name for name, router in mirror.routers.items() if not router.kind}
         # All that a port's translation rests on besides its own record. Records are replaced, never edited.
         self._basis: object = (
             dict(mirror.networks),
@@ -77,6 +79,7 @@ class Translation:
             set(mirror.dhcp_networks),
             mirror.plugged,
             mirror.dns_domain,
+            self._plain_routers,
         )
         self._earlier: _Ports = earlier._sound_ports if earlier and earlier._basis == self._basis else {}
         self._sound_ports: _Ports = {}
@@ -215,7 +218,7 @@ class Translation:
             ),
             segment_id,
             owner if is_service else "",
-            (ANY_HOST,) if owner in _ROAMING_OWNERS else tuple(sorted(record.hosts - {host})),
+            (ANY_HOST,) if self._may_fail_over(record) else tuple(sorted(record.hosts - {host})),
             problem,
             record.qos_policy_on(mirror.networks[network.id]),
             record.device_id,
@@ -226,6 +229,12 @@ class Translation:
     def _domain(self, record: records.Port) -> str | None:
         domain = record.current_dns_domain or self._mirror.dns_domain
         return values.dns_domain(domain) if domain else None
+
+    def _may_fail_over(self, record: records.Port) -> bool:
+        if record.device_owner == GATEWAY_OWNER:
+            # The port does not say whether its router is an HA one.
+            return record.device_id not in self._plain_routers
+        return record.device_owner in _ROAMING_OWNERS
 
     def _problem(self, binding: records.Binding, groups: tuple[str, ...], is_service: bool) -> str | None:
         if binding.is_trunk:
