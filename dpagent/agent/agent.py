@@ -204,6 +204,7 @@ class Agent:
                 if server.desired
             },
             routers=l3.verdicts(lambda name: ports.get(name, BEING_WIRED)),
+            ha=l3.ha_states(),
             floating_ips={
                 name: states
                 for name, states in l3.floating_ip_states(wired)

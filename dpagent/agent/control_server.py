@@ -17,6 +17,7 @@ from dpagent.agent.status import report
 from dpagent.common.errors import BadInput, Failure, explain
 from dpagent.common.files import socket_address
 from dpagent.model.format.document import MAX_BYTES
+from dpagent.model.share import HaState
 
 LOG = logging.getLogger(__name__)
 
@@ -65,6 +66,8 @@ async def answer(agent: Agent, request: object) -> dict[str, Any]:
             raise Failure(agent.silent_daemon)
         case {"command": "status", **options}:
             return await _status(agent, options.get("wait"), options.get("port"))
+        case {"command": "failover", "router": str() | None as router_id}:
+            return await _fail_over(agent, router_id)
         case {"command": "flows"}:
             from dpagent.agent.explain import flows
 
@@ -92,6 +95,23 @@ async def answer(agent: Agent, request: object) -> dict[str, Any]:
 
             return await trace.answer(agent, sender, to, protocol, int(port))
     raise BadInput("the agent knows no such request; restart it if dpagent has been upgraded")
+
+
+async def _fail_over(agent: Agent, router_id: str | None) -> dict[str, Any]:
+    """With no id, every router whose master this host is."""
+    service = agent.namespaces.l3
+    masters = [name for name, (state, _) in service.ha_states().items() if state is HaState.ACTIVE]
+
+    async def outcome(name: str) -> dict[str, Any]:
+        try:
+            await service.fail_over(name)
+        except Failure as error:
+            return {"id": name, "handed_over": False, "reason": str(error)}
+        return {"id": name, "handed_over": True, "reason": None}
+
+    return {
+        "routers": await asyncio.gather(*map(outcome, sorted(masters) if router_id is None else [router_id]))
+    }
 
 
 async def _status(agent: Agent, wait: object, port_id: object) -> dict[str, Any]:

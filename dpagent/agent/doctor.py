@@ -79,6 +79,7 @@ def _programs(settings: Settings) -> Iterator[Finding]:
         else []
     )
     needs += [("nft", "nftables", FAILED), ("radvd", "radvd", WARNING)] if settings.routing else []
+    needs += [(name, name, WARNING) for name in ("keepalived", "conntrackd") if settings.routing]
     if settings.neutron and settings.neutron.asks_for_hybrid_plugs:
         needs.append(("iptables", "iptables", FAILED))
     for name, package, severity in needs:

@@ -21,7 +21,7 @@ from dpagent.agent.agent import Agent
 from dpagent.agent.status import report
 from dpagent.common import tally
 from dpagent.common.errors import Failure
-from dpagent.model.share import PortState
+from dpagent.model.share import HaState, PortState
 from dpagent.ovs import messages
 from dpagent.ovs.pipeline import drops
 from dpagent.ovs.pipeline.layout import DROPS
@@ -71,6 +71,13 @@ class _Readings(Collector):
             "state",
             _by_state(segments, ("in_use", "idle", "unserved")),
         )
+        ha = GaugeMetricFamily(
+            "dpagent_router_ha_state", "1 for an HA router's state here.", labels=["router", "ha_state"]
+        )
+        for router_id, (state, _) in snapshot.ha.items():
+            for each in HaState:
+                ha.add_metric([router_id, each], each is state)
+        yield ha
         source = status["source"]
         for name, meaning, value in (
             ("converged", "1 if no work is pending.", status["converged"]),
@@ -86,7 +93,9 @@ class _Readings(Collector):
         yield _family(
             CounterMetricFamily, "repairs", "Times that a bridge was found changed.", "bridge", repairs
         )
-        restarts = {name: tally.daemon_restarts[name] for name in ("dnsmasq", "radvd")}
+        restarts = {
+            name: tally.daemon_restarts[name] for name in ("dnsmasq", "radvd", "keepalived", "conntrackd")
+        }
         yield _family(
             CounterMetricFamily, "daemon_restarts", "Daemons that ended by themselves.", "daemon", restarts
         )

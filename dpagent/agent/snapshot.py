@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from dpagent.agent.loop import Loop, Phase
 from dpagent.model.locality import Locality, Plug
 from dpagent.model.resources import Network, Port
-from dpagent.model.share import BEING_WIRED, LocalPort, LocalSegment, PortState, Verdict
+from dpagent.model.share import BEING_WIRED, HaReport, LocalPort, LocalSegment, PortState, Verdict
 from dpagent.model.view import HostView
 
 
@@ -52,6 +52,7 @@ class Snapshot:
     passes_traffic: Mapping[str, bool]
     dhcp: Mapping[str, DhcpState]
     routers: Mapping[str, Verdict]
+    ha: Mapping[str, HaReport]
     floating_ips: Mapping[str, Mapping[str, bool]]
     extensions: Sequence[dict[str, Any]]
 
@@ -96,3 +97,6 @@ class HostReporter:
 
     def floating_ip_states(self) -> Iterable[tuple[str, Mapping[str, bool]]]:
         return self._snapshot().floating_ips.items()
+
+    def ha_states(self) -> Mapping[str, HaReport]:
+        return self._snapshot().ha

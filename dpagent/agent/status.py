@@ -27,6 +27,7 @@ def report(snapshot: Snapshot) -> dict[str, Any]:
         ],
         "routers": [
             {"id": name, "state": state, "reason": reason}
+            | ({"ha_state": snapshot.ha[name].state} if name in snapshot.ha else {})
             for name, (state, reason) in snapshot.routers.items()
         ],
         "extensions": snapshot.extensions,

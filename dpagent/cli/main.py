@@ -99,6 +99,10 @@ def make_parser() -> argparse.ArgumentParser:
     status.add_argument("port", metavar="PORT", nargs="?", help="explain this port alone")
     verify = command("verify", "compare the switch and the namespaces with what is wanted")
     verify.add_argument("--repair", action="store_true", help="mend what differs")
+    failover = command("failover", "hand an HA router over from this host to a standby")
+    which = failover.add_mutually_exclusive_group(required=True)
+    which.add_argument("router", metavar="ROUTER", nargs="?", help="a router's id")
+    which.add_argument("--all", action="store_true", help="every router whose master this host is")
     flows = command("flows", "list the installed flows, with their names and counters")
     flows.add_argument(
         "resource", metavar="ID", nargs="?", help="only those of this port, segment, group or extension"

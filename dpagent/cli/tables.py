@@ -84,8 +84,10 @@ def print_status(status: dict[str, Any]) -> None:
     ]
     if segments:
         out.print(table(("Segment", "Network", "Type", "Served", "DHCP", "Reason"), segments))
-    if routers := [(each["id"], state(each["state"]), each["reason"]) for each in status["routers"]]:
-        out.print(table(("Router", "State", "Reason"), routers))
+    if routers := [
+        (each["id"], state(each["state"]), each.get("ha_state"), each["reason"]) for each in status["routers"]
+    ]:
+        out.print(table(("Router", "State", "HA", "Reason"), routers))
     extensions = [
         (
             each["name"],

@@ -3,11 +3,14 @@
 import contextlib
 import ctypes
 import os
-from collections.abc import Iterator
+import socket
+import struct
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from dpagent.common.files import opened
 
+_SO_ATTACH_FILTER = 26
 CLONE_NEWNS = 0x0002_0000
 CLONE_NEWNET = 0x4000_0000
 MS_BIND = 0x1000
@@ -55,3 +58,11 @@ def entered(kind: str, path: Path | str) -> Iterator[None]:
     with returning_to_own(kind), opened(path, os.O_RDONLY) as target:
         _check(_libc.setns(target, 0), str(path))
         yield
+
+
+def attach_filter(target: socket.socket, program: Sequence[tuple[int, int, int, int]]) -> None:
+    """Takes the instructions of a classic BPF program."""
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in program))
+    target.setsockopt(
+        socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(program), ctypes.addressof(code))
+    )

@@ -10,7 +10,7 @@ OVS_BINARY, DHCP_BINARY, L3_BINARY = "neutron-openvswitch-agent", "neutron-dhcp-
 DHCP_NAMESPACE, ROUTER_NAMESPACE = "qdhcp-", "qrouter-"
 # The ends of a router's veth pairs that are on the switch.
 ROUTER_PLUG = "rt"
-INTERFACE, GATEWAY = "qr-", "qg-"
+INTERFACE, GATEWAY, HA = "qr-", "qg-", "ha-"
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
@@ -19,8 +19,6 @@ def digest(text: str, length: int) -> str:
     return base64.b32encode(hashlib.blake2s(text.encode()).digest()).decode().lower()[:length]
 
 
-def router_device(port_id: str, *, is_gateway: bool) -> str:
+def router_device(port_id: str, prefix: str) -> str:
     """For one of Neutron's ports, the name that its own agent would give."""
-    return (GATEWAY if is_gateway else INTERFACE) + (
-        port_id[:11] if _UUID.fullmatch(port_id) else digest(port_id, 11)
-    )
+    return prefix + (port_id[:11] if _UUID.fullmatch(port_id) else digest(port_id, 11))

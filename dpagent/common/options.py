@@ -1,6 +1,7 @@
 """Every configuration option. The privileged helper reads its own from the same files."""
 
 import math
+import re
 from collections.abc import Callable
 from ipaddress import IPv4Address, IPv6Address, ip_address
 
@@ -22,6 +23,14 @@ def _upstream(text: str) -> None:
     if "%" in address or (has_port and not port.isdigit()):
         raise ValueError("write a server like 192.0.2.53 or 192.0.2.53#5353")
     ip_address(address)
+
+
+def _vrrp_password(text: str) -> None:
+    # Neutron writes it into keepalived's file as it is, and so must we, to agree with its hosts.
+    if re.search(r"[{}]|\$[{A-Za-z_]", text):
+        raise ValueError(
+            "keepalived would not take it for text; use no braces, and no name after a dollar sign"
+        )
 
 
 def _text(name: str, default: str | None, meaning: str) -> cfg.Opt:
@@ -91,6 +100,23 @@ _ROUTER_OPTIONS = [
     _number("min_rtr_adv_interval", 30, 3, 1350, "The fewest seconds between router advertisements."),
     _number("max_rtr_adv_interval", 100, 4, 1800, "The most seconds between router advertisements."),
 ]
+_VRRP_OPTIONS = [
+    _number("ha_vrrp_advert_int", 2, 1, 255, "Under Neutron, the seconds between VRRP advertisements."),
+    cfg.StrOpt("ha_vrrp_auth_type", default="PASS", choices=("PASS", "AH"), help="`PASS` or `AH`."),
+    cfg.Opt(
+        "ha_vrrp_auth_password",
+        type=_checked_text(_vrrp_password),
+        secret=True,
+        help="Under Neutron, VRRP's password. Only its first 8 characters count.",
+    ),
+    _number(
+        "ha_vrrp_health_check_interval",
+        0,
+        0,
+        3600,
+        "Seconds between a master's checks of its gateway; 0 for 1.",
+    ),
+]
 _RPC_OPTIONS = [
     _number("rpc_response_timeout", 60, 1, _LONGEST_TIME, "Seconds that a call to Neutron waits at first."),
     _number(
@@ -127,6 +153,7 @@ LENIENT_OPTIONS = [
     *_CONTROLLER_OPTIONS,
     *_FIREWALL_OPTIONS,
     _ARP_RESPONDER,
+    *_VRRP_OPTIONS,
 ]
 
 HELPER_OPTIONS: list[cfg.Opt] = [
@@ -170,6 +197,13 @@ HELPER_OPTIONS: list[cfg.Opt] = [
         default="169.254.169.254",
         help="Where guests ask for metadata, on port 80.",
     ),
+    cfg.Opt(
+        "metadata_address_v6",
+        type=_checked_text(IPv6Address),
+        default="fe80::a9fe:a9fe",
+        help="Where guests on an IPv6 subnet may also ask.",
+    ),
+    *_VRRP_OPTIONS,
 ]
 
 _METADATA_OPTIONS: list[cfg.Opt] = [

@@ -33,7 +33,7 @@ class Rendering:
     # The MAC that each address is reserved for.
     owners: dict[str, str]
     problems: tuple[str, ...]
-    serves_metadata: bool
+    metadata_versions: frozenset[int]
     serves_ipv6: bool
 
     @property
@@ -69,7 +69,10 @@ def render(wanted: DhcpSegment, default_domain: str, metadata: MetadataSettings 
         (address, _full_name(port, address, domain)) for port in wanted.named for address in port.fixed_ips
     ]
 
-    addresses = [*(f"{address}/{subnet.cidr.prefixlen}" for subnet, address in own.items()), *proxied]
+    ipv6 = [subnet for subnet in own if subnet.cidr.version == 6]
+    if metadata and metadata.address_v6 and any(_proxies(wanted, subnet, metadata) for subnet in ipv6):
+        proxied.add(str(ip_network(metadata.address_v6)))
+    addresses = [*(f"{address}/{subnet.cidr.prefixlen}" for subnet, address in own.items()), *sorted(proxied)]
     # The first gateway of each family.
     gateways = [subnet.gateway_ip for subnet in reversed(own) if subnet.gateway_ip]
     namespace = NamespaceSpec(
@@ -92,7 +95,20 @@ def render(wanted: DhcpSegment, default_domain: str, metadata: MetadataSettings 
         (tuple(sorted(str(subnet.cidr) for subnet in served)), domain, network.mtu, tells_ipxe_apart),
         probes.DHCP if 4 in versions else probes.DHCPV6 if versions else probes.DNS,
     )
-    return Rendering(namespace, dnsmasq, owners, tuple(problems), bool(proxied), 6 in versions)
+    return Rendering(
+        namespace,
+        dnsmasq,
+        owners,
+        tuple(problems),
+        frozenset(ip_network(each).version for each in proxied),
+        6 in versions,
+    )
+
+
+def _proxies(wanted: DhcpSegment, subnet: Subnet, metadata: MetadataSettings) -> bool:
+    return metadata.on_all_subnets or (
+        metadata.on_isolated_subnets and subnet.gateway_ip not in wanted.routers
+    )
 
 
 def _metadata_route(
@@ -101,7 +117,7 @@ def _metadata_route(
     if metadata is None or subnet.cidr.version != 4:
         return {}
     router = subnet.gateway_ip if subnet.gateway_ip in wanted.routers else None
-    via = own if metadata.on_all_subnets or (metadata.on_isolated_subnets and not router) else router
+    via = own if _proxies(wanted, subnet, metadata) else router
     return {ip_network(metadata.address): via} if via else {}
 
 

@@ -77,7 +77,9 @@ class Server(Hosted[DhcpSegment]):
                 await off_loop(self.namespace.create)
             await off_loop(self.namespace.apply, rendering)
         device = self.namespace.plugs[INNER_DEVICE]
-        places = {INNER_DEVICE: Place(spec.network.id, device)} if rendering.serves_metadata else {}
+        places = {
+            (INNER_DEVICE, version): Place(spec.network.id, device) for version in rendering.metadata_versions
+        }
         await self.listeners.serve(self.namespace.name, places)
         if not rendering.serves_ipv6:
             self._watch.stop()

@@ -33,7 +33,20 @@ from dpagent.extensions.l3_api import L3AgentApi, RouterEvent
 from dpagent.extensions.neutron import Neutron, NeutronError
 from dpagent.extensions.runner import Timer
 from dpagent.extensions.view import Port, Segment, View
-from dpagent.l3.rules import Chain, Connections, Dnat, Jump, Rule, RuleError, Snat, Stage, State, Verdict
+from dpagent.l3.rules import (
+    Chain,
+    Connections,
+    Dnat,
+    Helper,
+    Jump,
+    Limit,
+    Rule,
+    RuleError,
+    Snat,
+    Stage,
+    State,
+    Verdict,
+)
 from dpagent.model.format.section import Section
 from dpagent.model.locality import Location
 from dpagent.model.resources import FloatingIp
@@ -60,12 +73,14 @@ __all__ = [
     "Forward",
     "Goto",
     "Group",
+    "Helper",
     "Hook",
     "Jump",
     "L2AgentApi",
     "L2Extension",
     "L3AgentApi",
     "L3Extension",
+    "Limit",
     "Location",
     "Meter",
     "Move",

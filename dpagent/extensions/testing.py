@@ -344,7 +344,7 @@ class L3Harness(_Harness[_L3]):
                 id=port_id,
                 network_id="external" if is_gateway else "network",
                 mac_address="fa:16:3e:ff:ff:ff",
-                device=names.router_device(port_id, is_gateway=is_gateway),
+                device=names.router_device(port_id, names.GATEWAY if is_gateway else names.INTERFACE),
                 mtu=1500,
                 addresses=(address,),
                 cidrs=(address.network,),

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from dpagent.features.base import Feature
+from dpagent.model.resources import probing_mac
 from dpagent.model.share import Kind, LocalSegment, ReplicatedPort
 from dpagent.model.view import Changed
 from dpagent.ovs.flow import Flow
@@ -33,7 +34,14 @@ class ReplicatedPorts(Feature[ReplicatedPort]):
         if not local or not (here or local.uplink.tunnel):
             return None
         number = here.number if here else None
-        return ReplicatedPort(local.segment, local.local_vlan, local.uplink, port.mac_address, number)
+        return ReplicatedPort(
+            local.segment,
+            local.local_vlan,
+            local.uplink,
+            port.mac_address,
+            number,
+            probing_mac(name, view.locality.host),
+        )
 
     def flows(self, value: ReplicatedPort) -> Iterable[Flow]:
         return replicated.follow(value, self.settings.underlay_version)

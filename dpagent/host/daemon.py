@@ -61,7 +61,9 @@ class Daemon:
         self._is_outdated |= is_outdated
         for name, text in spec.files.items():
             self._is_outdated |= replace_file(self._folder / name, text, mode=0o644)
-        if not (self.pid and self._own_file.is_file()) or (self._is_outdated and not may_reload):
+        if not (self.pid and self._own_file.is_file()) or (
+            self._is_outdated and not (may_reload and self.program.reloads)
+        ):
             self.restart()
         elif self._is_outdated:
             verbs.reload_daemon(*self._names, self.pid)

@@ -16,6 +16,8 @@ from dpagent.privileged import metadata as verbs
 
 # Takes the id of the network that the connection came from.
 Handler = Callable[[str, asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
+# A device, and an IP version.
+Door = tuple[str, int]
 
 
 class Place(NamedTuple):
@@ -30,10 +32,10 @@ class Listeners:
     def __init__(self, state_path: Path, handler: Handler | None) -> None:
         self._path = state_path / handover.SOCKET
         self._handler = handler
-        self._servers: dict[str, dict[str, tuple[Place, asyncio.Server]]] = {}
+        self._servers: dict[str, dict[Door, tuple[Place, asyncio.Server]]] = {}
         self._one_at_a_time = threading.Lock()
 
-    async def serve(self, namespace: str, places: Mapping[str, Place]) -> None:
+    async def serve(self, namespace: str, places: Mapping[Door, Place]) -> None:
         """Listen on exactly these devices of the namespace."""
         servers = self._servers.setdefault(namespace, {})
         for device in [device for device, (place, _) in servers.items() if places.get(device) != place]:
@@ -48,16 +50,16 @@ class Listeners:
             del self._servers[namespace]
 
     def faults(self, namespace: str) -> list[str]:
-        return [f"the metadata proxy does not listen on {device}" for device in self._deaf(namespace)]
+        return [f"the metadata proxy does not listen on {device}" for device, _ in self._deaf(namespace)]
 
-    def _deaf(self, namespace: str) -> Iterator[str]:
+    def _deaf(self, namespace: str) -> Iterator[Door]:
         for device, (_, server) in list(self._servers.get(namespace, {}).items()):
             # Another thread may be closing it.
             with contextlib.suppress(OSError, IndexError):
                 if not server.sockets[0].getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
                     yield device
 
-    def _open(self, namespace: str, devices: list[str]) -> list[socket.socket]:
+    def _open(self, namespace: str, devices: list[Door]) -> list[socket.socket]:
         size = handover.MOST_AT_ONCE
         batches = (devices[start : start + size] for start in range(0, len(devices), size))
         return [each for batch in batches for each in self.fetch(verbs.open_listeners, namespace, batch)]

@@ -15,7 +15,7 @@ import h11
 
 from dpagent.common.errors import BadInput, explain
 from dpagent.host.metadata_settings import MetadataSettings
-from dpagent.model.resources import Port
+from dpagent.model.resources import Port, link_local_of
 
 LOG = logging.getLogger(__name__)
 
@@ -97,7 +97,7 @@ class MetadataProxy:
                 and self._open[guest] <= CONNECTIONS_PER_GUEST
                 and self._open[network_id] <= CONNECTIONS_PER_NETWORK
             ):
-                writer.write(await self._reply(network_id, peer[0], reader))
+                writer.write(await self._reply(network_id, peer[0].partition("%")[0], reader))
                 async with asyncio.timeout(_SECONDS_TO_ASK):
                     writer.write_eof()
                     await writer.drain()
@@ -160,8 +160,11 @@ class MetadataProxy:
         return request, body
 
     def _identify(self, network_id: str, source: str) -> Port:
-        address = ip_address(source)
-        owners = [port for port in self._ports_on(network_id) if address in port.fixed_ips]
+        address, ports = ip_address(source), self._ports_on(network_id)
+        if address.version == 6 and address.is_link_local:
+            owners = [port for port in ports if link_local_of(port.mac_address) == address]
+        else:
+            owners = [port for port in ports if address in port.fixed_ips]
         if len(owners) != 1 or owners[0].device_owner or not owners[0].device_id:
             raise Refusal(HTTPStatus.NOT_FOUND, f"no instance has the address {source} on this network")
         return owners[0]

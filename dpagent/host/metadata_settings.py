@@ -19,3 +19,4 @@ class MetadataSettings:
     certificate_file: str | None
     key_file: str | None
     secret: str = field(repr=False)
+    address_v6: Address | None = None

@@ -29,6 +29,8 @@ class Device(NamedTuple):
     mac: str
     mtu: int
     accepts_adverts: bool = False
+    # Whether other hosts have a device with its MAC.
+    is_shared: bool = False
 
 
 class NamespaceSpec(NamedTuple):
@@ -111,7 +113,7 @@ class Namespace:
             yield f"forwarding is {'off' if self._forwards else 'on'}"
         if not (found["is_guarded"] or self.unguarded):
             yield "the rules that bound its guests are missing"
-        for name, mac, mtu, _ in spec.devices:
+        for name, mac, mtu, *_ in spec.devices:
             if not (actual := found["devices"].get(name)):
                 yield f"device {name} is missing"
             elif actual != (mac, mtu):

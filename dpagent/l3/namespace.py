@@ -5,18 +5,22 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from ipaddress import ip_interface
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from dpagent.common.errors import Failure, explain
 from dpagent.common.state_file import StateFile
-from dpagent.host.daemon import make_folder
+from dpagent.host.daemon import DaemonSpec, make_folder
 from dpagent.host.namespace import Namespace, load_record
 from dpagent.l3 import nftables
 from dpagent.l3.nftables import Json
 from dpagent.l3.render import Parts, Rendering, RouterSettings, render, table_name
 from dpagent.model.resources import Prefix
 from dpagent.model.routers import RouterInfo
+from dpagent.privileged import ha, inspection, probes
 from dpagent.privileged import router as verbs
 
 # For each table, the digests of its source and of its listing, where they are known.
@@ -59,6 +63,8 @@ class Result(NamedTuple):
     hold: str | None
     # Why nftables would not have an extension's table.
     refusals: dict[str, str]
+    # The extensions that have neither said what they want, nor left parts from an earlier run.
+    unheard: frozenset[str]
 
 
 def _digest(content: object) -> str:
@@ -72,12 +78,16 @@ class RouterNamespace(Namespace):
         self.unsaved: str | None = None
         self._id = router_id
         self._settings = settings
+        self.keepalived = self.add_daemon(ha.KEEPALIVED, lambda: f"{ha.ABSTAINING}\n")
+        self.conntrackd = self.add_daemon(ha.CONNTRACKD)
+        self._vrrp: ha.Vrrp | None = None
+        self._lacks_shared_addresses = False
         self._radvd = self.add_daemon(verbs.RADVD)
         self._file = StateFile(self.folder / "applied.json", Applied, 1)
         self._record: Applied | None = None
 
     def remove(self) -> None:
-        self._record = self.unsaved = None
+        self._record = self.unsaved = self._vrrp = None
         super().remove()
 
     def apply(self, router: RouterInfo, extensions: ExtensionInput, to_end: Sequence[Json]) -> Result:
@@ -100,8 +110,17 @@ class RouterNamespace(Namespace):
 
         # The rules come first, so that no new port or address is ever without them.
         has_new_devices = bool(self.spec and self.spec.devices != wanted.network.devices)
+        vrrp, is_fresh, plugs = wanted.ha and wanted.ha.vrrp, self.spec is None, self.plugs
+        if not vrrp:
+            self._stop_vrrp()
         new_addresses = self.set_network(wanted.network)
-        addresses = [address for each in wanted.network.addresses.values() for address in each]
+        if vrrp:
+            # keepalived does not put back what a device has lost.
+            self._lacks_shared_addresses |= any(
+                self.plugs.get(name, plug) != plug for name, plug in plugs.items()
+            )
+            self._run_vrrp(vrrp, is_fresh)
+        addresses = [address for each in wanted.addresses.values() for address in each]
         inside = [cidr for port in router.interfaces for cidr in port.cidrs]
         self._end_connections([*to_end, *_outdated_connections(record, wanted, addresses, inside)])
         self._radvd.apply(wanted.radvd, is_outdated=has_new_devices)
@@ -120,10 +139,48 @@ class RouterNamespace(Namespace):
         except OSError as error:
             # A full disk must not stop routing.
             self.unsaved = f"its state can't be saved: {explain(error)}"
-        return Result(wanted, self.plugs, new_addresses, hold, refusals)
+        return Result(
+            wanted, self.plugs, new_addresses, hold, refusals, frozenset(extensions.not_ready - added.keys())
+        )
+
+    def _stop_vrrp(self) -> None:
+        if (self.folder / ha.SPEC).exists():
+            for daemon in (self.keepalived, self.conntrackd):
+                daemon.apply(None)
+            verbs.set_ha_peers(self._id, "", ())
+            (self.folder / ha.SPEC).unlink(missing_ok=True)
+        self._vrrp = None
+
+    def _run_vrrp(self, vrrp: ha.Vrrp, is_fresh: bool) -> None:
+        if self.unguarded:
+            raise Failure(f"guests could reach its HA network: {self.unguarded}")
+        if is_fresh or not self._vrrp or (self._vrrp.device, self._vrrp.peers) != (vrrp.device, vrrp.peers):
+            verbs.set_ha_peers(self._id, vrrp.device, vrrp.peers)
+        self.keepalived.apply(DaemonSpec({ha.SPEC: msgspec.json.encode(vrrp).decode()}, (), probes.VRRP))
+        if self._lacks_shared_addresses:
+            self.keepalived.restart()
+        channel = vrrp.device, vrrp.address, vrrp.peers[:1]
+        self.conntrackd.apply(DaemonSpec({}, channel, probes.SYNC) if vrrp.peers else None)
+        self._vrrp, self._lacks_shared_addresses = vrrp, False
+
+    def _missing_shared_addresses(self, vrrp: ha.Vrrp) -> list[str]:
+        held = found["addresses"] if (found := inspection.describe_namespace(self.name)) else {}
+        if str(vrrp.virtual_address) not in held.get(vrrp.device, ()):
+            return []
+        wanted = ((device, each) for device, own in vrrp.addresses.items() for each in own)
+        return [
+            f"address {each} on {device} is missing"
+            for device, each in wanted
+            if each not in held.get(device, ()) and not ip_interface(each).is_link_local
+        ]
 
     def differences(self, *, with_extras: bool) -> Iterator[str]:
         yield from super().differences(with_extras=with_extras)
+        if self.spec and (vrrp := self._vrrp):
+            missing = self._missing_shared_addresses(vrrp)
+            # One look may fall within a takeover or a reload.
+            self._lacks_shared_addresses = bool(missing and self._missing_shared_addresses(vrrp))
+            yield from missing if self._lacks_shared_addresses else ()
         if self.spec and (record := self._record):
             with contextlib.suppress(Failure):
                 listing = verbs.list_tables(self._id)

@@ -1,6 +1,7 @@
 """From chains of rules to nftables' JSON, and to the connections that their translations make. Pure."""
 
 import ipaddress
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -9,7 +10,9 @@ from dpagent.l3.rules import (
     Chain,
     Connections,
     Dnat,
+    Helper,
     Jump,
+    Limit,
     Ports,
     Rule,
     RuleError,
@@ -28,10 +31,15 @@ _HOOKS = {
     Stage.FORWARD: ("filter", "forward", 0),
     Stage.INPUT: ("filter", "input", 0),
     Stage.SNAT: ("nat", "postrouting", 100),
+    Stage.ARRIVAL: ("filter", "prerouting", -150),
+    Stage.DEPARTURE: ("filter", "postrouting", 150),
 }
 # The first translation wins, so an extension's chains come before the core's.
 _EXTENSIONS_LEAD = 10
 _FAMILIES = {4: "ip", 6: "ip6"}
+_BYTES_PER_KILOBIT, _JUMBO_BYTES = 125, 10_000
+_HELPER = re.compile(r"[A-Za-z][A-Za-z0-9._-]{0,14}")
+_HELPED = {protocols.TCP: "tcp", protocols.UDP: "udp"}
 
 
 def prefix(value: object) -> Prefix:
@@ -107,6 +115,7 @@ def _rule(rule: Rule, inner_chains: set[str], devices: Mapping[str, str]) -> lis
         *_places(rule, devices),
         *_headers(rule, version, protocol),
         *_tracking(rule),
+        *([_rate(rule.action)] if isinstance(rule.action, Limit) else []),
         _action(rule, protocol, inner_chains),
     ]
 
@@ -148,12 +157,28 @@ def _tracking(rule: Rule) -> Iterator[Json]:
         yield _is({"&": [{"ct": {"key": "status"}}, "dnat"]}, 0, "!=" if rule.is_dnat else "==")
 
 
+def _rate(limit: Limit) -> Json:
+    if not all(isinstance(each, int) and 0 <= each < 2**31 for each in (limit.kbps - 1, limit.burst)):
+        raise RuleError(f"{quote(limit)} needs a rate from 1, and a burst from 0, below 2**31")
+    rate = limit.kbps * _BYTES_PER_KILOBIT
+    # The kernel adds a second's worth to the burst, which it keeps in 32 bits.
+    more = min(max(limit.burst * _BYTES_PER_KILOBIT - rate, _JUMBO_BYTES - rate, 0), 2**31)
+    units = {"rate_unit": "bytes", "burst_unit": "bytes", "per": "second"}
+    return {"limit": {"rate": rate, "burst": more, "inv": True, **units}}
+
+
 def _action(rule: Rule, protocol: int, inner_chains: set[str]) -> Json:
     match rule.action:
         case Verdict.REJECT:
             return {"reject": {"type": "tcp reset"} if protocol == protocols.TCP else None}
         case Verdict():
             return {rule.action.value: None}
+        case Limit():
+            return {"drop": None}
+        case Helper(name) if protocol in _HELPED and _HELPER.fullmatch(str(name)):
+            return {"ct helper": f"{name}/{_HELPED[protocol]}"}
+        case Helper():
+            raise RuleError("a Helper needs a name such as ftp, and the rule's protocol tcp or udp")
         case Jump(chain) if chain in inner_chains:
             return {"jump": {"target": chain}}
         case Jump(chain):

@@ -7,11 +7,13 @@ from ipaddress import ip_network
 from typing import Any, NamedTuple
 
 from dpagent.host.daemon import DaemonSpec
-from dpagent.host.namespace import Device, NamespaceSpec, Routes
-from dpagent.l3 import nftables
+from dpagent.host.namespace import Addresses, Device, NamespaceSpec, Routes
+from dpagent.l3 import nftables, scopes
+from dpagent.l3.ha import render as ha
+from dpagent.l3.ha.render import HaIntervals, HaPlan
 from dpagent.l3.nftables import Json
 from dpagent.l3.rules import Chain, Dnat, Rule, Snat, Stage, State, Verdict
-from dpagent.model.resources import Address, Ipv6Mode, Prefix, Route
+from dpagent.model.resources import LOWEST_IPV6_MTU, Address, Ipv6Mode, Prefix, Route, link_local_of
 from dpagent.model.routers import RouterInfo, RouterPort
 from dpagent.privileged import probes
 from dpagent.privileged.links import LOOPBACK
@@ -24,7 +26,6 @@ TABLE, TRANSLATIONS, ADDRESSES, ROUTES = "table", "translations", "addresses", "
 
 _EVERYWHERE: dict[int, Prefix] = {4: ip_network("0.0.0.0/0"), 6: ip_network("::/0")}
 _MOST_NAME_SERVERS = 3
-_LOWEST_IPV6_MTU = 1280
 
 
 class RouterSettings(NamedTuple):
@@ -33,6 +34,8 @@ class RouterSettings(NamedTuple):
     ipv6_gateway: Address | None = None
     # The fewest and the most seconds between router advertisements.
     advert_intervals: tuple[int, int] = (30, 100)
+    metadata_address_v6: Address | None = None
+    ha_intervals: HaIntervals = HaIntervals()
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +46,10 @@ class Rendering:
     # None if it would have nothing to say.
     radvd: DaemonSpec | None
     problems: tuple[str, ...]
+    # Of the router at work, whether the agent or keepalived puts them in place.
+    addresses: Addresses
+    routes: Routes
+    ha: HaPlan | None
 
 
 def table_name(extension: str) -> str:
@@ -60,6 +67,9 @@ def render(
     devices, gateway = devices_of(router), router.gateway
     addresses = {port.device: [str(address) for address in port.addresses] for port in router.ports}
     addresses[LOOPBACK] = [str(ip_network(settings.metadata_address))] if settings.metadata_address else []
+    if (metadata := settings.metadata_address_v6) and (ipv6 := with_ipv6(router)):
+        for device in [port.device for port in ipv6] if metadata.is_link_local else [LOOPBACK]:
+            addresses[device].append(str(ip_network(metadata)))
     extras = [(gateway.id, each.address) for each in router.floating_ips if gateway and each.fixed_ip]
     extras += [tuple(pair) for parts in added.values() for pair in parts.get(ADDRESSES, ())]
     for port_id, address in extras:
@@ -73,17 +83,45 @@ def render(
     tables = {CORE_TABLE: nftables.table(chains, devices, is_core=True)}
     tables |= {table_name(name): parts[TABLE] for name, parts in added.items() if parts.get(TABLE)}
     links = tuple(
-        Device(port.device, port.mac_address, port.mtu, port is gateway and "::/0" not in routes)
+        Device(
+            port.device,
+            port.mac_address,
+            port.mtu,
+            port is gateway and "::/0" not in routes,
+            bool(router._ha),
+        )
         for port in router.ports
     )
-    adverts = "".join(_adverts(port, *settings.advert_intervals) for port in router.interfaces)
+    adverts = "".join(_adverts(port, metadata, *settings.advert_intervals) for port in with_ipv6(router))
+    network, plan = NamespaceSpec(links, addresses, routes), None
+    if seat := router._ha:
+        plan = ha.plan(router, seat, addresses, routes, settings.ha_intervals)
+        network = _left_to_keepalived(network, seat.port, plan)
     return Rendering(
-        NamespaceSpec(links, addresses, routes),
+        network,
         tables,
         nftables.translations(chains)
         + [each for parts in added.values() for each in parts.get(TRANSLATIONS, ())],
         DaemonSpec({ADVERTS: adverts}, (), probes.ADVERTS) if adverts else None,
         tuple(problems),
+        addresses,
+        routes,
+        plan,
+    )
+
+
+def with_ipv6(router: RouterInfo) -> list[RouterPort]:
+    ports = (port for port in router.interfaces if port.mtu >= LOWEST_IPV6_MTU)
+    return [port for port in ports if any(subnet.cidr.version == 6 for subnet in port._subnets)]
+
+
+def _left_to_keepalived(plain: NamespaceSpec, own: RouterPort, plan: HaPlan) -> NamespaceSpec:
+    shared = plan.vrrp.addresses
+    return NamespaceSpec(
+        (*plain.devices, Device(own.device, own.mac_address, own.mtu, is_shared=True)),
+        {**plain.addresses, **dict.fromkeys(shared, ()), own.device: [plan.vrrp.address]},
+        {},
+        {**shared, own.device: [str(plan.vrrp.virtual_address)]},
     )
 
 
@@ -91,10 +129,14 @@ def _chains(router: RouterInfo, settings: RouterSettings, is_held: bool) -> Iter
     gateway = router.gateway
     # Naming a state keeps conntrack on, so that a firewall that comes later knows the open connections.
     guard = [Rule(Verdict.DROP) if is_held else Rule(Verdict.ACCEPT, state=State.ESTABLISHED)]
+    borders, of_scopes = scopes.borders(router)
+    untranslated = [Rule(Verdict.ACCEPT, in_port=port.id) for port in scopes.routed_outward(router)]
+    yield from of_scopes
     if gateway and router.enable_snat:
+        guard += untranslated
         # NAT skips these, and they would leave with their inner address.
         guard.append(Rule(Verdict.DROP, ip_version=4, out_port=gateway.id, state=State.INVALID))
-    yield Chain("forward", guard, Stage.FORWARD)
+    yield Chain("forward", borders + guard, Stage.FORWARD)
     if not gateway:
         return
     pairs = [(each.address, each.fixed_ip) for each in router.floating_ips if each.fixed_ip]
@@ -109,7 +151,7 @@ def _chains(router: RouterInfo, settings: RouterSettings, is_held: bool) -> Iter
         shared = Snat(own, random_ports=settings.random_ports)
         outward.append(Rule(shared, is_dnat=True))
         if router.enable_snat:
-            outward.append(Rule(shared, is_dnat=False, out_port=gateway.id))
+            outward += [*untranslated, Rule(shared, is_dnat=False, out_port=gateway.id)]
     yield Chain("outward", outward, Stage.SNAT)
 
 
@@ -149,10 +191,8 @@ def _routes(
     return {str(destination): sorted(set(hops), key=str) for destination, hops in routes.items()}
 
 
-def _adverts(port: RouterPort, shortest: int, longest: int) -> str:
+def _adverts(port: RouterPort, metadata: Address | None, shortest: int, longest: int) -> str:
     subnets = [subnet for subnet in port._subnets if subnet.cidr.version == 6]
-    if not subnets or port.mtu < _LOWEST_IPV6_MTU:
-        return ""
     modes = {subnet.ipv6_ra_mode for subnet in subnets}
 
     def switch(is_on: bool) -> str:
@@ -173,4 +213,11 @@ def _adverts(port: RouterPort, shortest: int, longest: int) -> str:
     servers = [ip for each in subnets if each.ipv6_ra_mode is Ipv6Mode.SLAAC for ip in each.dns_nameservers]
     if servers := [ip for ip in dict.fromkeys(servers) if not ip.is_unspecified][:_MOST_NAME_SERVERS]:
         lines.append(f"RDNSS {' '.join(map(str, servers))} {{ AdvRDNSSLifetime {3 * longest}; }};")
+    if metadata:
+        # radvd would otherwise speak from the lowest link-local address, which may be that of metadata.
+        sources = [
+            *(each.ip for each in port.addresses if each.version == 6 and each.is_link_local),
+            link_local_of(port.mac_address),
+        ]
+        lines += [f"AdvRASrcAddress {{ {sources[0]}; }};", f"route {metadata}/128 {{}};"]
     return f"interface {port.device} {{\n" + "".join(f"    {line}\n" for line in lines) + "};\n"

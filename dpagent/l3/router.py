@@ -2,20 +2,25 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from dpagent.common.errors import Failure
+from dpagent.host.daemon import Daemon
 from dpagent.host.hosted import Hosted
 from dpagent.host.listeners import Listeners, Place
 from dpagent.host.worker import off_loop
+from dpagent.l3.ha.member import Conditions, Member
+from dpagent.l3.ha.render import HaPlan
+from dpagent.l3.ha.sync import ConnectionSync
 from dpagent.l3.namespace import ExtensionInput, Result, RouterNamespace
 from dpagent.l3.nftables import Json
-from dpagent.l3.render import RouterSettings
+from dpagent.l3.render import RouterSettings, with_ipv6
 from dpagent.model.locality import Plug
 from dpagent.model.routers import RouterInfo
 from dpagent.privileged import router as verbs
+from dpagent.privileged.links import LOOPBACK
 
 LOG = logging.getLogger(__name__)
 
@@ -46,11 +51,16 @@ class HostedRouter(Hosted[RouterSpec]):
         # As the model has it. It becomes `desired` once the extensions have answered.
         self.wanted: RouterInfo | None = None
         self.has_namespace = False
+        # What of it this host can't serve.
+        self.lack: str | None = None
         # What the last pass was given, and what came of it.
         self.applied: RouterInfo | None = None
         self.result: Result | None = None
         self._id = router_id
-        self._serves_metadata = settings.metadata_address is not None
+        self._settings = settings
+        self.member: Member | None = None
+        self._member_plug: object = None
+        self.sync = ConnectionSync(router_id, wake)
         self._connections_to_end: list[Json] = []
         self._waiters: list[Callable[[], None]] = []
         self._plugged: set[str] = set()
@@ -92,14 +102,17 @@ class HostedRouter(Hosted[RouterSpec]):
         """The device on the switch of each port, or None while that is not known."""
         plugs = self.result.plugs if self.result else {}
         ports = (
-            port for router in (self.applied, self.wanted) if router and self.wanted for port in router.ports
+            port
+            for router in (self.applied, self.wanted)
+            if router and self.wanted
+            for port in router._plugged_ports
         )
         return {port.id: plugs.get(port.device) for port in ports}
 
     def follow_ports(self, plug_of: Callable[[str], Plug | None], passing: Container[str]) -> None:
         if not (self.applied and self.result and self.wanted):
             return
-        for port in self.applied.ports:
+        for port in self.applied._plugged_ports:
             plug, device = plug_of(port.id), self.result.plugs[port.device]
             is_plugged = bool(plug and plug.ofport and plug.name == device)
             if is_plugged:
@@ -110,14 +123,39 @@ class HostedRouter(Hosted[RouterSpec]):
             if not (is_plugged and port.id in passing):
                 if port.id in self._passing:
                     # Its neighbours may learn otherwise meanwhile.
-                    self._unannounced[port.device] = set(self.result.rendering.network.addresses[port.device])
+                    self._unannounced[port.device] = set(self.result.rendering.addresses.get(port.device, ()))
                 self._passing.discard(port.id)
                 continue
             self._passing.add(port.id)
             if addresses := self._unannounced.pop(port.device, None):
-                task = asyncio.create_task(self._announce(port.device, sorted(addresses)))
-                self._announcements.add(task)
-                task.add_done_callback(self._announcements.discard)
+                self._start_announcing(port.device, addresses)
+        if self.member and self.result.rendering.ha:
+            self.member.update(self._conditions(self.applied, self.result, self.result.rendering.ha))
+            self.sync.follow(self.namespace.conntrackd.pid, is_master=self.member.senses.is_master)
+
+    def _conditions(self, router: RouterInfo, result: Result, plan: HaPlan) -> Conditions:
+        assert router._ha
+        awaited = None
+        if down := [port for port in router._plugged_ports if port.id not in self._passing]:
+            awaited = f"its port on network {down[0].network_id} is not wired yet"
+        elif not router._ha.group.is_announced:
+            awaited = "Neutron has not taken up its HA port yet"
+        unheard = f"extension {min(result.unheard)} does not know its rules yet" if result.unheard else None
+        plugs = tuple(result.plugs[port.device] for port in router.interfaces)
+        return Conditions(
+            plan, self.namespace.keepalived.pid, result.hold, awaited, unheard, self.lack, plugs
+        )
+
+    def _announce_all(self) -> None:
+        """One address on each device is enough to draw the router's MAC here."""
+        for device, addresses in self.result.rendering.addresses.items() if self.result else ():
+            if device != LOOPBACK and addresses:
+                self._start_announcing(device, addresses[:1])
+
+    def _start_announcing(self, device: str, addresses: Iterable[str]) -> None:
+        task = asyncio.create_task(self._announce(device, sorted(addresses)))
+        self._announcements.add(task)
+        task.add_done_callback(self._announcements.discard)
 
     async def _announce(self, device: str, addresses: list[str]) -> None:
         for pause in _SECONDS_TO_ANNOUNCEMENTS:
@@ -129,9 +167,36 @@ class HostedRouter(Hosted[RouterSpec]):
                 return
 
     async def remove(self) -> None:
+        self._leave_group()
         self.applied = self.result = None
         self._plugged, self._passing, self._unannounced = set(), set(), {}
         await super().remove()
+
+    def _leave_group(self) -> None:
+        if self.member:
+            self.member.close()
+        self.member = self._member_plug = None
+        self.sync.follow(None, is_master=False)
+
+    async def _join_group(self, router: RouterInfo, result: Result, *, was_plain: bool) -> None:
+        plan = result.rendering.ha
+        plug = plan and (result.plugs[plan.vrrp.device], plan.vrrp.group)
+        if plug == self._member_plug:
+            return
+        self._leave_group()
+        if plan:
+            sockets = await off_loop(self.listeners.fetch, verbs.open_ha_sockets, self._id, plan.vrrp.device)
+            conditions = self._conditions(router, result, plan)
+            self.member = Member(
+                self.name, self.namespace.folder, sockets, conditions, self._announce_all, self._wake
+            )
+            self.member.is_incumbent, self._member_plug = was_plain, plug
+
+    def _daemon_ended(self, daemon: Daemon) -> None:
+        super()._daemon_ended(daemon)
+        if daemon in (self.namespace.keepalived, self.namespace.conntrackd):
+            daemon.pid = None
+            self._wake()
 
     async def apply(self, spec: RouterSpec, is_suspect: bool) -> None:
         (router, extensions), to_end, waiters = spec, list(self._connections_to_end), list(self._waiters)
@@ -145,13 +210,18 @@ class HostedRouter(Hosted[RouterSpec]):
         del self._connections_to_end[: len(to_end)], self._waiters[: len(waiters)]
         if not self.applied:
             LOG.info("router %s: in step", self._id)
+        was_plain = bool(self.applied and not self.applied._ha)
         self.applied, self.result = router, result
+        await self._join_group(router, result, was_plain=was_plain)
         self._plugged &= set(result.plugs.values())
         for device, addresses in result.new_addresses.items():
             self._unannounced.setdefault(device, set()).update(addresses)
-        if self._serves_metadata:
+        if self._settings.metadata_address:
+            doors = [(port, 4) for port in router.interfaces]
+            doors += [(port, 6) for port in with_ipv6(router) if self._settings.metadata_address_v6]
             places = {
-                port.device: Place(port.network_id, result.plugs[port.device]) for port in router.interfaces
+                (port.device, version): Place(port.network_id, result.plugs[port.device])
+                for port, version in doors
             }
             await self.listeners.serve(router.ns_name, places)
         for waiter in waiters:

@@ -22,6 +22,9 @@ class Stage(Enum):
     FORWARD = "forward"
     INPUT = "input"
     SNAT = "snat"
+    # Before DNAT and after SNAT, where packets show their outside addresses.
+    ARRIVAL = "arrival"
+    DEPARTURE = "departure"
 
 
 class Verdict(Enum):
@@ -59,10 +62,27 @@ class Snat:
 
 
 @dataclass(frozen=True, slots=True)
+class Limit:
+    """Drops what exceeds the rate. The rest goes on to the next rule."""
+
+    kbps: int
+    _: KW_ONLY
+    # In kilobits. It is at least a second's worth, and a jumbo frame.
+    burst: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Helper:
+    """Has one of the kernel's conntrack helpers, such as `ftp`, follow the connection."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
 class Rule:
     """It applies where all its conditions hold. `in_port` and `out_port` are ids of the router's ports."""
 
-    action: Verdict | Jump | Dnat | Snat
+    action: Verdict | Jump | Dnat | Snat | Limit | Helper
     _: KW_ONLY
     ip_version: int | None = None
     protocol: int | str | None = None

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container, Iterator, Mapping
 from pathlib import Path
 
+from dpagent.common.errors import Failure
 from dpagent.host.hosted import check
 from dpagent.host.listeners import Listeners
 from dpagent.host.namespace import ids_on_host
@@ -11,7 +12,7 @@ from dpagent.l3.render import RouterSettings
 from dpagent.l3.router import HostedRouter
 from dpagent.model.locality import Plug
 from dpagent.model.routers import RouterInfo
-from dpagent.model.share import LocalRouter, PortState, Verdict
+from dpagent.model.share import HaReport, HaState, LocalRouter, PortState, Verdict
 from dpagent.privileged.router import KIND
 
 
@@ -46,6 +47,8 @@ class RouterService(Reconciler[HostedRouter]):
         wanted = local.info if local else None
         if wanted != (self.routers[router_id].wanted if router_id in self.routers else None):
             self.resource(router_id).set_router(wanted)
+        if local and router_id in self.routers:
+            self.routers[router_id].lack = local.obstacle.reason if local.obstacle else None
 
     def with_namespace(self) -> dict[str, RouterInfo]:
         return {
@@ -77,17 +80,48 @@ class RouterService(Reconciler[HostedRouter]):
             return obstacle
         if not (router and router.applied and router.result):
             return Verdict(PortState.WAITING, "its namespace is being set up")
-        for port in router.applied.ports:
+        for port in router.applied._plugged_ports:
             if (verdict := port_verdict(port.id)).state is not PortState.ACTIVE:
                 return Verdict(verdict.state, f"its port on network {port.network_id}: {verdict.reason}")
-        remarks = filter(None, (*router.result.rendering.problems, router.namespace.unsaved))
+        remarks = filter(
+            None,
+            (
+                *router.result.rendering.problems,
+                router.namespace.unsaved,
+                router.sync.problem,
+                router.member.remark if router.member else None,
+            ),
+        )
         return Verdict(PortState.ACTIVE, "; ".join(remarks) or None)
+
+    def ha_states(self) -> dict[str, HaReport]:
+        """For each HA router that this host has had time to look at."""
+        members = {name: self.routers[name].member if name in self.routers else None for name in self._local}
+        return {
+            name: HaReport(member.state, member.has_contact) if member else HaReport(HaState.FAULT, False)
+            for name, member in members.items()
+            if member
+            or (self._local[name].is_ha and not (name in self.routers and not self.routers[name].is_settled))
+        }
+
+    async def fail_over(self, router_id: str) -> None:
+        """Raises Failure with words that follow the router's name."""
+        router = self.routers.get(router_id)
+        if router_id not in self._local:
+            raise Failure("it is not on this host")
+        if not self._local[router_id].is_ha:
+            raise Failure("it is not an HA router, so it has no standby")
+        if not (router and (member := router.member) and member.state is HaState.ACTIVE):
+            raise Failure("this host is not its master")
+        await member.hand_over()
+        await member.await_successor()
 
     def floating_ip_states(self, passing: Container[str]) -> Iterator[tuple[str, dict[str, bool]]]:
         """For each router that has settled, whether each of its floating IPs works."""
-        for router_id, (_, obstacle, floating_ips) in self._local.items():
+        for router_id, (_, obstacle, floating_ips, is_ha) in self._local.items():
             router = self.routers.get(router_id)
-            if router and not router.is_settled:
+            is_master = bool(router and router.member and router.member.state is HaState.ACTIVE)
+            if (router and not router.is_settled) or (is_ha and not is_master):
                 continue
             gateway = router.applied.gateway if router and router.applied else None
             is_sound = bool(router and router.result and not router.reason and not router.result.hold)

@@ -33,7 +33,7 @@ class Passage(NamedTuple):
 def route(rendering: Rendering, in_device: str, packet: Packet) -> Passage:
     walk = _Walk(rendering.tables, packet, in_device)
     walk.run("prerouting")
-    _, addresses, routes, _ = rendering.network
+    addresses, routes = rendering.addresses, rendering.routes
     own = [(ip_interface(text), device) for device, texts in addresses.items() for text in texts]
     destination = walk.packet.destination
     if any(address.ip == destination for address, _ in own):
@@ -60,22 +60,27 @@ class _Walk:
     def run(self, hook: str) -> bool:
         """Says whether the packet goes on."""
         entrances = [
-            (chain["hook"][2], table, chain["name"])
+            (chain["hook"][2], table, chain["name"], chain["hook"][0])
             for table, chains in self._tables.items()
             for chain in chains
             if hook in chain.get("hook", ())
         ]
-        for _, table, chain in sorted(entrances):
+        is_translated = False
+        for _, table, chain, kind in sorted(entrances):
+            if is_translated and kind == "nat":
+                continue
             verdict = self._chain(table, chain, 0)
             if verdict in ("drop", "reject"):
                 return False
-            if verdict in ("dnat", "snat"):
-                break
+            is_translated |= verdict in ("dnat", "snat")
         return True
 
     def _chain(self, table: str, name: str, depth: int) -> str | None:
         rules = next(chain["rules"] for chain in self._tables[table] if chain["name"] == name)
         for number, (*conditions, action) in enumerate(rules, 1):
+            # One packet is within every limit, and a helper only watches.
+            if "ct helper" in action or any("limit" in condition for condition in conditions):
+                continue
             if not all(self._holds(**condition["match"]) for condition in conditions):
                 continue
             [(kind, detail)] = action.items()

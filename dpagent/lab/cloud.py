@@ -19,8 +19,8 @@ from dpagent.lab.sandbox import Node, Sandbox
 from dpagent.lab.waiting import wait_for
 
 ADDRESS = "198.19.255.1"
-# The lab never uses the real link-local one.
-METADATA_ADDRESS = "192.0.2.254"
+# The lab never uses the real ones.
+METADATA_ADDRESS, METADATA_ADDRESS_V6 = "192.0.2.254", "fe80::c000:2fe"
 API_PORT, BROKER_PORT = 9696, 5672
 TRANSPORT_URL = f"rabbit://guest:guest@{ADDRESS}:{BROKER_PORT}/"
 PROJECT = "0123456789abcdef0123456789abcdef"
@@ -83,7 +83,7 @@ class Cloud(Node):
         return {
             "DEFAULT": {
                 "core_plugin": "ml2",
-                "service_plugins": "router,segments,qos,port_forwarding,firewall_v2",
+                "service_plugins": "router,segments,qos,port_forwarding,firewall_v2,conntrack_helper",
                 "auth_strategy": "noauth",
                 "api_paste_config": self.venv / "etc/neutron/api-paste.ini",
                 "transport_url": TRANSPORT_URL,

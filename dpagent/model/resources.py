@@ -1,5 +1,6 @@
 """The model's resources: frozen values, named as Neutron names them."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -12,8 +13,9 @@ Addresses = Address | Prefix
 
 DHCP_OWNER = "network:dhcp"
 ROUTER_OWNER, GATEWAY_OWNER = "network:router_interface", "network:router_gateway"
-HA_OWNER = "network:router_ha_interface"
+HA_OWNER, HA_INTERFACE_OWNER = "network:router_ha_interface", "network:ha_router_replicated_interface"
 ANY_HOST = "*"
+LOWEST_IPV6_MTU = 1280
 # As Neutron has them by default: for the hosts of an HA router, and for the address that VRRP advertises.
 HA_PREFIX, VIRTUAL_PREFIX = IPv4Network("169.254.192.0/18"), IPv4Network("169.254.0.0/24")
 
@@ -21,6 +23,22 @@ HA_PREFIX, VIRTUAL_PREFIX = IPv4Network("169.254.192.0/18"), IPv4Network("169.25
 def is_derived(port_id: str) -> bool:
     """Whether a model file implies the port, for a DHCP server or a router. No written id has a colon."""
     return ":" in port_id
+
+
+def link_local_of(mac: str) -> IPv6Address:
+    octets = bytes.fromhex(mac.replace(":", ""))
+    return IPv6Address(
+        b"\xfe\x80" + bytes(6) + bytes([octets[0] ^ 2]) + octets[1:3] + b"\xff\xfe" + octets[3:]
+    )
+
+
+def derived_mac(name: str) -> str:
+    return (b"\x06" + hashlib.blake2s(name.encode(), digest_size=5).digest()).hex(":")
+
+
+def probing_mac(port_id: str, host: str) -> str:
+    """What one host of an HA router asks from, so that the router's own MAC stays with the master."""
+    return derived_mac(f"probe:{port_id}:{host}")
 
 
 class NetworkType(StrEnum):
@@ -97,6 +115,7 @@ class Subnet:
     ipv6_address_mode: Ipv6Mode | None = None
     # What a router says of it. With none, the prefix is not advertised.
     ipv6_ra_mode: Ipv6Mode | None = None
+    address_scope: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -252,6 +271,8 @@ class HaGroup:
     members: tuple[HaMember, ...]
     # Neutron's number for the VRRP group. With none, the members address each other directly.
     vr_id: int | None = None
+    # False until Neutron has told the other hosts of this one's port.
+    is_announced: bool = True
 
     def member_on(self, host: str) -> HaMember | None:
         return next((member for member in self.members if member.host == host), None)
@@ -272,6 +293,13 @@ class Router:
     problem: str | None = None
     # With this, `host` is only one of its hosts.
     ha: HaGroup | None = None
+    # Each port's id with an IP version and its address scope there, unless that is the default one.
+    scopes: tuple[tuple[str, int, str], ...] = ()
+    # Under Neutron: the QoS policies of the gateway and, by their ids, of floating IPs.
+    qos_policy_id: str | None = None
+    floating_ip_policies: tuple[tuple[str, str], ...] = ()
+    # Under Neutron: each helper with its protocol and port.
+    conntrack_helpers: tuple[tuple[str, str, int], ...] = ()
 
     def runs_on(self, host: str) -> bool:
         return host == self.host or bool(self.ha and self.ha.member_on(host))

@@ -3,9 +3,20 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from ipaddress import IPv4Interface, IPv6Interface, ip_interface
+from typing import NamedTuple
 
 from dpagent.common import names
-from dpagent.model.resources import FloatingIp, Network, Port, Prefix, Route, Router, Subnet
+from dpagent.model.resources import (
+    FloatingIp,
+    HaGroup,
+    HaMember,
+    Network,
+    Port,
+    Prefix,
+    Route,
+    Router,
+    Subnet,
+)
 
 Interface = IPv4Interface | IPv6Interface
 _LINK_LOCAL_LENGTH = 64
@@ -25,6 +36,14 @@ class RouterPort:
     _subnets: tuple[Subnet, ...] = ()
 
 
+class HaSeat(NamedTuple):
+    """This host's place among those of an HA router."""
+
+    host: str
+    port: RouterPort
+    group: HaGroup
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RouterInfo:
     id: str
@@ -35,6 +54,12 @@ class RouterInfo:
     enable_snat: bool = True
     floating_ips: tuple[FloatingIp, ...] = ()
     routes: tuple[Route, ...] = ()
+    # As `Router` has them.
+    qos_policy_id: str | None = None
+    floating_ip_policies: tuple[tuple[str, str], ...] = ()
+    conntrack_helpers: tuple[tuple[str, str, int], ...] = ()
+    _scopes: tuple[tuple[str, int, str], ...] = ()
+    _ha: HaSeat | None = None
 
     @property
     def ns_name(self) -> str:
@@ -44,12 +69,18 @@ class RouterInfo:
     def ports(self) -> tuple[RouterPort, ...]:
         return (*self.interfaces, self.gateway) if self.gateway else self.interfaces
 
+    @property
+    def _plugged_ports(self) -> tuple[RouterPort, ...]:
+        """Extensions are not shown the HA port."""
+        return (*self.ports, self._ha.port) if self._ha else self.ports
+
 
 def resolve(
     router: Router,
     ports: Mapping[str, Port],
     networks: Mapping[str, Network],
     is_served: Callable[[Port], bool] = lambda port: True,
+    ha: HaSeat | None = None,
 ) -> RouterInfo:
     def look_up(port_id: str | None, subnet_ids: tuple[str, ...] = ()) -> RouterPort | None:
         port = ports.get(port_id or "")
@@ -65,7 +96,25 @@ def resolve(
         enable_snat=router.enable_snat,
         floating_ips=router.floating_ips,
         routes=router.routes,
+        qos_policy_id=router.qos_policy_id,
+        floating_ip_policies=router.floating_ip_policies,
+        conntrack_helpers=router.conntrack_helpers,
+        _scopes=router.scopes,
+        _ha=ha,
     )
+
+
+def seat_of(member: HaMember, group: HaGroup, network: Network) -> HaSeat:
+    port = RouterPort(
+        id=member.port_id,
+        network_id=network.id,
+        mac_address=member.mac_address,
+        device=names.router_device(member.port_id, names.HA),
+        mtu=network.mtu,
+        addresses=(member.address,),
+        cidrs=(),
+    )
+    return HaSeat(member.host, port, group)
 
 
 def _router_port(port: Port, network: Network, subnet_ids: tuple[str, ...], is_gateway: bool) -> RouterPort:
@@ -89,7 +138,7 @@ def _router_port(port: Port, network: Network, subnet_ids: tuple[str, ...], is_g
         id=port.id,
         network_id=network.id,
         mac_address=port.mac_address,
-        device=names.router_device(port.id, is_gateway=is_gateway),
+        device=names.router_device(port.id, names.GATEWAY if is_gateway else names.INTERFACE),
         mtu=network.mtu,
         addresses=tuple(dict.fromkeys(addresses)),
         cidrs=tuple(subnet.cidr for subnet in reached),

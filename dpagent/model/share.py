@@ -135,6 +135,7 @@ class ReplicatedPort:
     mac_address: str
     # None unless this is one of those hosts.
     number: int | None
+    probing_mac: str
 
 
 OnSegment = LocalSegment | ReplicatedPort
@@ -207,3 +208,16 @@ class LocalRouter(NamedTuple):
     info: RouterInfo | None
     obstacle: Verdict | None
     floating_ips: tuple[FloatingIp, ...]
+    is_ha: bool = False
+
+
+class HaState(StrEnum):
+    ACTIVE = "active"
+    STANDBY = "standby"
+    FAULT = "fault"
+
+
+class HaReport(NamedTuple):
+    state: HaState
+    # For a master: whether any other host answers on the HA network.
+    has_contact: bool

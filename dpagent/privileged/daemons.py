@@ -9,6 +9,7 @@ import shutil
 import signal
 import stat
 import subprocess
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -174,6 +175,19 @@ def start(
         if status:
             complaint = os.pread(errors.fileno(), _LONGEST_COMPLAINT, earlier).decode(errors="replace")
             raise Failure(f"{command[0]} did not start: {' '.join(complaint.split()) or status}")
+
+
+def await_file(path: Path, name: str, mark: str) -> None:
+    deadline = time.monotonic() + _SECONDS_TO_START
+    pids: list[int] = []
+    while not os.path.lexists(path):
+        # It may fork once more on its way into the background.
+        if not any(is_marked(inspect(pid), name, mark) for pid in pids):
+            pids = [process.pid for process in find(name, mark)]
+        if time.monotonic() > deadline or not pids:
+            stop(name, mark)
+            raise Failure(f"{name} did not start; the system log says why")
+        time.sleep(0.005)
 
 
 def _make_reachable(folder: Path, account: pwd.struct_passwd) -> None:

@@ -15,17 +15,23 @@ class Launch(NamedTuple):
     log: Path | None = None
     # How an earlier release passed the same settings. An upgrade leaves such a daemon running.
     released_arguments: list[str] | None = None
+    # What an earlier process may have left in its way, and a file that it writes once it heeds signals.
+    stale_files: tuple[Path, ...] = ()
+    sign_of_life: Path | None = None
 
 
 class Program(NamedTuple):
     name: str
     package: str
-    # The one file in its folder that it may write.
+    # The one file in its folder that it may write. It is made anew for each start.
     writes: str
     # From its folder: an argument that nobody else's daemon has. Unlike a pid file, it can't be stale.
     mark: Callable[[Path], str]
     # From its folder and the caller's settings, which it must check.
     launch: Callable[..., Launch]
+    # From its folder: writes the files that only the helper may, and says whether they have changed.
+    configure: Callable[[Path], bool] = lambda folder: False
+    reloads: bool = True
 
 
 class Kind(NamedTuple):

@@ -30,6 +30,7 @@ class Pair(NamedTuple):
     prefix: str
     mac: str
     mtu: int
+    is_shared: bool = False
 
 
 def _find(ip: Any, name: str) -> Any:
@@ -78,6 +79,9 @@ def ensure(namespace: str, pattern: re.Pattern[str], pairs: Sequence[Pair]) -> d
     with netns.own(namespace) as inside:
         for pair, link in inner.items():
             _compute_checksums(pair.inner)
+            # The kernel must give a standby no address of its own accord.
+            sysctl(f"ipv6/conf/{pair.inner}/addr_gen_mode", int(pair.is_shared))
+            sysctl(f"ipv6/conf/{pair.inner}/autoconf", int(not pair.is_shared))
             if (
                 not link
                 or (link.get("address"), link.get("mtu")) != (pair.mac, pair.mtu)

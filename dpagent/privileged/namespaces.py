@@ -1,5 +1,6 @@
 """The verbs that make, change and remove a namespace of any kind, and run its daemons."""
 
+import contextlib
 import signal
 import socket
 from collections.abc import Mapping, Sequence
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dpagent.common.errors import Failure, explain
-from dpagent.privileged import addressing, daemons, dhcp, guards, links, netns, probes, router, takeover
+from dpagent.privileged import addressing, daemons, dhcp, guards, ha, links, netns, probes, router, takeover
 from dpagent.privileged.checks import ADDRESS, MAC, checked, state_path
 from dpagent.privileged.context import default
 from dpagent.privileged.kinds import Kind, Program
@@ -72,16 +73,18 @@ def ensure_namespace(namespace: str) -> str | None:
 
 
 @default.entrypoint
-def set_devices(namespace: str, devices: Sequence[tuple[str, str, int, bool]]) -> dict[str, str]:
-    """Takes (name, MAC, MTU, whether it heeds router advertisements). Returns each one's device to plug."""
+def set_devices(namespace: str, devices: Sequence[tuple[str, str, int, bool, bool]]) -> dict[str, str]:
+    """Takes each as a `Device`. Returns each one's device to plug."""
     kind = kind_of(namespace)
     pairs = [
-        links.Pair(checked(kind.device, name), kind.plug(namespace, name), checked(MAC, mac), int(mtu))
-        for name, mac, mtu, _ in devices
+        links.Pair(
+            checked(kind.device, name), kind.plug(namespace, name), checked(MAC, mac), int(mtu), is_shared
+        )
+        for name, mac, mtu, _, is_shared in devices
     ]
     plugs = links.ensure(namespace, kind.device, pairs)
     with netns.inside(namespace):
-        for name, _, _, accepts_adverts in devices:
+        for name, _, _, accepts_adverts, _ in devices:
             links.sysctl(f"ipv6/conf/{name}/accept_ra", 2 if accepts_adverts else 0)
     return plugs
 
@@ -123,6 +126,8 @@ def set_addresses_and_routes(
 def remove_namespace(namespace: str) -> None:
     kind = kind_of(namespace)
     _stop_daemons(namespace)
+    if kind is router.KIND:
+        ha.remove_files(_folder(namespace))
     if netns.is_ours(namespace):
         # A socket that is still open would keep the namespace, and so its devices, alive.
         with netns.own(namespace) as ip:
@@ -138,6 +143,12 @@ def find_daemon(namespace: str, name: str, settings: Sequence[Any], probe: str) 
     for process in daemons.find(name, mark)[:1]:
         is_current = process.arguments[1:] in (launch.arguments, launch.released_arguments)
         if is_current and not probes.silent([(namespace, process.pid, probe)]):
+            # If its spec is damaged, the caller writes that again and reloads it.
+            with contextlib.suppress(Failure):
+                if program.configure(_folder(namespace)):
+                    if not program.reloads:
+                        return None
+                    daemons.send(process.pid, name, mark, signal.SIGHUP)
             return process.pid
     return None
 
@@ -150,7 +161,12 @@ def start_daemon(namespace: str, name: str, settings: Sequence[Any]) -> int:
     daemons.hand_over(state_path(), folder.relative_to(state_path()) / program.writes)
     launch = program.launch(folder, *settings)
     command = [daemons.program(name, program.package), *launch.arguments]
+    program.configure(folder)
+    for path in launch.stale_files:
+        path.unlink(missing_ok=True)
     daemons.start(namespace, folder, command, feed=launch.feed, log=launch.log)
+    if launch.sign_of_life:
+        daemons.await_file(launch.sign_of_life, name, mark)
     if processes := daemons.find(name, mark):
         return processes[0].pid
     raise Failure(f"{name} ended as soon as it had started")
@@ -158,7 +174,9 @@ def start_daemon(namespace: str, name: str, settings: Sequence[Any]) -> int:
 
 @default.entrypoint
 def reload_daemon(namespace: str, name: str, pid: int) -> None:
-    daemons.send(pid, name, program_in(namespace, name)[1], signal.SIGHUP)
+    program, mark = program_in(namespace, name)
+    program.configure(_folder(namespace))
+    daemons.send(pid, name, mark, signal.SIGHUP)
 
 
 @default.entrypoint

@@ -17,9 +17,9 @@ Json = dict[str, Any]
 CORE_TABLE = "dpagent"
 _FAMILY = "inet"
 # None of these reaches beyond the namespace, as `log` or `queue` would.
-_STATEMENTS = {"match", "accept", "drop", "reject", "return", "jump", "snat", "dnat"}
+_STATEMENTS = {"match", "accept", "drop", "reject", "return", "jump", "snat", "dnat", "limit", "ct helper"}
 _NETLINK_NETFILTER = 12
-_FAMILY_NUMBERS = {"inet": 1, "arp": 3}
+_FAMILY_NUMBERS = {"ip": 2, "arp": 3, "ip6": 10}
 _GET_ELEMENTS = 0x0A0D
 _GET_GENERATION = struct.pack("=IHH12x", 20, 0x0A10, 1)
 
@@ -106,6 +106,11 @@ def _commands(name: str, chains: Sequence[Json] | None) -> Iterator[Json]:
         return
     yield {"add": table}
     place = {"family": _FAMILY, "table": name}
+    statements = (statement for chain in chains for rule in chain["rules"] for statement in rule)
+    # A helper's object is named after its type and protocol.
+    for helper in sorted({each["ct helper"] for each in statements if "ct helper" in each}):
+        kind, _, protocol = helper.rpartition("/")
+        yield {"add": {"ct helper": {**place, "name": helper, "type": kind, "protocol": protocol}}}
     for chain in chains:
         hook = dict(zip(("type", "hook", "prio"), chain.get("hook", ()), strict=False))
         yield {"add": {"chain": {**place, "name": checked(ID, chain["name"]), **hook}}}

@@ -10,14 +10,17 @@ import socket
 import time
 from collections.abc import Iterable
 
-from dpagent.privileged import daemons, netns
+from dpagent.privileged import daemons, ha, netns
 
 DHCP, DHCPV6, DNS, ADVERTS = "dhcp", "dhcpv6", "dns", "adverts"
+# These two are sent nothing: the router's other hosts keep them busy.
+VRRP, SYNC = "vrrp", "sync"
 
 _SECONDS_TO_READ = 2
 _ROUTER_SOLICITATION = bytes([133]) + bytes(7)
 # The daemon's socket: its table in /proc/net, and its port or protocol.
 _SOCKETS = {DHCP: ("udp", 67), DHCPV6: ("udp6", 547), DNS: ("udp6", 53), ADVERTS: ("raw6", 58)}
+_SOCKETS |= {VRRP: ("raw", 112), SYNC: ("udp", ha.SYNC_PORT)}
 
 
 def _send(probe: str) -> None:
@@ -26,7 +29,7 @@ def _send(probe: str) -> None:
     if table == "raw6":
         with socket.socket(family, socket.SOCK_RAW, number) as sender:
             sender.sendto(_ROUTER_SOLICITATION, (loopback, 0))
-    else:
+    elif probe not in (VRRP, SYNC):
         with socket.socket(family, socket.SOCK_DGRAM) as sender:
             sender.sendto(b"\0", (loopback, number))
 

@@ -1,15 +1,16 @@
 """What a router's namespace may hold, and the verbs that only it needs."""
 
+import contextlib
 import re
 import socket
 from collections.abc import Mapping, Sequence
-from ipaddress import ip_interface
+from ipaddress import IPv4Address, ip_interface
 from pathlib import Path
 from typing import Any
 
-from dpagent.common import names
-from dpagent.privileged import addressing, announcements, conntrack, guards, netns, nft
-from dpagent.privileged.checks import ADDRESS, ID, checked
+from dpagent.common import linux, names
+from dpagent.privileged import addressing, announcements, conntrack, guards, ha, handover, netns, nft
+from dpagent.privileged.checks import ADDRESS, ID, MAC, checked, state_path
 from dpagent.privileged.context import default
 from dpagent.privileged.kinds import Kind, Launch, Program
 from dpagent.privileged.nft import CORE_TABLE as CORE_TABLE
@@ -18,6 +19,11 @@ FOLDER = "routers"
 ADVERTS, _RADVD_LOCK = "radvd.conf", "radvd.pid"
 
 _TABLE = re.compile(f"{CORE_TABLE}(-{ID.pattern})?")
+_PERMANENT = 0x80
+_ARP, _IPV4 = 0x0806, 0x0800
+_ADDRESS_EVENTS = 0x10
+# Classic BPF: take an ARP packet if its operation is a reply.
+_ONLY_REPLIES = (0x28, 0, 0, 20), (0x15, 0, 1, 2), (0x06, 0, 0, 64), (0x06, 0, 0, 0)
 _SYSCTLS = {
     "ipv4/ip_forward": 1,
     "ipv6/conf/all/forwarding": 1,
@@ -48,9 +54,10 @@ KIND = Kind(
     names.ROUTER_NAMESPACE,
     FOLDER,
     _SYSCTLS,
-    re.compile(r"q[rg]-[a-z0-9-]{11}"),
+    ha.DEVICE,
     lambda namespace, device: names.ROUTER_PLUG + names.digest(namespace + device, 10),
-    (RADVD,),
+    # In the order in which they stop: as a standby, radvd can't tell guests that the router has gone.
+    (ha.KEEPALIVED, ha.CONNTRACKD, RADVD),
     guards.FOR_ROUTERS,
 )
 
@@ -85,3 +92,42 @@ def announce(router_id: str, device: str, addresses: Sequence[str]) -> None:
         present = addressing.addresses(ip)[socket.if_nametoindex(checked(KIND.device, device))]
         for address in present & {ip_interface(checked(ADDRESS, text)) for text in addresses}:
             announcements.send(device, address.ip)
+
+
+@default.entrypoint
+def set_ha_peers(router_id: str, device: str, peers: Sequence[tuple[str, str]]) -> None:
+    """Takes each one's address and MAC. Routers may share addresses on their HA network, so none uses ARP."""
+    macs = {IPv4Address(address): checked(MAC, mac) for address, mac in peers}
+    with netns.own(KIND.name_of(router_id)) as ip:
+        for address, mac in macs.items():
+            index = socket.if_nametoindex(checked(KIND.device, device))
+            ip.neigh("replace", ifindex=index, dst=str(address), lladdr=mac, state=_PERMANENT)
+        ha.copy_sync_messages(device, list(macs))
+
+
+@default.entrypoint
+def open_ha_sockets(router_id: str, device: str) -> None:
+    """In this order: for changes of addresses, ARP replies, the HA device's packets, and peers' questions."""
+    kinds = (
+        (socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE),
+        (socket.AF_PACKET, socket.SOCK_RAW, socket.htons(_ARP)),
+        (socket.AF_PACKET, socket.SOCK_DGRAM, 0),
+        (socket.AF_INET, socket.SOCK_DGRAM, 0),
+    )
+    with netns.own(KIND.name_of(router_id)), contextlib.ExitStack() as stack:
+        events, replies, adverts, questions = opened = [
+            stack.enter_context(socket.socket(*each)) for each in kinds
+        ]
+        events.bind((0, _ADDRESS_EVENTS))
+        linux.attach_filter(replies, _ONLY_REPLIES)
+        adverts.bind((checked(KIND.device, device), _IPV4))
+        questions.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, device.encode())
+        questions.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        questions.bind(("", ha.ASKING_PORT))
+        handover.send(opened)
+
+
+@default.entrypoint
+def tell_conntrackd(router_id: str, order: str) -> None:
+    with netns.own(namespace := KIND.name_of(router_id)):
+        ha.tell_conntrackd(namespace, state_path() / FOLDER / router_id, ha.Order(order))

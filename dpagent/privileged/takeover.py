@@ -15,7 +15,7 @@ from dpagent.privileged.checks import checked
 
 _INTERPRETER = re.compile(r"python[\d.]*|(ba|da)?sh")
 _ROUTER = re.compile(names.ROUTER_NAMESPACE + r"([0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})")
-_ROUTER_DEVICE = re.compile(r"q[rg]-[0-9a-f]{8}-[0-9a-f]{2}")
+_ROUTER_DEVICE = re.compile(r"(q[rg]|ha)-[0-9a-f]{8}-[0-9a-f]{2}")
 _DHCP_DEVICE = re.compile(r"tap[0-9a-f]{8}-[0-9a-f]{2}")
 # It forwards nothing, and keeps conntrack on.
 _PLACEHOLDER: nft.Json = {
@@ -55,6 +55,16 @@ def _kill(program: str, text: str) -> None:
                 daemons.send(pid, program, mark, signal.SIGKILL, wait_seconds=2)
 
 
+def _stop_vrrp(router_id: str) -> None:
+    """A master that is asked to stop tells its standbys, and one takes over at once."""
+    for name, pid in sorted(running_programs(), key=lambda each: each[0] == "keepalived"):
+        arguments = daemons.inspect(pid).arguments
+        if name.startswith(("keepalived", "neutron-keepalived-state-change")):
+            number = signal.SIGTERM if name == "keepalived" else signal.SIGKILL
+            for mark in [each for each in arguments if router_id in each][:1]:
+                daemons.send(pid, os.path.basename(arguments[0]), mark, number, wait_seconds=2)
+
+
 def adopt_router(name: str) -> None:
     """In a takeover, empty a namespace of Neutron's L3 agent and keep it, for its NAT sessions."""
     if not (context.is_takeover() and (router := _ROUTER.fullmatch(name)) and netns.is_live(name)):
@@ -64,8 +74,9 @@ def adopt_router(name: str) -> None:
         devices = {index for index, device in socket.if_nameindex() if _ROUTER_DEVICE.fullmatch(device)}
         if not devices:
             return
-        for program in ("radvd", "haproxy"):
-            _kill(program, f"/{router[1]}.")
+        _stop_vrrp(router[1])
+        for program in ("radvd", "haproxy", "conntrackd"):
+            _kill(program, f"/{router[1]}")
         links.remove(ip, _ROUTER_DEVICE)
         # An internal port is the switch's to delete.
         for index in devices & dict(socket.if_nameindex()).keys():

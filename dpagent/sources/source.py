@@ -5,6 +5,7 @@ from typing import NoReturn, Protocol
 
 from dpagent.model.locality import Locality
 from dpagent.model.resources import Port
+from dpagent.model.share import HaReport
 
 
 class HostReport(Protocol):
@@ -20,6 +21,9 @@ class HostReport(Protocol):
 
     def floating_ip_states(self) -> Iterable[tuple[str, Mapping[str, bool]]]:
         """For each router that has settled, whether each of its floating IPs works."""
+
+    def ha_states(self) -> Mapping[str, HaReport]:
+        """For each HA router whose state is known."""
 
 
 class Source(Protocol):

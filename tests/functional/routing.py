@@ -35,6 +35,12 @@ class Session:
         self._client.close()
         self._server.close()
 
+    def say(self, data):
+        """What the server gets of it."""
+        self._client.sendall(data)
+        self._server.settimeout(20)
+        return self._server.recv(1000)
+
     def carries(self, seconds=8, *, back_first=False):
         """Whether a byte gets there and back."""
         ends = (self._server, self._client) if back_first else (self._client, self._server)

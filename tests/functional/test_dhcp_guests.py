@@ -134,7 +134,7 @@ class TestNeighbours(DualStack):
         assert (
             "rules that bound its guests are missing" in self.host.agent.command("verify", "--repair").stdout
         )
-        wait_for("the guard", lambda: "dpagent_guard" in self.host.run(*nft, "list", "tables"))
+        wait_for("the guard", lambda: "arp dpagent" in self.host.run(*nft, "list", "tables"))
 
 
 class TestIdentities(DualStack):

@@ -58,14 +58,12 @@ class TestSafeStart(Scenario):
             assert self.host.agent.start("--takeover").wait(60) == 1
         assert obstacles(self.host, "--takeover") == {}
 
-    def test_preflight_names_a_guest_that_the_model_lacks_and_an_ha_router(self):
+    def test_preflight_names_a_guest_that_the_model_lacks(self):
         self.two_guests()
         assert list(obstacles(self.host, "--takeover")) == ["dpagent"]
         self.host.agent.stop()
         self.host.plug(self.host.add_guest("x", "02:00:00:00:00:01").tap, "x")
-        self.host.ip("link add ha-1234 type veth peer far-end")
-        self.host.plug("ha-1234", "vrrp")
-        assert list(obstacles(self.host, "--takeover")) == ["HA router", "port vrrp", "port x"]
+        assert list(obstacles(self.host, "--takeover")) == ["port x"]
 
 
 class TestFirewallOff(FirewallScenario):

@@ -53,6 +53,9 @@ class Site:
             for each in ports
         ]
 
+    def ha_states(self):
+        return {}
+
     def floating_ip_states(self):
         return [(name, {f"{name}-ip": True}) for name in self.store.routers]
 

@@ -23,28 +23,19 @@ def test_a_plain_router_and_one_with_a_scope_for_each_family_have_no_fault():
     assert judge(_interfaces=[interface("a"), interface("b", "six", "2001:db8::1")]) == (None, [])
 
 
-@pytest.mark.parametrize(
-    ("fields", "name"),
-    [
-        ({"_interfaces": [interface("a", "red"), interface("b")], "gw_port": None}, "address_scopes"),
-        ({"gw_port": interface("outside", "red")}, "address_scopes"),
-        ({"enable_ndp_proxy": True}, "enable_ndp_proxy"),
-    ],
-)
-def test_what_bears_on_security_blocks_the_router(fields, name):
-    assert name in judge(**fields)[0]
+def test_what_bears_on_security_blocks_the_router():
+    assert "enable_ndp_proxy" in judge(enable_ndp_proxy=True)[0]
 
 
 @pytest.mark.parametrize(
     ("fields", "name"),
     [
-        ({"_interfaces": [interface("a", "red")], "gw_port": interface("b", "red")}, "address_scopes"),
         ({"_interfaces": [interface("a", subnets=[{"subnetpool_id": "prefix_delegation"}])]}, "prefix_dele"),
-        ({"conntrack_helpers": [{"helper": "tftp"}]}, "conntrack_helpers"),
+        ({"conntrack_helpers": [{"helper": "tftp", "protocol": "udp", "port": 69}]}, "conntrack_helpers"),
         ({"external_gateways": [{}, {}]}, "external_gateways"),
         ({"enable_default_route_ecmp": True}, "enable_default_route_ecmp"),
         ({"enable_default_route_bfd": True}, "enable_default_route_bfd"),
-        ({"qos_policy_id": "gold"}, "qos_policy_id"),
+        ({"external_gateway_info": {"qos_policy_id": "gold"}}, "gateway_ip_qos"),
         ({"_pf_floatingips": [{"id": "f", "floating_ip_address": "203.0.113.9"}]}, "port_forwardings"),
     ],
 )
@@ -81,4 +72,4 @@ def test_a_floating_ip_with_a_qos_policy_is_named():
     floating = {"floating_ip_address": "203.0.113.9", "port_id": "p", "fixed_ip_address": "198.51.100.9"}
     both = [floating | {"id": "limited", "qos_policy_id": "gold"}, floating | {"id": "plain"}]
     problem, [warning] = judge(_floatingips=both)
-    assert (problem, "floating IP limited of router r: qos_policy_id" in warning) == (None, True)
+    assert (problem, "add fip_qos" in warning) == (None, True)

@@ -133,7 +133,11 @@ ENTRIES = (
     Entry("agent", "kill_scripts_path", NoMeaning("the agent starts its daemons itself, and signals them")),
     Entry("DEFAULT", "radvd_user", NoMeaning("radvd runs as daemon_user")),
     Entry("DEFAULT", "ovs_use_veth", NoMeaning("namespaces are always plugged with veth pairs")),
-    Entry("DEFAULT", "dhcp_confs ra_confs external_pids", NoMeaning("daemons' files are below state_path")),
+    Entry(
+        "DEFAULT",
+        "dhcp_confs ra_confs ha_confs_path external_pids",
+        NoMeaning("daemons' files are below state_path"),
+    ),
     Entry(
         "DEFAULT",
         "resync_interval resync_throttle periodic_interval periodic_fuzzy_delay",
@@ -162,13 +166,16 @@ ENTRIES = (
     ),
     Entry(
         "DEFAULT",
-        "ha_confs_path ha_vrrp_auth_type ha_vrrp_auth_password ha_vrrp_advert_int "
-        "ha_vrrp_health_check_interval ha_keepalived_state_change_server_threads ha_conntrackd_enabled "
-        "ha_conntrackd_hashsize ha_conntrackd_hashlimit ha_conntrackd_unix_backlog "
+        "ha_conntrackd_enabled ha_conntrackd_hashsize ha_conntrackd_hashlimit ha_conntrackd_unix_backlog "
         "ha_conntrackd_socketbuffersize ha_conntrackd_socketbuffersize_max_grown "
         "ha_conntrackd_ipv4_mcast_addr ha_conntrackd_group ha_conntrackd_sndsocketbuffer "
-        "ha_conntrackd_rcvsocketbuffer per_router_log_files router_log_files_in_ha_confs",
-        NoMeaning("it is for HA routers, each of which is refused by name"),
+        "ha_conntrackd_rcvsocketbuffer",
+        NoMeaning("an HA router's dpagent hosts always share its connections, and only with each other"),
+    ),
+    Entry(
+        "DEFAULT",
+        "ha_keepalived_state_change_server_threads per_router_log_files router_log_files_in_ha_confs",
+        NoMeaning("the agent itself follows each HA router's state, and logs it"),
     ),
     # Metadata.
     Entry(

@@ -14,6 +14,7 @@ from typing import Any
 from dpagent.agent.config.files import Configuration
 from dpagent.extensions import registry
 from dpagent.host.metadata_settings import MetadataSettings
+from dpagent.l3.ha.render import HaIntervals
 from dpagent.l3.render import RouterSettings
 from dpagent.model import values
 from dpagent.model.resources import TUNNEL_TYPES, NetworkType
@@ -174,6 +175,11 @@ def _read_router_settings(config: Configuration, metadata: MetadataSettings | No
         metadata.address if metadata and metadata.in_routers else None,
         config.get("DEFAULT", "ipv6_gateway", IPv6Address),
         (shortest, longest),
+        metadata.address_v6 if metadata and metadata.in_routers else None,
+        HaIntervals(
+            config.raw("DEFAULT", "ha_vrrp_health_check_interval") or 1,
+            config.raw("DEFAULT", "ha_vrrp_advert_int"),
+        ),
     )
 
 
@@ -194,6 +200,7 @@ def _read_metadata_settings(config: Configuration) -> MetadataSettings:
         option("nova_client_cert"),
         option("nova_client_priv_key"),
         option("metadata_proxy_shared_secret"),
+        IPv6Address(option("metadata_address_v6")),
     )
 
 

@@ -131,7 +131,7 @@ class _Tracer:
             for router in self._agent.namespaces.l3.routers.values()
             if router.applied and router.result
             for port in router.applied.ports
-            if f"{address}/{address.max_prefixlen}" in router.result.rendering.network.addresses[port.device]
+            if f"{address}/{address.max_prefixlen}" in router.result.rendering.addresses[port.device]
         )
         owners = [port for port in ports if address in port.fixed_ips]
         owners += [port for port in (*floating, *added) if port and port.network == network_id]

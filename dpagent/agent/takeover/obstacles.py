@@ -1,5 +1,6 @@
 """What would make a takeover fail, or cut a guest. Nothing here writes."""
 
+import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,6 +11,7 @@ from dpagent.agent.findings import FAILED, WARNING, Finding
 from dpagent.agent.takeover import other_agents
 from dpagent.common import names
 from dpagent.common.errors import Failure
+from dpagent.common.programs import SEARCH_PATH
 from dpagent.extensions.registry import model_parser
 from dpagent.model.locality import Locality
 from dpagent.model.resources import Model
@@ -23,7 +25,6 @@ if TYPE_CHECKING:
 
 TAKE_OVER = "run 'dpagent doctor --takeover', mend what it names, and start with --takeover"
 _STAY = "or keep this host on Neutron's agents"
-_HA_REMEDY = "HA routers are not supported; leave l3 out of services, and keep neutron-l3-agent running"
 
 
 def is_wired_by_us(settings: Settings, inventory: Inventory) -> bool:
@@ -86,9 +87,10 @@ def on_the_switch(settings: Settings, inventory: Inventory) -> Iterator[Finding]
 
 
 def ha_routers(settings: Settings, inventory: Inventory) -> Iterator[Finding]:
-    for name, row in sorted(inventory.interfaces.items()) if settings.routing else ():
-        if name.startswith("ha-") and inventory.port_id(row):
-            yield Finding("HA router", FAILED, f"{name} is the port of an HA router, and {_HA_REMEDY}")
+    if settings.routing and any(name.startswith(names.HA) for name in inventory.interfaces):
+        for program in ("keepalived", "conntrackd"):
+            if not shutil.which(program, path=SEARCH_PATH):
+                yield Finding("HA router", FAILED, f"this host has HA routers; install the package {program}")
 
 
 def in_the_model(
@@ -141,8 +143,6 @@ def in_the_cloud(
     for each in model.routers.values():
         if each.problem:
             yield Finding(f"router {each.id}", FAILED, f"it would not be served: {each.problem}")
-    for router_id in found.ha_routers:
-        yield Finding("HA router", FAILED, f"router {router_id} is an HA router, and {_HA_REMEDY}")
     for text, cuts_traffic in found.translation.gaps:
         yield (
             Finding("feature", FAILED, f"{text}; do without it, {_STAY}")

@@ -75,6 +75,7 @@ def _subnet(subnet: Subnet) -> _Data:
         dns_nameservers=_texts(subnet.dns_nameservers),
         host_routes=[_fields(**route._asdict()) for route in subnet.host_routes],
         ipv6_address_mode=subnet.ipv6_address_mode,
+        address_scope=subnet.address_scope,
     )
 
 

@@ -119,4 +119,6 @@ def check_reach(
     for subnet in subnets:
         for prefix in (HA_PREFIX, VIRTUAL_PREFIX):
             if subnet.cidr.version == 4 and subnet.cidr.overlaps(prefix):
-                record.fail(record.at("hosts"), f"subnet {quote(subnet.id)} overlaps {prefix}, which VRRP uses")
+                record.fail(
+                    record.at("hosts"), f"subnet {quote(subnet.id)} overlaps {prefix}, which VRRP uses"
+                )

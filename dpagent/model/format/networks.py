@@ -10,6 +10,7 @@ from dpagent.model.format.problems import Problems
 from dpagent.model.format.record import Claims, Record, reference
 from dpagent.model.resources import (
     HIGHEST_SEGMENTATION_ID,
+    LOWEST_IPV6_MTU,
     Address,
     Ipv6Mode,
     Network,
@@ -31,9 +32,9 @@ _SUBNET_KEYS = (
     "dns_nameservers",
     "host_routes",
     "ipv6_address_mode",
+    "address_scope",
 )
 _ETHERNET_MTU = 1500
-_LOWEST_IPV6_MTU = 1280
 
 
 def is_host_address(address: Address, cidr: Prefix) -> bool:
@@ -61,7 +62,7 @@ def read_network(
     ]
     _check_subnets_agree(record, subnets, subnet_nodes)
 
-    lowest_mtu = _LOWEST_IPV6_MTU if any(subnet.cidr.version == 6 for subnet in subnets) else 68
+    lowest_mtu = LOWEST_IPV6_MTU if any(subnet.cidr.version == 6 for subnet in subnets) else 68
     overhead = max((encapsulation_bytes(s.network_type, underlay_version) for s in segments), default=0)
     network = Network(
         network_id,
@@ -86,6 +87,12 @@ def _check_subnets_agree(record: Record, subnets: list[Subnet], nodes: dict[str,
                 )
     in_order = sorted(subnets, key=lambda subnet: (subnet.cidr.version, subnet.cidr))
     for pair in itertools.pairwise(in_order):
+        if pair[0].cidr.version == pair[1].cidr.version and pair[0].address_scope != pair[1].address_scope:
+            record.fail(
+                nodes[pair[1].id],
+                f"subnet {quote(pair[1].id)} has another address_scope than {quote(pair[0].id)}; "
+                "a network has one for each IP version",
+            )
         if pair[1].cidr.network_address in pair[0].cidr:
             first, second = sorted(pair, key=lambda subnet: nodes[subnet.id].line)
             record.fail(
@@ -179,5 +186,6 @@ def _read_subnet(
         tuple(dict.fromkeys(routes)),
         mode,
         (mode or Ipv6Mode.STATEFUL) if cidr.version == 6 else None,
+        record.get("address_scope", values.identifier),
     )
     return None if record.has("segment") and not segment else subnet

@@ -1,6 +1,5 @@
 """Reading ports, and deriving those of the DHCP servers."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -10,7 +9,16 @@ from dpagent.model.format.document import Node
 from dpagent.model.format.networks import is_host_address
 from dpagent.model.format.problems import Problems
 from dpagent.model.format.record import Claims, Record, reference
-from dpagent.model.resources import DHCP_OWNER, Address, AddressPair, DhcpOption, Network, Port, SecurityGroup
+from dpagent.model.resources import (
+    DHCP_OWNER,
+    Address,
+    AddressPair,
+    DhcpOption,
+    Network,
+    Port,
+    SecurityGroup,
+    derived_mac,
+)
 
 _PORT_KEYS = (
     "network",
@@ -153,12 +161,11 @@ def service_port(
     port_id: str, network_id: str, host: str, addresses: Iterable[Address], segment: str | None, owner: str
 ) -> Port:
     """Its id holds a colon, as none in a model file does, and gives it its MAC."""
-    mac = (b"\x06" + hashlib.blake2s(port_id.encode(), digest_size=5).digest()).hex(":")
     return Port(
         port_id,
         network_id,
         host,
-        mac,
+        derived_mac(port_id),
         tuple(addresses),
         port_security_enabled=False,
         segment=segment,

@@ -79,8 +79,16 @@ def read_router(
         tuple(sorted(floating_ips, key=lambda each: int(each.address))),
         tuple(sorted(set(_read_routes(record, connected if is_complete else None)), key=str)),
         ha=placement.ha,
+        scopes=tuple(sorted(set(_scopes(ports, known)))),
     )
     return router, ports
+
+
+def _scopes(ports: list[Port], known: Known) -> Iterator[tuple[str, int, str]]:
+    for port in ports:
+        for subnet in network.subnets if (network := known.networks[port.network]) else ():
+            if subnet.address_scope:
+                yield port.id, subnet.cidr.version, subnet.address_scope
 
 
 def _read_subnets(record: Record, known: Known, claims: Claims) -> list[tuple[Network, Subnet]]:

@@ -22,7 +22,7 @@ def cookie_of(scope: object) -> int:
     return cookie(Owner.LEARNT, repr(scope).encode())
 
 
-def learn_sender(table: Table, place: Place, scope: object, limit: int = 0) -> bytes:
+def learn_sender(table: Table, place: Place, scope: object, limit: int = MACS_PER_PORT) -> bytes:
     """Make `table` load `place` for frames to the sender. It is forgotten when `scope` changes."""
     return _learn(table, place, scope, SECONDS_REMEMBERED, limit, _SENT)
 
@@ -33,7 +33,7 @@ def learn_announcer(table: Table, place: Place, scope: object) -> bytes:
     OVS learns from cached flows only when it collects their counters. Before 3.3, the last frames from
     a MAC's old place can therefore overwrite what the first from its new one have taught.
     """
-    return _learn(table, place, scope, _SECONDS_ANNOUNCED, 0, _ANNOUNCED)
+    return _learn(table, place, scope, _SECONDS_ANNOUNCED, MACS_PER_PORT, _ANNOUNCED)
 
 
 def _learn(table: Table, place: Place, scope: object, seconds: int, limit: int, priority: int) -> bytes:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from dpagent.model.share import ReplicatedPort
-from dpagent.ovs.actions import goto
+from dpagent.ovs.actions import goto, load
 from dpagent.ovs.flow import Flow, Table
 from dpagent.ovs.match import Bits, match
 from dpagent.ovs.pipeline import classify, tunnels
@@ -13,9 +13,11 @@ from dpagent.ovs.pipeline.layout import (
     CLASSIFY,
     FORWARD,
     FOUND,
+    KNOWN_MACS,
     LEARN,
     LEARNT_MACS,
     PORT,
+    SEGMENT,
     TUN_FROM_TUNNEL,
     TUN_LEARNT_MACS,
     Priority,
@@ -43,6 +45,8 @@ def follow(port: ReplicatedPort, underlay_version: int) -> Iterator[Flow]:
 
     if port.number is not None:
         here = PORT.holds(port.number)
+        to_our_probes = match(SEGMENT.holds(port.local_vlan), eth_dst=port.probing_mac)
+        yield Flow(KNOWN_MACS, Priority.RESOURCE, to_our_probes, [load(FOUND), load(here)])
         yield from learning(
             LEARN, ([here], {}), (LEARNT_MACS, [FOUND, here]), lambda learn: [*learn, goto(FORWARD)]
         )

@@ -1,9 +1,8 @@
 """Port security: a guest speaks only as itself, and never as a DHCP server or a router."""
 
 from collections.abc import Iterator
-from ipaddress import IPv6Address
 
-from dpagent.model.resources import Addresses, Port
+from dpagent.model.resources import Addresses, Port, link_local_of
 from dpagent.model.share import LocalPort
 from dpagent.ovs.actions import goto, move, whole
 from dpagent.ovs.flow import Flow
@@ -82,11 +81,4 @@ def own_addresses(local: LocalPort) -> Iterator[Flow]:
 def _bindings(port: Port) -> Iterator[tuple[str, Addresses]]:
     yield from ((port.mac_address, address) for address in port.fixed_ips)
     yield from ((pair.mac_address, pair.ip_address) for pair in port.allowed_address_pairs)
-    yield from ((mac, _link_local(mac)) for mac in port.macs)
-
-
-def _link_local(mac: str) -> IPv6Address:
-    octets = bytes.fromhex(mac.replace(":", ""))
-    return IPv6Address(
-        b"\xfe\x80" + bytes(6) + bytes([octets[0] ^ 2]) + octets[1:3] + b"\xff\xfe" + octets[3:]
-    )
+    yield from ((mac, link_local_of(mac)) for mac in port.macs)

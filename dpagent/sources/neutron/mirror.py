@@ -7,14 +7,14 @@ fetch again, so its order does not matter. A kind that the server refuses stays 
 import contextlib
 import logging
 import math
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from typing import TypeVar
 
 from msgspec import Struct, convert, structs
 
 from dpagent.common.errors import Failure, explain
-from dpagent.model.resources import TUNNEL_TYPES
+from dpagent.model.resources import HA_OWNER, TUNNEL_TYPES
 from dpagent.sources.neutron import records, routers
 from dpagent.sources.neutron.records import Fields, Port, PortHead, sift
 from dpagent.sources.neutron.rpc import Notice, Refused, Rpc, checked
@@ -111,7 +111,20 @@ class Mirror:
         self._stale = {*self.networks, *self.groups, *self.address_groups}
 
     def is_local(self, port: Port) -> bool:
-        return port.id in self.plugged or self.host in port.hosts
+        return port.id in self.plugged or self.host in port.hosts or self.is_replicated_here(port)
+
+    def is_replicated_here(self, port: Port) -> bool:
+        """A standby wires its router's ports too, though they are bound to the master."""
+        router = self.routers.get(port.device_id)
+        return bool(router and router.ha and port.id in (*router.interfaces, router.gateway))
+
+    def ha_ports(self) -> dict[str, frozenset[str]]:
+        """The ids of the HA ports of each router here."""
+        found: defaultdict[str, set[str]] = defaultdict(set)
+        for port in list(self.ports.values()):
+            if port.device_owner == HA_OWNER and port.device_id in self.routers:
+                found[port.device_id].add(port.id)
+        return {name: frozenset(ids) for name, ids in found.items()}
 
     def _is_needed(self, port: Port) -> bool:
         return (
@@ -368,7 +381,12 @@ class Mirror:
 
         self._refresh("networks", self.networks, needed, fetch)
         # On a physnet, other hosts' ports matter only to a DHCP server, and to a router's metadata proxy.
-        interfaces = (self.ports.get(name) for router in self.routers.values() for name in router.interfaces)
+        # An HA router's other hosts are known by their ports.
+        interfaces = (
+            self.ports.get(name or "")
+            for router in self.routers.values()
+            for name in (*router.interfaces, router.ha and router.ha.port_id)
+        )
         served = self.dhcp_networks | {port.network_id for port in interfaces if port}
         whole = {
             name

@@ -8,12 +8,14 @@ from collections.abc import Callable, Collection, Mapping
 
 from msgspec import Struct
 
+from dpagent.model.resources import GATEWAY_OWNER, HA_INTERFACE_OWNER
 from dpagent.sources.neutron.records import ACTIVE, Port
 from dpagent.sources.neutron.rpc import Refused, Rpc, checked
 from dpagent.sources.source import HostReport
 
 # The server takes up to a third of a second for each, and a newly plugged port should not wait for many.
 _PORTS_PER_CALL = 5
+_REPLICATED_OWNERS = HA_INTERFACE_OWNER, GATEWAY_OWNER
 
 
 class _Reply(Struct):
@@ -32,11 +34,13 @@ class PortReports:
         self._leaving: set[str] = set()
         # Ports that are migrating here, and have been reported.
         self._arrived: set[str] = set()
+        # An HA router's ports that are bound to another host, and have been reported.
+        self._replicas: set[str] = set()
         self._is_starting = True
         self._due: dict[str, bool] = {}
 
     def forget(self) -> None:
-        self._reported = {}
+        self._reported, self._replicas = {}, set()
 
     def _forget_departed(self, ports: Mapping[str, Port]) -> None:
         plugged = self._report.plugged_ids()
@@ -50,6 +54,7 @@ class PortReports:
             for name in (self._leaving | bound) & here.keys()
             if name in plugged and here[name].migration_target != self._host
         }
+        self._replicas &= plugged
         self._arrived = {name for name in (self._arrived & here.keys()) - bound if name in plugged}
         self._reported = {name: last for name, last in self._reported.items() if name in bound}
 
@@ -66,6 +71,10 @@ class PortReports:
             return True
         return bool((port.status == ACTIVE) != is_up and revision != port.revision)
 
+    def _needs_flooding(self, port: Port, is_up: bool) -> bool:
+        """A standby's report is what makes l2population have other hosts flood to this one."""
+        return is_up and port.device_owner in _REPLICATED_OWNERS and port.id not in self._replicas
+
     def _next_batch(self, failed: Collection[str]) -> dict[str, bool]:
         ports = dict(self._ports())
         self._forget_departed(ports)
@@ -73,8 +82,11 @@ class PortReports:
             name: is_up
             for name, port in ports.items()
             if (is_up := self._report.passes_traffic(name)) is not None
-            and self._needs_report(port, is_up)
-            and self._host in port.hosts
+            and (
+                self._needs_report(port, is_up)
+                if self._host in port.hosts
+                else self._needs_flooding(port, is_up)
+            )
         }
         # The newest come first.
         self._due = {
@@ -111,4 +123,5 @@ class PortReports:
         failed = {*reply.failed_devices_up, *reply.failed_devices_down}
         self._reported |= {name: (batch[name], revisions[name]) for name in revisions.keys() - failed}
         self._arrived |= batch.keys() - revisions.keys() - failed
+        self._replicas |= batch.keys() - revisions.keys() - failed
         return failed

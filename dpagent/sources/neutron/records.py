@@ -158,6 +158,13 @@ class AddressGroup(Record, frozen=True):
     addresses: tuple[str, ...]
 
 
+class Ha(Struct, frozen=True):
+    # The server makes these a moment after it has scheduled the router.
+    vr_id: int | None
+    port_id: str | None
+    is_port_active: bool
+
+
 class Router(Record, frozen=True):
     project_id: str | None
     # Set for the kinds that are not supported.
@@ -169,7 +176,12 @@ class Router(Record, frozen=True):
     floating_ips: tuple[tuple[str, str, str | None, str | None], ...]
     routes: tuple[tuple[str, str], ...]
     unbuilt: tuple[str, ...] = ()
-    floating_ips_with_qos: tuple[str, ...] = ()
+    ha: Ha | None = None
+    # As the model's router has them.
+    scopes: tuple[tuple[str, int, str], ...] = ()
+    qos_policy_id: str | None = None
+    floating_ip_policies: tuple[tuple[str, str], ...] = ()
+    conntrack_helpers: tuple[tuple[str, str, int], ...] = ()
 
 
 class Agent(Struct, frozen=True):

@@ -5,12 +5,22 @@ They are fetched on a thread of their own, since the server binds their ports as
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from ipaddress import IPv4Interface
 
 from msgspec import convert
 
 from dpagent.model import values
-from dpagent.model.resources import FloatingIp, Route, Router, RouterInterface
+from dpagent.model.resources import (
+    FloatingIp,
+    HaGroup,
+    HaMember,
+    Network,
+    Port,
+    Route,
+    Router,
+    RouterInterface,
+)
 from dpagent.sources.neutron import records, unbuilt
 from dpagent.sources.neutron.records import ACTIVE, Fields
 from dpagent.sources.neutron.rpc import Refused, Rpc, checked
@@ -27,10 +37,16 @@ _Statuses = dict[str, str | None]
 
 def record_of(fields: Fields) -> records.Router:
     floating = [*fields.get("_floatingips", ()), *fields.get("_pf_floatingips", ())]
+    own = fields.get("_ha_interface") or {}
+    ha = {
+        "vr_id": fields.get("ha_vr_id"),
+        "port_id": own.get("id"),
+        "is_port_active": own.get("status") == ACTIVE,
+    }
     derived = {
         "id": fields["id"],
         "project_id": fields.get("project_id"),
-        "kind": "distributed (DVR)" if fields.get("distributed") else "HA" if fields.get("ha") else None,
+        "kind": "distributed (DVR)" if fields.get("distributed") else None,
         "interfaces": sorted(port["id"] for port in fields.get("_interfaces", ())),
         "gateway": (fields.get("gw_port") or {}).get("id"),
         "enable_snat": bool(fields.get("enable_snat", True)),
@@ -40,7 +56,20 @@ def record_of(fields: Fields) -> records.Router:
         ),
         "routes": sorted([route["destination"], route["nexthop"]] for route in fields.get("routes") or ()),
         "unbuilt": unbuilt.asked_of_router(fields),
-        "floating_ips_with_qos": sorted(each["id"] for each in floating if each.get("qos_policy_id")),
+        "ha": ha if fields.get("ha") else None,
+        "scopes": sorted(
+            [port["id"], int(version), scope]
+            for port in filter(None, [*fields.get("_interfaces", ()), fields.get("gw_port")])
+            for version, scope in (port.get("address_scopes") or {}).items()
+            if scope
+        ),
+        "qos_policy_id": (fields.get("external_gateway_info") or {}).get("qos_policy_id"),
+        "floating_ip_policies": sorted(
+            [each["id"], each["qos_policy_id"]] for each in floating if each.get("qos_policy_id")
+        ),
+        "conntrack_helpers": sorted(
+            [each["helper"], each["protocol"], each["port"]] for each in fields.get("conntrack_helpers") or ()
+        ),
     }
     return convert(derived, records.Router)
 
@@ -57,10 +86,26 @@ def _with_statuses(fields: Fields) -> tuple[records.Router, _Statuses]:
 
 
 def port_ids(record: records.Router) -> list[str]:
-    return [] if record.kind else list(filter(None, [*record.interfaces, record.gateway]))
+    own = record.ha.port_id if record.ha else None
+    return [] if record.kind else list(filter(None, [*record.interfaces, record.gateway, own]))
 
 
-def router(record: records.Router, host: str) -> Router:
+def ha_group(ha: records.Ha, host: str, ports: Collection[Port], networks: Mapping[str, Network]) -> HaGroup:
+    """`ports` are the router's HA ports. Until this host's is among them, the group has no member."""
+    members = []
+    for port in sorted(ports, key=lambda port: port.id):
+        for address in port.fixed_ips[:1]:
+            subnet = networks[port.network].subnet_of(address)
+            own = IPv4Interface((address, subnet.cidr.prefixlen if subnet else 32))
+            # The others' hosts don't matter, and may not be known yet.
+            name = host if port.id == ha.port_id else port.id
+            members.append(HaMember(name, port.id, port.mac_address, own))
+    if not (ha.vr_id and (network_id := next((each.network for each in ports if each.id == ha.port_id), ""))):
+        return HaGroup("", ())
+    return HaGroup(network_id, tuple(members), values.number(1, 255)(str(ha.vr_id)), ha.is_port_active)
+
+
+def router(record: records.Router, host: str, ha: HaGroup | None = None) -> Router:
     problem = f"{record.kind} routers are not supported; move it to another agent, or make it a legacy one"
     return Router(
         values.identifier(record.id),
@@ -75,6 +120,11 @@ def router(record: records.Router, host: str) -> Router:
         ),
         tuple(Route(values.prefix(to), values.address(via)) for to, via in record.routes),
         problem if record.kind else unbuilt.router_problem(record),
+        ha,
+        record.scopes,
+        record.qos_policy_id,
+        record.floating_ip_policies,
+        record.conntrack_helpers,
     )
 
 
@@ -99,6 +149,11 @@ class Routers:
 
     def remember(self, routers: Iterable[records.Router]) -> None:
         self._statuses = {router.id: {each[0]: None for each in router.floating_ips} for router in routers}
+
+    def refetch(self, router_ids: Iterable[str]) -> None:
+        self._stale.update(router_ids)
+        if self._stale:
+            self._request_fetch()
 
     def fetch_all(self) -> None:
         self._wants_all = True

@@ -19,6 +19,7 @@ from dpagent.sources import cache
 from dpagent.sources.feed import Feed
 from dpagent.sources.neutron import dhcp_ports
 from dpagent.sources.neutron.connection import SharedConnection
+from dpagent.sources.neutron.ha_reports import HaReports
 from dpagent.sources.neutron.lease_reports import LeaseReports
 from dpagent.sources.neutron.mirror import Mirror
 from dpagent.sources.neutron.port_reports import PortReports
@@ -87,7 +88,9 @@ class NeutronSource:
         self._heartbeats = Feed("heartbeats fail", self._send_heartbeats, on_idle)
         self._tunnels = self._online_feed("other hosts are not told of our tunnels", self._announce_tunnels)
         self._router_feed = self._online_feed("routers may be out of date", self._fetch_routers)
+        ha_feed = self._online_feed("HA routers' states are not reported", self._report_ha_states)
         self._reports = (
+            ha_feed,
             self._online_feed("ports' states are not reported", lambda: self._port_reports.send(rpc, turn)),
             self._online_feed("leases are not reported", lambda: leases.send(rpc, turn)),
             self._online_feed("floating IPs' states are not reported", self._report_floating_ips),
@@ -96,6 +99,7 @@ class NeutronSource:
         self._savers = self._saving, leases.saving
         self._feeds = *self._fetching, *self._reports, *self._savers, self._heartbeats
         self._routers = Routers(rpc, host, self._router_feed.request, self._deliver_routers)
+        self._ha_reports = HaReports(lambda: self._mirror, self._routers.refetch, ha_feed.request)
         self.connection = SharedConnection(rpc, lambda: self.is_connected, self._request_sync)
         for topic in _ROUTER_TOPICS if settings.serves_routers else ():
             rpc.route(topic, CORE, self._routers.take)
@@ -254,6 +258,9 @@ class NeutronSource:
         finally:
             self._on_idle()
 
+    async def _report_ha_states(self) -> None:
+        await self._ha_reports.send(self._rpc, self._report.ha_states())
+
     async def _report_floating_ips(self) -> None:
         await self._routers.report(self._report.floating_ip_states())
 
@@ -275,6 +282,7 @@ class NeutronSource:
             LOG.info("neutron: in step, after %d calls", self._rpc.calls_made)
             self._outage, self._confirmed_at, self._has_synced = None, None, True
             self._port_reports.forget()
+            self._ha_reports.forget()
         if is_resync or announced != self._announced:
             self._tunnels.request()
             # Fetching a router also binds a port of it that could not be bound before.

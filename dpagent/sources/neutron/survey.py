@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from dpagent.common.errors import Failure
 from dpagent.common.names import DHCP_BINARY, L3_BINARY, OVS_BINARY
-from dpagent.model.resources import GATEWAY_OWNER, ROUTER_OWNER
+from dpagent.model.resources import GATEWAY_OWNER, HA_OWNER, ROUTER_OWNER
 from dpagent.sources.neutron import records, routers
 from dpagent.sources.neutron.mirror import Mirror
 from dpagent.sources.neutron.rpc import DHCP_TOPIC, L2_AGENT, L3_TOPIC, Rpc
@@ -13,7 +13,6 @@ from dpagent.sources.neutron.settings import NeutronSettings
 from dpagent.sources.neutron.translate import Translation
 
 _TOPICS = {DHCP_BINARY: DHCP_TOPIC, L3_BINARY: L3_TOPIC}
-_HA_OWNER = "network:router_ha_interface"
 _SECONDS_TO_ANSWER = 2
 
 
@@ -21,7 +20,6 @@ class Survey(NamedTuple):
     translation: Translation
     # Plugged, bound here, and ACTIVE.
     active_ports: set[str]
-    ha_routers: list[str]
     # By the binary of each of Neutron's own agents here.
     stock_extensions: dict[str, list[str]]
     # The host that the plugged ports are bound to, if the server has never heard of ours.
@@ -48,9 +46,8 @@ def survey(rpc: Rpc, settings: NeutronSettings, host: str, plugged: Set[str]) ->
         return {port.device_id for port in bound if port.device_owner in owners and settings.serves_routers}
 
     # Only routers whose ports are bound here already are fetched, since fetching one binds them.
-    ha_routers = routers_with(_HA_OWNER)
-    if legacy := sorted(routers_with(ROUTER_OWNER, GATEWAY_OWNER) - ha_routers):
-        fetched, skipped = records.sift("router", routers.fetch_routers(rpc, host, legacy), routers.record_of)
+    if hosted := sorted(routers_with(ROUTER_OWNER, GATEWAY_OWNER, HA_OWNER)):
+        fetched, skipped = records.sift("router", routers.fetch_routers(rpc, host, hosted), routers.record_of)
         mirror.routers = {each.id: each for each in fetched}
         mirror.skipped |= skipped
     if mirror.skipped:
@@ -65,7 +62,6 @@ def survey(rpc: Rpc, settings: NeutronSettings, host: str, plugged: Set[str]) ->
     return Survey(
         Translation(mirror, extensions=settings.extensions),
         {name for name, its_host in hosts.items() if its_host == host},
-        sorted(ha_routers),
         {
             binary: list(each.get("extensions") or ())
             for binary, each in configurations.items()

@@ -12,6 +12,7 @@ from dpagent.model.resources import (
     ANY_HOST,
     DHCP_OWNER,
     GATEWAY_OWNER,
+    HA_INTERFACE_OWNER,
     HIGHEST_SEGMENTATION_ID,
     AddressGroup,
     AddressPair,
@@ -26,6 +27,7 @@ from dpagent.model.resources import (
     Prefix,
     RemoteSet,
     Route,
+    Router,
     Rule,
     SecurityGroup,
     Segment,
@@ -42,7 +44,7 @@ _Ports = dict[str, tuple[records.Port, Port]]
 
 _OTHERS_DHCP = "network:dhcp_elsewhere"
 # These answer from whichever host has the router at the moment.
-_ROAMING_OWNERS = ("network:ha_router_replicated_interface", "network:router_interface_distributed")
+_ROAMING_OWNERS = (HA_INTERFACE_OWNER, "network:router_interface_distributed")
 
 
 def segment(record: records.Segment) -> Segment | None:
@@ -71,7 +73,9 @@ class Translation:
         self._address_groups = self._by_id("address group", mirror.address_groups.values(), _address_group)
         self._groups = self._by_id("security group", mirror.groups.values(), self._group)
         on_known_networks = [port for port in mirror.ports.values() if port.network_id in self._networks]
-        self._plain_routers = {name for name, router in mirror.routers.items() if not router.kind}
+        self._plain_routers = {
+            name for name, router in mirror.routers.items() if not (router.kind or router.ha)
+        }
         # All that a port's translation rests on besides its own record. Records are replaced, never edited.
         self._basis: object = (
             dict(mirror.networks),
@@ -80,6 +84,7 @@ class Translation:
             mirror.plugged,
             mirror.dns_domain,
             self._plain_routers,
+            {name: routers.port_ids(router) for name, router in mirror.routers.items() if router.ha},
         )
         self._earlier: _Ports = earlier._sound_ports if earlier and earlier._basis == self._basis else {}
         self._sound_ports: _Ports = {}
@@ -88,9 +93,14 @@ class Translation:
         peers = [records.Record(name) for name, address in mirror.tunnel_ips.items() if address]
         hosts = self._by_id("host", peers, self._host)
         self._add_members()
-        own = self._by_id(
-            "router", mirror.routers.values(), lambda record: routers.router(record, mirror.host)
-        )
+        ha_ports = mirror.ha_ports()
+
+        def router(record: records.Router) -> Router:
+            members = [ports[name] for name in ha_ports.get(record.id, ()) if name in ports]
+            group = routers.ha_group(record.ha, mirror.host, members, self._networks) if record.ha else None
+            return routers.router(record, mirror.host, group)
+
+        own = self._by_id("router", mirror.routers.values(), router)
         self.has_routers = mirror.knows_routers
         self.model = Model(hosts, self._with_dhcp_servers(), ports, self._groups, self._address_groups, own)
         self.warnings += [f"router {each.id}: {each.problem}" for each in own.values() if each.problem]

@@ -22,43 +22,22 @@ _NETWORK_GAPS = {
     "qinq": ("guests' tagged frames are dropped", True),
 }
 _ROUTER_GAPS = {
-    "conntrack_helpers": ("related connections, as of FTP and TFTP, don't pass NAT", True),
     "external_gateways": ("only the first gateway is used", True),
     "prefix_delegation": ("its subnet gets no prefix", True),
-    "address_scopes": ("subnets in the gateway's address scope are translated by SNAT all the same", True),
     "enable_default_route_ecmp": ("it has one default route", False),
     "enable_default_route_bfd": ("its gateway is not watched", False),
-    "qos_policy_id": ("its gateway has no QoS policy apart from that of the gateway's port", False),
 }
 _ROUTER_BLOCKS = {
-    "mixed_address_scopes": "its subnets are in different address scopes, and address_scopes is not "
-    "supported; put them in one scope, or move the router to Neutron's L3 agent",
     "enable_ndp_proxy": "enable_ndp_proxy is not supported, and all its IPv6 addresses would be reachable "
     "from outside; switch that off, or move the router to Neutron's L3 agent",
 }
 
 
-def _has_version(port: Fields, version: int) -> bool:
-    return any((":" in each["ip_address"]) == (version == 6) for each in port.get("fixed_ips") or ())
-
-
 def asked_of_router(fields: Fields) -> list[str]:
     """From an answer to `sync_routers`, the keys of the tables above that apply."""
     gateway, interfaces = fields.get("gw_port") or {}, fields.get("_interfaces") or []
-    ports = [*interfaces, gateway]
-    scopes = {
-        version: {
-            (port.get("address_scopes") or {}).get(str(version))
-            for port in ports
-            if _has_version(port, version)
-        }
-        for version in (4, 6)
-    }
     subnets = [subnet for port in interfaces for subnet in port.get("subnets") or ()]
-    has_snat = _has_version(gateway, 4) and interfaces and fields.get("enable_snat", True)
     facts = fields | {
-        "mixed_address_scopes": any(len(each) > 1 for each in scopes.values()),
-        "address_scopes": has_snat and None not in scopes[4] and len(scopes[4]) == 1,
         "enable_ndp_proxy": fields.get("enable_ndp_proxy") and gateway,
         "external_gateways": len(fields.get("external_gateways") or ()) > 1,
         "prefix_delegation": any(subnet.get("subnetpool_id") == "prefix_delegation" for subnet in subnets),
@@ -99,12 +78,17 @@ def gaps(
         yield from _idle_policies(local_ports, networks)
     for router in routers:
         yield from _listed("router", router, _ROUTER_GAPS)
-        for name in router.floating_ips_with_qos:
-            text = "qos_policy_id is not supported: its QoS policy has no effect"
-            yield Gap(f"floating IP {name} of router {router.id}: {text}", False)
-        if "port_forwarding" not in extensions and any(not each[3] for each in router.floating_ips):
-            text = "its port_forwardings have no effect; add port_forwarding to [agent] extensions"
-            yield Gap(f"router {router.id}: {text}", True)
+        # By extension: what needs it, Neutron's name for that, and whether doing without cuts traffic.
+        needs = {
+            "port_forwarding": (any(not each[3] for each in router.floating_ips), "port_forwardings", True),
+            "conntrack_helper": (router.conntrack_helpers, "conntrack_helpers", True),
+            "fip_qos": (router.floating_ip_policies, "floating IPs' qos_policy_ids", False),
+            "gateway_ip_qos": (router.qos_policy_id, "gateway's qos_policy_id rules", False),
+        }
+        for extension, (is_needed, what, cuts_traffic) in needs.items():
+            if is_needed and extension not in extensions:
+                text = f"its {what} have no effect; add {extension} to [agent] extensions"
+                yield Gap(f"router {router.id}: {text}", cuts_traffic)
 
 
 def _listed(kind: str, record: Network | Router, table: Mapping[str, tuple[str, bool]]) -> Iterator[Gap]:
