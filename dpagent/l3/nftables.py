@@ -38,6 +38,8 @@ _HOOKS = {
 _EXTENSIONS_LEAD = 10
 _FAMILIES = {4: "ip", 6: "ip6"}
 _BYTES_PER_KILOBIT, _JUMBO_BYTES = 125, 10_000
+# The kernel's sums overflow a little above this, which no router reaches.
+_FASTEST_KBPS = 10**8
 _HELPER = re.compile(r"[A-Za-z][A-Za-z0-9._-]{0,14}")
 _HELPED = {protocols.TCP: "tcp", protocols.UDP: "udp"}
 
@@ -160,11 +162,13 @@ def _tracking(rule: Rule) -> Iterator[Json]:
 def _rate(limit: Limit) -> Json:
     if not all(isinstance(each, int) and 0 <= each < 2**31 for each in (limit.kbps - 1, limit.burst)):
         raise RuleError(f"{quote(limit)} needs a rate from 1, and a burst from 0, below 2**31")
-    rate = limit.kbps * _BYTES_PER_KILOBIT
-    # The kernel adds a second's worth to the burst, which it keeps in 32 bits.
-    more = min(max(limit.burst * _BYTES_PER_KILOBIT - rate, _JUMBO_BYTES - rate, 0), 2**31)
-    units = {"rate_unit": "bytes", "burst_unit": "bytes", "per": "second"}
-    return {"limit": {"rate": rate, "burst": more, "inv": True, **units}}
+    rate = min(limit.kbps, _FASTEST_KBPS) * _BYTES_PER_KILOBIT
+    # The kernel adds a second's worth to the burst. nftables reads each number as 31 bits.
+    more = min(max(limit.burst * _BYTES_PER_KILOBIT - rate, _JUMBO_BYTES - rate, 0), 2**31 - 1)
+    amount = (
+        {"rate": rate, "rate_unit": "bytes"} if rate < 2**31 else {"rate": rate >> 10, "rate_unit": "kbytes"}
+    )
+    return {"limit": {**amount, "per": "second", "burst": more, "burst_unit": "bytes", "inv": True}}
 
 
 def _action(rule: Rule, protocol: int, inner_chains: set[str]) -> Json:

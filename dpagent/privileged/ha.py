@@ -156,7 +156,7 @@ def _conntrackd_text(folder: Path, spec: Vrrp) -> str:
     )
     # Entries go straight into a standby's kernel, so they are there before its first packet as master.
     # This mode, unlike those that resend, works among more than two hosts.
-    mode = _block("Mode NOTRACK", "DisableExternalCache on", "StartupResync on")
+    mode = _block("Mode NOTRACK", "DisableExternalCache on")
     ignored = _block(
         "Address Ignore", f"IPv4_address {own.network}", "IPv4_address 127.0.0.1", "IPv6_address ::1"
     )

@@ -5,6 +5,7 @@ import json
 import socket
 
 from dpagent.lab.waiting import wait_for
+from tests.functional.frames import Tap, udp
 
 GATEWAY, FLOATING_A, FLOATING_B, FLOATING_C, WORLD = (f"203.0.113.{last}" for last in (2, 11, 12, 13, 1))
 
@@ -61,6 +62,37 @@ def seen_as(*arguments, **options):
             return session.seen_as
     except OSError as error:
         return type(error)
+
+
+def passing(scenario, sender, receiver, target):
+    """How many of 200 datagrams of 1,000 bytes arrive, sent at once."""
+    assert sender.reaches(target)
+    neighbour = sender.run("ip", "route", "get", target).split()
+    hop = neighbour[2] if neighbour[1] == "via" else target
+    frame = udp(sender, None, dst=target, dst_mac=sender.run("ip", "neighbour", "show", hop).split()[4])
+    with Tap(sender) as out, Tap(receiver) as listener:
+        for _ in range(10):
+            for _ in range(20):
+                out.send(frame / (b"load" * 243))
+            scenario.drain()
+        return sum(data.endswith(b"load") and len(data) > 1000 for data in listener.raw_frames())
+
+
+def tftp_answer_arrives(client, server):
+    """The server answers from another port."""
+    with contextlib.ExitStack() as stack:
+        asking, listening, answering = (
+            stack.enter_context(node.open_socket(socket.AF_INET, socket.SOCK_DGRAM))
+            for node in (client, server, server)
+        )
+        listening.bind(("", 69))
+        listening.settimeout(10)
+        asking.sendto(b"\0\1file\0octet\0", (server.address, 69))
+        answering.sendto(b"\0\3\0\1data", listening.recvfrom(100)[1])
+        asking.settimeout(2)
+        with contextlib.suppress(TimeoutError):
+            return asking.recv(100).endswith(b"data")
+        return False
 
 
 class Routing:

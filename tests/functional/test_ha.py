@@ -50,6 +50,7 @@ class TestHa(Failover, ExtensionScenario):
         self.router["interfaces"].append("n1-1")
         _, b, world = self.boot_ha_site()
         master, standby = self.await_roles(self.hosts[1:])
+        earlier = len(standby.agent.log())
         with b.pinging(world) as pings:
             self.router["hosts"].insert(0, "h1")
             self.apply()
@@ -68,7 +69,7 @@ class TestHa(Failover, ExtensionScenario):
                 assert [self.daemons(host, "keepalived") for host in self.hosts] == before
                 senders = {frame.src for tap in taps for frame in tap.frames()}
         assert (pings.lost, len(shared), senders & shared) == (0, 2, set())
-        assert "is the master" not in self.host.agent.log() + standby.agent.log()
+        assert "is the master" not in self.host.agent.log() + standby.agent.log()[earlier:]
 
     def test_it_fails_over_with_every_agent_stopped_and_ipv6_follows(self):
         self.plan_ha_site()

@@ -30,6 +30,7 @@ class TestFailover(Scenario):
         self.client.create_port("near", "n1", "h1", address(11))
         self.client.create_port("far", "n1", "h3", address(12))
         mac = read(self.client.text()).ports["router:r:n1"].mac_address
+        self.apply()
         for name, host in zip(("one", "two"), hosts, strict=False):
             self.guests[name] = host.add_guest(name, mac)
             self.guests[name].address = GATEWAY

@@ -1,12 +1,18 @@
 """Address scopes, bandwidth limits and conntrack helpers of routers from the model file."""
 
-import contextlib
 import re
-import socket
 
 from tests.functional.extensions.base import ExtensionScenario
-from tests.functional.frames import Tap, udp
-from tests.functional.routing import FLOATING_A, GATEWAY, WORLD, Routing, Session, seen_as
+from tests.functional.routing import (
+    FLOATING_A,
+    GATEWAY,
+    WORLD,
+    Routing,
+    Session,
+    passing,
+    seen_as,
+    tftp_answer_arrives,
+)
 
 
 class TestAddressScopes(Routing, ExtensionScenario):
@@ -37,19 +43,6 @@ class TestAddressScopes(Routing, ExtensionScenario):
 
 
 class TestLimits(Routing, ExtensionScenario):
-    def passing(self, sender, receiver, target):
-        """How many of 200 datagrams of 1,000 bytes arrive, sent at once."""
-        assert sender.reaches(target)
-        neighbour = sender.run("ip", "route", "get", target).split()
-        hop = neighbour[2] if neighbour[1] == "via" else target
-        frame = udp(sender, None, dst=target, dst_mac=sender.run("ip", "neighbour", "show", hop).split()[4])
-        with Tap(sender) as out, Tap(receiver) as listener:
-            for _ in range(10):
-                for _ in range(20):
-                    out.send(frame / (b"load" * 243))
-                self.drain()
-            return sum(data.endswith(b"load") and len(data) > 1000 for data in listener.raw_frames())
-
     def test_each_address_is_limited_in_each_direction_and_at_the_edges(self):
         self.plan_site()
         self.switch_on(self.host, "fip_qos", "gateway_ip_qos")
@@ -65,29 +58,12 @@ class TestLimits(Routing, ExtensionScenario):
             self.set_section("gateway_ip_qos", {"limits": {"one": {"router": "r"} | of_gateway}})
             assert {each["state"] for each in self.apply()["extensions"]} == {"active"}
             counts = [
-                self.passing(*way) for way in ((world, a, FLOATING_A), (a, world, WORLD), (b, world, WORLD))
+                passing(self, *way) for way in ((world, a, FLOATING_A), (a, world, WORLD), (b, world, WORLD))
             ]
             assert [
                 0 < count < 100 if is_limited else count == 200
                 for count, is_limited in zip(counts, limited, strict=True)
             ] == [True] * 3, counts
-
-
-def tftp_answer_arrives(client, server):
-    """The server answers from another port."""
-    with contextlib.ExitStack() as stack:
-        asking, listening, answering = (
-            stack.enter_context(node.open_socket(socket.AF_INET, socket.SOCK_DGRAM))
-            for node in (client, server, server)
-        )
-        listening.bind(("", 69))
-        listening.settimeout(10)
-        asking.sendto(b"\0\1file\0octet\0", (server.address, 69))
-        answering.sendto(b"\0\3\0\1data", listening.recvfrom(100)[1])
-        asking.settimeout(2)
-        with contextlib.suppress(TimeoutError):
-            return asking.recv(100).endswith(b"data")
-        return False
 
 
 class TestHelpers(Routing, ExtensionScenario):

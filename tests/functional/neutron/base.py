@@ -85,8 +85,12 @@ class CloudScenario(Scenario):
         for floating in self.neutron.ips():
             self.neutron.delete_ip(floating)
         for router in self.neutron.routers():
-            for port in self.neutron.ports(device_id=router.id, device_owner="network:router_interface"):
-                self.neutron.remove_interface_from_router(router, port=port.id)
+            for port in self.neutron.ports(device_id=router.id):
+                if port.device_owner in (
+                    "network:router_interface",
+                    "network:ha_router_replicated_interface",
+                ):
+                    self.neutron.remove_interface_from_router(router, port=port.id)
             self.neutron.delete_router(router)
         for port in self.neutron.ports():
             self.neutron.delete_port(port)

@@ -20,7 +20,7 @@ from dpagent.lab.waiting import wait_for
 from tests.functional.dhcp_clients import ask6, client6, link_local, message, raw_options, replies
 from tests.functional.frames import BROADCAST, Tap
 
-_SERVER_DUID = 2
+_SERVER_DUID, _ROUTE = 2, 24
 _MARKER_PORT, _SHOWN_PORT = 7, 10
 _METADATA_ROUTE = re.compile(rb"\x20(?:\xa9\xfe\xa9\xfe|\xc0\x00\x02\xfe)....", re.DOTALL)
 
@@ -83,6 +83,8 @@ def advert(guest):
         name: getattr(reply, name) for name in ("chlim", "M", "O", "prf", "routerlifetime", "reachabletime")
     }
     for kind, value in _split(bytes(reply)[16:], lambda rest: (rest[0], 2, rest[1] * 8)):
+        # A route leads to metadata, whose address Neutron's agent does not let the lab choose.
+        value = value[:-4] if kind == _ROUTE else value
         found[f"option {kind}"] = sorted([*found.get(f"option {kind}", []), value.hex()])
     return found
 

@@ -6,8 +6,11 @@ import http.server
 import json
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
-from dpagent.lab.cloud import METADATA_ADDRESS, PROJECT
+import pytest
+
+from dpagent.lab.cloud import METADATA_ADDRESS, METADATA_ADDRESS_V6, PROJECT
 from tests.functional.neutron.test_routers import RouterScenario
 
 SECRET = "not so secret"
@@ -39,19 +42,20 @@ def nova_on(host):
         server.shutdown()
 
 
-def ask(guest, request="GET /latest HTTP/1.1\r\nHost: x\r\n\r\n", seconds=8):
+def ask(guest, request="GET /latest HTTP/1.1\r\nHost: x\r\n\r\n", seconds=8, target=(METADATA_ADDRESS, 80)):
     """The status and the body, or None if nobody answers."""
-    with guest.open_socket(socket.AF_INET, socket.SOCK_STREAM) as client, contextlib.suppress(OSError):
+    family = socket.AF_INET6 if ":" in target[0] else socket.AF_INET
+    with guest.open_socket(family, socket.SOCK_STREAM) as client, contextlib.suppress(OSError):
         client.settimeout(seconds)
-        client.connect((METADATA_ADDRESS, 80))
+        client.connect(target)
         client.sendall(request.encode())
         head, _, body = client.makefile("rb").read().partition(b"\r\n\r\n")
         return int(head.split()[1]), body
     return None
 
 
-def identity(guest, *request):
-    status, body = ask(guest, *request)
+def identity(guest, *request, **options):
+    status, body = ask(guest, *request, **options)
     assert status == 200
     return json.loads(body)["headers"]["X-Instance-ID"]
 
@@ -118,3 +122,38 @@ class TestMetadata(RouterScenario):
             assert [identity(guest) for guest in (a, twin)] == ["vm-a", "vm-twin"]
             assert f"{METADATA_ADDRESS}/32 198.51.100.2" in a.lease()["staticroutes"]
         assert f"qrouter-{router.id}" in self.host.namespaces()
+
+    def test_ipv6_guests_get_theirs_and_one_that_asks_during_a_restart_gets_it_late(self):
+        self.host = self.add_router_host(metadata_proxy_shared_secret=SECRET, enable_isolated_metadata=True)
+        routed, isolated = (self.add_network(dhcp_on=self.host) for _ in range(2))
+        for network in (routed, isolated):
+            self.cloud.create("subnet", network_id=network.id, cidr="2001:db8::/64", ip_version=6)
+        self.add_router(self.host, routed, external=False)
+        a, twin = (
+            self.add_instance("a", routed, "198.51.100.11"),
+            self.add_instance("twin", isolated, "198.51.100.11"),
+        )
+
+        def over_ipv6(guest):
+            with guest.entered():
+                return {"target": (METADATA_ADDRESS_V6, 80, 0, socket.if_nametoindex("eth0"))}
+
+        with nova_on(self.host):
+            for guest in (a, twin):
+                self.eventually("an answer over IPv6", lambda guest=guest: ask(guest, **over_ipv6(guest)))
+                assert identity(guest, **over_ipv6(guest)) == f"vm-{guest.name}"
+
+            self.host.agent.stop()
+            ways = [(guest, options) for guest in (a, twin) for options in ({}, over_ipv6(guest))]
+            for guest, options in ways:
+                target = options.get("target", (METADATA_ADDRESS, 80))
+                with guest.open_socket(
+                    socket.AF_INET6 if options else socket.AF_INET, socket.SOCK_STREAM
+                ) as client:
+                    client.settimeout(0.5)
+                    with pytest.raises(TimeoutError):
+                        client.connect(target)
+            with ThreadPoolExecutor(len(ways)) as threads:
+                waiting = [threads.submit(identity, guest, seconds=120, **options) for guest, options in ways]
+                self.host.agent.start()
+                assert [each.result() for each in waiting] == ["vm-a", "vm-a", "vm-twin", "vm-twin"]

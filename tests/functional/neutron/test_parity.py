@@ -52,7 +52,7 @@ EXTRA_OPTIONS = [
 class TestParity(RoutedScenario, RouterScenario):
     def start_agents(self, is_stock, options):
         host = self.host = self.add_host(start=False, tunnels=True, physnets=["p1", "rack1"])
-        host.agent.options["DEFAULT"] |= {"services": "l2,dhcp,l3", "enable_metadata_proxy": False, **options}
+        host.agent.options["DEFAULT"] |= {"services": "l2,dhcp,l3", **options}
         if is_stock:
             self.stock.append(StockAgents(host, self.cloud.venv, use_veth=True, more=options))
             self.stock[-1].start("openvswitch", "dhcp", "l3")

@@ -3,7 +3,7 @@
 from dpagent.lab.cloud import PROJECT
 from tests.functional.extensions.base import WithExtensions
 from tests.functional.neutron.base import CloudScenario
-from tests.functional.routing import WORLD, Routing, Session, seen_as
+from tests.functional.routing import WORLD, Routing, Session, passing, seen_as, tftp_answer_arrives
 
 BLOCKER = """
 class It(L3Extension):
@@ -140,11 +140,6 @@ class TestRouters(RouterScenario):
         self.await_floating_ip(self.add_floating_ip("a"), "ERROR")
         assert "physnet p1 is not mapped" in self.await_router("unserved", router=router.id)["reason"]
 
-        standby = self.neutron.create_router(is_ha=True)
-        self.eventually("the HA router", lambda: len(self.host.agent.status()["routers"]) == 2)
-        assert "HA routers are not supported" in self.router_status(standby.id)["reason"]
-        assert self.host.namespaces() == [f"qrouter-{router.id}"]
-
     def test_fwaas_and_port_forwarding_follow_their_apis(self):
         self.install("blocker", BLOCKER, "l3")
         a, world = self.build_site("fwaas_v2", "port_forwarding", "blocker")
@@ -213,6 +208,57 @@ class TestRouters(RouterScenario):
         )
         self.cloud.api("DELETE", f"{path}/{forwarding['id']}")
         self.eventually("the address to go", lambda: not world.reaches(outer, seconds=0))
+
+    def test_scopes_limits_and_helpers_follow_their_apis(self):
+        self.host = self.add_router_host("fip_qos", "gateway_ip_qos", "conntrack_helper")
+        scope = self.neutron.create_address_scope(name="public", ip_version=4)
+        prefixes = ["203.0.113.0/24", "198.18.2.0/24"]
+        pool = self.neutron.create_subnet_pool(name="public", address_scope_id=scope.id, prefixes=prefixes)
+        self.external = self.neutron.create_network(
+            is_router_external=True, provider_network_type="flat", provider_physical_network="p1"
+        )
+        private, public = self.add_network(cidr="198.18.1.0/24"), self.neutron.create_network()
+        for network, cidr in zip((self.external, public), prefixes, strict=True):
+            self.cloud.create(
+                "subnet",
+                network_id=network.id,
+                cidr=cidr,
+                ip_version=4,
+                subnetpool_id=pool.id,
+                enable_dhcp=False,
+            )
+        router = self.add_router(self.host, private, public)
+        a, c = self.add_guest("a", private, self.host), self.add_guest("c", public, self.host)
+        world = self.create_outsider(self.host, "br-p1", "world", WORLD)
+        world.ip(f"route add 198.18.0.0/15 via {self.gateway}")
+        assert a.reaches(world, seconds=60)
+        assert (seen_as(a, world), seen_as(c, world), seen_as(world, c)) == (self.gateway, c.address, WORLD)
+        assert seen_as(c, a, seconds=1) is seen_as(world, a, seconds=1) is TimeoutError
+
+        assert not tftp_answer_arrives(a, world)
+        self.neutron.create_conntrack_helper(router, helper="tftp", protocol="udp", port=69)
+        self.eventually("the helper", lambda: tftp_answer_arrives(a, world))
+
+        def becomes(is_limited, *way):
+            self.eventually(f"a limit to be {is_limited}", lambda: (passing(self, *way) < 100) == is_limited)
+
+        policy = self.neutron.create_qos_policy(name="slow")
+        path = f"/qos/policies/{policy.id}/bandwidth_limit_rules"
+        rule = self.cloud.api("POST", path, {"bandwidth_limit_rule": {"max_kbps": 80}})[
+            "bandwidth_limit_rule"
+        ]
+        self.neutron.update_router(
+            router, external_gateway_info={"network_id": self.external.id, "qos_policy_id": policy.id}
+        )
+        becomes(True, a, world, WORLD)
+        floating = self.add_floating_ip("a")
+        becomes(False, a, world, WORLD)
+        self.neutron.update_ip(floating, qos_policy_id=policy.id)
+        becomes(True, a, world, WORLD)
+        self.cloud.api("PUT", f"{path}/{rule['id']}", {"bandwidth_limit_rule": {"direction": "ingress"}})
+        becomes(True, world, a, floating.floating_ip_address)
+        becomes(False, a, world, WORLD)
+        assert self.host.agent.converge()["warnings"] == []
 
     def test_a_takeover_keeps_the_nat_sessions(self):
         self.host = self.add_stock_host(tunnels=True, physnets=["p1"], use_veth=True)
