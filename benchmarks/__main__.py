@@ -8,6 +8,7 @@ from benchmarks import report
 from benchmarks.beside_ovn import ovn
 from benchmarks.dhcp import dhcp, dhcp_under_neutron
 from benchmarks.evpn import evpn
+from benchmarks.failover import failover, failover_under_neutron
 from benchmarks.figure import Figure
 from benchmarks.packets import packets
 from benchmarks.routers import routers, routers_under_neutron
@@ -31,10 +32,12 @@ ALL = {
         many_peers,
         dhcp,
         routers,
+        failover,
         packets,
         neutron,
         dhcp_under_neutron,
         routers_under_neutron,
+        failover_under_neutron,
         scheduling,
     )
 }

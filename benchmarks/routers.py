@@ -25,7 +25,7 @@ _EXTERNAL = "198.19.0.0/20"
 _SECONDS = 1200
 
 
-def _has_address(host: Host, router_id: str, address: str) -> bool:
+def has_address(host: Host, router_id: str, address: str) -> bool:
     """Either agent adds a floating IP's address last, or within the same pass."""
     try:
         with linux.entered("net", host.path(f"/run/netns/qrouter-{router_id}")):
@@ -41,7 +41,7 @@ def _seconds(
     started = time.monotonic()
     action()
     for address, router_id in wanted().items():
-        wait_for(address, lambda: _has_address(host, router_id, address), _SECONDS, pause)  # noqa: B023
+        wait_for(address, lambda: has_address(host, router_id, address), _SECONDS, pause)  # noqa: B023
     return time.monotonic() - started
 
 

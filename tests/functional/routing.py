@@ -1,6 +1,7 @@
 """A site with a router, and ways to see what becomes of a connection."""
 
 import contextlib
+import itertools
 import json
 import socket
 
@@ -8,6 +9,8 @@ from dpagent.lab.waiting import wait_for
 from tests.functional.frames import Tap, udp
 
 GATEWAY, FLOATING_A, FLOATING_B, FLOATING_C, WORLD = (f"203.0.113.{last}" for last in (2, 11, 12, 13, 1))
+# A connection keeps the translation that it began with.
+_source_ports = itertools.count(10_000)
 
 
 class Session:
@@ -69,7 +72,13 @@ def passing(scenario, sender, receiver, target):
     assert sender.reaches(target)
     neighbour = sender.run("ip", "route", "get", target).split()
     hop = neighbour[2] if neighbour[1] == "via" else target
-    frame = udp(sender, None, dst=target, dst_mac=sender.run("ip", "neighbour", "show", hop).split()[4])
+    frame = udp(
+        sender,
+        None,
+        sport=next(_source_ports),
+        dst=target,
+        dst_mac=sender.run("ip", "neighbour", "show", hop).split()[4],
+    )
     with Tap(sender) as out, Tap(receiver) as listener:
         for _ in range(10):
             for _ in range(20):

@@ -9,8 +9,9 @@ from dpagent.lab.waiting import wait_for
 from dpagent.ovs import appctl
 from tests.functional.client import egress, ingress
 from tests.functional.extensions.base import ExtensionScenario
+from tests.functional.failover import OUTSIDE, UNDERLAY, Failover
 from tests.functional.faults import FORBIDDEN_PORT, Faults
-from tests.functional.routing import FLOATING_A, FLOATING_B, Routing
+from tests.functional.routing import FLOATING_A, FLOATING_B, Routing, Session
 
 EXTENSIONS = "qos", "mirror", "fwaas", "port_forwarding"
 CHURN = [f"x{number}" for number in range(6)]
@@ -19,7 +20,8 @@ CROWD = [str(IPv4Address("198.19.0.0") + number) for number in range(4000)]
 
 def pytest_generate_tests(metafunc):
     # Forty runs of five bursts are a thousand faults.
-    metafunc.parametrize("seed", range(40 if metafunc.config.getoption("long") else 1))
+    runs = 40 if metafunc.cls is TestChaos else 10
+    metafunc.parametrize("seed", range(runs if metafunc.config.getoption("long") else 1))
 
 
 class TestChaos(Faults, Routing, ExtensionScenario):
@@ -126,3 +128,48 @@ class TestChaos(Faults, Routing, ExtensionScenario):
                 # Not through a tunnel: the userspace switch may drop such a packet as any port is added.
                 self.burst(number, (a, b), (a, world))
                 assert a.reaches(c)
+
+
+class TestHaChaos(Faults, Failover, ExtensionScenario):
+    def change(self):
+        self.router["floating_ips"] = {FLOATING_A: "a"} if self.chance.randrange(2) else {}
+        self.router["routes"] = [{"destination": "192.0.2.128/25", "nexthop": "198.18.1.11"}][
+            : self.chance.randrange(2)
+        ]
+        self.lab.write_model(self.client.text())
+
+    def fail_over(self, host):
+        host.agent.command("failover", "--all")
+
+    def split(self, host):
+        with self.cut(host, *self.chance.choice([[UNDERLAY], [UNDERLAY, OUTSIDE]])):
+            wait_for("two masters", lambda: self.holders(self.hosts) == self.hosts, 60)
+
+    def kill_keepalived(self, host):
+        pids = self.daemons(host, "keepalived")
+        host.attempt("kill", "-KILL", *self.chance.choice([pids, pids[:1], pids[1:]]))
+
+    def kill_conntrackd(self, host):
+        host.attempt("kill", "-KILL", *self.daemons(host, "conntrackd"))
+
+    @pytest.mark.timeout(900)
+    def test_one_master_remains_and_an_open_connection_outlives_it_all(self, seed):
+        self.prepare(seed)
+        self.plan_ha_site()
+        _, b, world = self.boot_ha_site()
+        faults = [self.fail_over, self.split, self.kill_keepalived, self.kill_conntrackd, self.kill_agent]
+        with Session(b, world) as session:
+            for fault in self.chance.sample(faults, len(faults)):
+                for host in self.await_roles(self.hosts):
+                    self.await_copies(host, 1)
+                self.change()
+                host = self.chance.choice(self.hosts)
+                print("fault:", fault.__name__, host.name)
+                fault(host)
+                for each in self.hosts:
+                    self.await_mending(each)
+                assert session.carries(60)
+        master, _ = self.await_roles(self.hosts)
+        assert self.holders(self.hosts) == [master]
+        assert b.reaches(world)
+        assert [host.agent.kill_and_restart()["flow_mods_sent"] for host in self.hosts] == [0, 0]

@@ -7,6 +7,7 @@ from tests.functional import test_port_security as port_security
 from tests.functional import test_restart as restart
 from tests.functional import test_routers as routers
 from tests.functional import test_security_groups as groups
+from tests.functional import test_sizes as sizes
 from tests.functional.base import borrowing
 from tests.functional.extensions import test_qos_and_mirror as qos_and_mirror
 from tests.vm.machine import OnTheMachine
@@ -41,8 +42,13 @@ class TestState(
         "test_revoking_a_rule_stops_both_directions_and_restoring_it_lets_them_resume",
         "test_only_errors_about_a_live_connection_pass",
         "test_one_guest_cannot_fill_the_connection_table",
+        "test_guest_opens_its_own_connection_where_an_inbound_one_was_revoked",
     ),
 ):
+    pass
+
+
+class TestFloods(OnTheMachine, sizes.TestFloods):
     pass
 
 
