@@ -34,6 +34,7 @@ _SECONDS_FOR_A_HEARTBEAT = 10
 # A lost heartbeat delays the return from an outage by this much at most.
 _MOST_SECONDS_FOR_A_HEARTBEAT = 60
 # Only a network's newest version shows pvlan, which bears on security. An older server gets the pinned one.
+_METRICS = "oslo_messaging_metrics"
 _PULLED_VERSIONS = records.PINNED_VERSIONS | {"Agent": "1.1", "Network": records.VERSIONS["Network"][-1]}
 
 # The core's handler, which sorts before any extension's.
@@ -98,6 +99,10 @@ def _transport(settings: NeutronSettings, host: str, lock_path: Path | None) -> 
     # Older versions declare some of its options only in oslo.config's global object.
     for group, options in opts.list_opts():
         conf.register_opts(options, group)
+    if _METRICS not in conf:
+        # 17.3 leaves this group out of that list too, and reads it for each call.
+        conf.register_opt(cfg.BoolOpt("metrics_enabled"), _METRICS)
+        conf.set_override("metrics_enabled", False, _METRICS)
     try:
         conf(["--config-file", f"/proc/self/fd/{ini}"], default_config_dirs=[], use_env=False)
         return oslo_messaging.get_rpc_transport(conf)

@@ -39,7 +39,11 @@ class TestTakeover(CloudScenario):
             assert "stop neutron-openvswitch-agent" in host.agent.log().splitlines()[-1]
         assert list(obstacles(host, *arguments)) == ["neutron-dhcp-agent", "neutron-openvswitch-agent"]
         assert "doctor --takeover" in obstacles(host, *arguments[1:])["agent"]
-        assert untouched(host) == before
+        # Neutron's agent is still at work on its flows.
+        rows, layout, flows, namespaces = untouched(host)
+        assert (rows, layout, namespaces) == (*before[:2], before[3])
+        assert flows["br-int"]
+        assert "cookie=0xda01" not in str(flows)
         assert "dpagent" not in host.switch.vsctl("list", "Interface").replace("dpagent-lab", "")
 
         with self.session(r, a, 22) as ends, a.pinging(r) as over_vxlan, c.pinging(s) as over_vlan:
