@@ -8,6 +8,7 @@ import threading
 import uuid
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+from dpagent.lab.cloud import ADDRESS
 from dpagent.lab.plugin_cloud import NOVA_PORT
 
 
@@ -68,7 +69,7 @@ def running_nova(cloud):
         do_POST = do_DELETE = do_GET
 
     with cloud.entered():
-        server = HTTPServer(("127.0.0.1", NOVA_PORT), Handler)
+        server = HTTPServer((ADDRESS, NOVA_PORT), Handler)
     with server:
         threading.Thread(target=server.serve_forever).start()
         try:
