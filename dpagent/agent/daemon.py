@@ -19,6 +19,7 @@ from dpagent.privileged import context
 
 LOG = logging.getLogger(__name__)
 
+_SECONDS_TO_REMOVE_ROUTERS = 60
 _WORKER_THREADS = 32
 
 
@@ -95,6 +96,9 @@ async def _serve(config: Configuration, settings: Settings, guard: Guard, notify
     ended, _ = await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED)
     control.close()
     if stopping.is_set():
+        if settings.removes_routers_at_stop:
+            agent.namespaces.drop_routers()
+            await agent.catch_up(_SECONDS_TO_REMOVE_ROUTERS)
         LOG.info("host %s: stopped; the dataplane keeps running", settings.host)
         return 0
     cause = ended.pop().exception()

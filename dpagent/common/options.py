@@ -97,6 +97,7 @@ _ROUTER_OPTIONS = [
         help="The link-local next hop for routers whose external network has no IPv6 gateway. "
         "If it is unset, those routers learn one from router advertisements.",
     ),
+    _switch("cleanup_on_shutdown", False, "Remove this host's routers when the agent is told to stop."),
     _number("min_rtr_adv_interval", 30, 3, 1350, "The fewest seconds between router advertisements."),
     _number("max_rtr_adv_interval", 100, 4, 1800, "The most seconds between router advertisements."),
 ]
@@ -140,6 +141,26 @@ _FIREWALL_OPTIONS = [
     ),
     _switch("enable_security_group", True, "With `false`, as with `noop`, no security group is enforced."),
 ]
+_METADATA_LIMITS = [
+    _switch("rate_limit_enabled", False, "Hold each port to these two limits too, besides the proxy's own."),
+    cfg.ListOpt(
+        "ip_versions", item_type=types.Integer(choices=[4, 6]), default=[4], help="Whose requests they count."
+    ),
+    *(
+        option
+        for name in ("base", "burst")
+        for option in (
+            _number(
+                f"{name}_query_rate_limit",
+                10,
+                1,
+                _LONGEST_TIME,
+                f"Requests for each `{name}_window_duration`.",
+            ),
+            _number(f"{name}_window_duration", 10, 1, _LONGEST_TIME, "Seconds."),
+        )
+    ),
+]
 _ARP_RESPONDER = _switch(
     "arp_responder",
     True,
@@ -153,6 +174,7 @@ LENIENT_OPTIONS = [
     *_CONTROLLER_OPTIONS,
     *_FIREWALL_OPTIONS,
     _ARP_RESPONDER,
+    *_METADATA_LIMITS,
     *_VRRP_OPTIONS,
 ]
 
@@ -255,6 +277,7 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
             "handle_internal_only_routers", True, "Whether Neutron may schedule routers with no gateway here."
         ),
     ],
+    "metadata_rate_limiting": _METADATA_LIMITS,
     "ovs": [
         OVSDB_CONNECTION,
         _text("integration_bridge", "br-int", "Where guests are plugged."),

@@ -14,14 +14,15 @@ from ipaddress import ip_address
 import h11
 
 from dpagent.common.errors import BadInput, explain
-from dpagent.host.metadata_settings import MetadataSettings
+from dpagent.host.metadata_settings import MetadataSettings, RateLimit
 from dpagent.model.resources import Port, link_local_of
 
 LOG = logging.getLogger(__name__)
 
 LONGEST_HEAD, LONGEST_BODY, LONGEST_REPLY = 8192, 65536, 16 << 20
 # cloud-init asks about a hundred questions as fast as it can.
-REQUESTS_AT_ONCE, REQUESTS_PER_SECOND = 300, 20
+_OWN_LIMIT = RateLimit(300, 15)
+_SECONDS_REMEMBERED, _ROUNDING = 60, 1e-6
 CONNECTIONS_PER_GUEST, CONNECTIONS_PER_NETWORK = 16, 256
 _SECONDS_TO_ASK, _SECONDS_TO_ANSWER = 10, 60
 # Nothing else of the guest's reaches Nova, so no header can pass for one of ours.
@@ -58,6 +59,10 @@ async def _receive(
     return head, bytes(body)
 
 
+def _in_words(limit: RateLimit) -> str:
+    return f"the limit is {limit.requests} requests in {limit.seconds} seconds"
+
+
 def _tls(settings: MetadataSettings) -> ssl.SSLContext | None:
     if not settings.uses_tls:
         return None
@@ -82,8 +87,9 @@ class MetadataProxy:
         self._tls = _tls(settings)
         self._ports_on = ports_on
         self._open: Counter[object] = Counter()
-        # For each port, when it will have all its credit again.
-        self._rested_at: dict[str, float] = {}
+        # For each port and limit, when it will have all its credit again.
+        self._rested_at: dict[tuple[str, RateLimit], float] = {}
+        self._refused: dict[str, tuple[float, RateLimit]] = {}
 
     async def converse(
         self, network_id: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -115,7 +121,7 @@ class MetadataProxy:
         try:
             request, body = await self._read_request(connection, reader)
             port = self._identify(network_id, source)
-            self._charge(port)
+            self._charge(port, ip_address(source).version)
             status, headers, content = await self._ask_nova(request, body, port, source)
         except Refusal as refusal:
             LOG.debug("metadata for %s on network %s: %s", source, network_id, refusal)
@@ -170,21 +176,28 @@ class MetadataProxy:
         return owners[0]
 
     def throttled(self) -> Iterator[str]:
-        """For the ports that have used up over half of their credit."""
-        spent = time.monotonic() + REQUESTS_AT_ONCE / REQUESTS_PER_SECOND / 2
-        for port_id in sorted(name for name, when in self._rested_at.items() if when > spent):
-            yield f"port {port_id} asks for metadata more than {REQUESTS_PER_SECOND} times a second"
+        """For the ports that have been refused lately."""
+        lately = time.monotonic() - _SECONDS_REMEMBERED
+        for port_id, (when, limit) in sorted(self._refused.items()):
+            if when > lately:
+                yield f"port {port_id} asks for metadata too often: {_in_words(limit)}"
 
-    def _charge(self, port: Port) -> None:
-        now = time.monotonic()
-        if port.id not in self._rested_at:
-            self._rested_at = {name: when for name, when in self._rested_at.items() if when > now}
-        rested_at = max(self._rested_at.get(port.id, now), now) + 1 / REQUESTS_PER_SECOND
-        if rested_at - now > REQUESTS_AT_ONCE / REQUESTS_PER_SECOND:
-            raise Refusal(
-                HTTPStatus.TOO_MANY_REQUESTS, f"the limit is {REQUESTS_PER_SECOND} requests a second"
-            )
-        self._rested_at[port.id] = rested_at
+    def _charge(self, port: Port, version: int) -> None:
+        now, charged = time.monotonic(), {}
+        for limit in (
+            each for each in (_OWN_LIMIT, *self._settings.rate_limits) if version in each.ip_versions
+        ):
+            rested_at = max(self._rested_at.get((port.id, limit), now), now) + limit.seconds / limit.requests
+            if rested_at - now > limit.seconds * (1 + _ROUNDING):
+                self._refused[port.id] = now, limit
+                raise Refusal(HTTPStatus.TOO_MANY_REQUESTS, _in_words(limit))
+            charged[port.id, limit] = rested_at
+        if not charged.keys() <= self._rested_at.keys():
+            self._rested_at = {key: when for key, when in self._rested_at.items() if when > now}
+            self._refused = {
+                name: last for name, last in self._refused.items() if last[0] > now - _SECONDS_REMEMBERED
+            }
+        self._rested_at |= charged
 
     def _signed(self, request: h11.Request, body: bytes, port: Port, source: str) -> h11.Request:
         settings = self._settings

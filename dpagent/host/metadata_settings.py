@@ -1,8 +1,17 @@
 """What the metadata proxy is configured with."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from dpagent.model.resources import Address
+
+
+class RateLimit(NamedTuple):
+    """A port may ask this often at once, and regains that credit in so many seconds."""
+
+    requests: int
+    seconds: int
+    ip_versions: tuple[int, ...] = (4, 6)
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,3 +29,4 @@ class MetadataSettings:
     key_file: str | None
     secret: str = field(repr=False)
     address_v6: Address | None = None
+    rate_limits: tuple[RateLimit, ...] = ()

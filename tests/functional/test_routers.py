@@ -303,6 +303,19 @@ class TestRouters(Routing, Scenario):
         self.await_router("active")
         assert seen_as(world, a, FLOATING_A) == WORLD
 
+    def test_cleanup_on_shutdown_removes_it_until_the_next_start(self):
+        self.plan_site()
+        self.host.agent.options["DEFAULT"]["cleanup_on_shutdown"] = True
+        a, b, c, _ = self.boot_site()
+        assert self.host.agent.stop() == 0
+        assert self.host.namespaces() == []
+        assert not [
+            name for name in self.host.switch.vsctl("list-ports", "br-int").split() if name[:2] == "rt"
+        ]
+        assert a.reaches(b)
+        self.host.agent.start()
+        assert a.reaches(c, seconds=30)
+
     def test_a_router_that_leaves_leaves_nothing_and_a_foreign_namespace_stays(self):
         self.plan_site()
         self.client.create_subnet("n1", "2001:db8:1::/64", gateway_ip="2001:db8:1::1")

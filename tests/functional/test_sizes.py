@@ -1,6 +1,8 @@
 """A packet moves at each size that the docs claim, and one step beyond it the status says why not."""
 
+import re
 from ipaddress import IPv4Address
+from types import SimpleNamespace
 
 import pytest
 from scapy.layers.inet import IP
@@ -8,7 +10,7 @@ from scapy.layers.l2 import ARP, Ether
 from scapy.layers.vxlan import VXLAN
 
 from tests.functional.base import Scenario, address
-from tests.functional.client import ingress
+from tests.functional.client import egress, ingress
 from tests.functional.frames import BROADCAST, Tap, broadcast, udp
 from tests.functional.test_security_groups import FirewallScenario
 
@@ -132,3 +134,75 @@ class TestCrowdedHost(Scenario):
         self.rules.pop()
         assert self.apply()["flow_mods_sent"] - before == 4
         assert not self.passes(sender, web, far(149))
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1200)
+class TestLargeHosts(Scenario):
+    """The switch's dummy ports take and count real frames, without a device each."""
+
+    def plug(self, names):
+        self.host = self.create_host(datapath_type="dummy")
+        self.apply()
+        self.host.plug_many(names)
+        return self.host.agent.converge(900)
+
+    def reached(self, sender, receiver_mac, dport=9):
+        """The ports that have got a frame since the last call."""
+
+        def counters():
+            listing = self.host.switch.ofctl("--names", "dump-ports", "br-int")
+            return dict(re.findall(r'port +"?([\w-]+)"?: rx.*\s+tx pkts=(\d+)', listing))
+
+        port, before = self.client.port(sender), counters()
+        source = SimpleNamespace(mac=port["mac_address"], address=port["fixed_ips"][0])
+        target = "255.255.255.255" if receiver_mac == BROADCAST else far(0)
+        frame = udp(source, None, dport, dst=target, dst_mac=receiver_mac)
+        self.host.switch.appctl("netdev-dummy/receive", sender, bytes(frame).hex())
+        self.drain()
+        return {name for name, count in counters().items() if count != before[name]}
+
+    def test_5000_ports_of_which_2000_share_a_segment(self):
+        names = [f"p{number}" for number in range(5000)]
+        for number, name in enumerate(names):
+            network, group = "big" if number < 2000 else f"n{number // 25}", f"g{number // 100}"
+            self.client.create_network(network, "local")
+            self.client.create_subnet(network, "198.18.0.0/16")
+            self.client.create_security_group(group, egress(), ingress("udp", 9, remote_group=group))
+            self.client.create_port(name, network, "h1", far(number), security_groups=[group])
+        assert {port["state"] for port in self.plug(names)["ports"]} == {"active"}
+        assert self.reached("p0", BROADCAST) == set(names[1:2000])
+        last = self.client.port("p4999")["mac_address"]
+        assert (self.reached("p4998", last), self.reached("p4998", last, 10)) == ({"p4999"}, set())
+
+    def test_4094_segments_and_no_more(self):
+        names = [f"p{number}" for number in range(4095)]
+        for number, name in enumerate(names):
+            self.client.create_network(f"n{number}", "local")
+            self.client.create_subnet(f"n{number}", "198.18.0.0/16")
+            self.client.create_port(name, f"n{number}", "h1", far(0))
+        [refused] = (port for port in self.plug(names)["ports"] if port["state"] != "active")
+        assert "4094 segments" in refused["reason"]
+        name = next(name for name in reversed(names) if name != refused["id"])
+        self.client.create_port("mate", self.client.port(name)["network"], "h1", far(1))
+        self.host.plug_many(["mate"])
+        self.apply()
+        assert self.reached("mate", BROADCAST) == {name}
+
+
+@pytest.mark.long
+@pytest.mark.timeout(600)
+class TestManyNamespaces(Scenario):
+    def test_the_last_of_200_dhcp_servers_and_of_50_routers_serves(self):
+        self.create_host()
+        for number in range(200):
+            self.client.create_network(f"n{number}", "local")
+            own = {"gateway_ip": f"198.18.{number}.1", "dhcp_servers": {"h1": f"198.18.{number}.2"}}
+            self.client.create_subnet(f"n{number}", f"198.18.{number}.0/24", **own)
+        for number in range(100, 200, 2):
+            self.client.create_router(f"r{number}", "h1", f"n{number}-0", f"n{number + 1}-0")
+        for name, number in (("a", 198), ("b", 199)):
+            self.client.create_port(name, f"n{number}", "h1", f"198.18.{number}.11")
+        a, b = self.boot("a", "b", configure=False)
+        assert [guest.lease()["ip"] for guest in (a, b)] == ["198.18.198.11", "198.18.199.11"]
+        assert a.reaches(b)

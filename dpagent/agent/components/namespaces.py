@@ -57,6 +57,7 @@ class Namespaces(Component):
         self._inventory = inventory
         self._wired = wired
         self._lost_devices: set[str] = set()
+        self._is_leaving = False
 
     @property
     def is_idle(self) -> bool:
@@ -72,6 +73,13 @@ class Namespaces(Component):
         )
         for segment_id, server in self.dhcp.servers.items():
             yield from (f"DHCP of segment {segment_id}: {problem}" for problem in server.problems)
+
+    def drop_routers(self) -> None:
+        """For good: the agent is about to stop."""
+        self._is_leaving = True
+        for router_id in list(self.l3.routers):
+            self.l3.want(router_id, None)
+        self._loop.wake()
 
     def hosted(self) -> list[Hosted[Any]]:
         return [*self.dhcp.servers.values(), *self.l3.routers.values()]
@@ -104,7 +112,7 @@ class Namespaces(Component):
             if kind is Kind.DHCP:
                 self.dhcp.want(name, value)
             elif kind is Kind.ROUTER:
-                self.l3.want(name, value)
+                self.l3.want(name, None if self._is_leaving else value)
         if step.has_model and self._loop.phase < Phase.INSTALLING:
             self.dhcp.remove_leftovers()
         if step.has_model and self._source.has_routers and not self.l3.is_informed:

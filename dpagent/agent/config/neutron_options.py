@@ -157,9 +157,6 @@ ENTRIES = (
         NoMeaning("a port's IPv6 addresses are always given to dnsmasq as one list"),
     ),
     Entry(
-        "DEFAULT", "cleanup_on_shutdown", NoMeaning("routers outlive the agent; use 'dpagent cleanup'", _on)
-    ),
-    Entry(
         "DEFAULT",
         "metadata_access_mark external_ingress_mark",
         NoMeaning("routers' rules use no packet marks"),
@@ -189,8 +186,6 @@ ENTRIES = (
         "metadata_proxy_group metadata_backlog",
         NoMeaning("the agent itself listens on port 80 in each namespace, with no haproxy in between"),
     ),
-    Entry("metadata_rate_limiting", "rate_limit_enabled", NoMeaning(_OWN_LIMITS, bool)),
-    Entry("metadata_rate_limiting", "*", NoMeaning(_OWN_LIMITS)),
     Entry("metadata_haproxy", "*", NoMeaning(_OWN_LIMITS)),
     Entry("cache", "*", NoMeaning("the proxy finds a guest's port in the agent's own memory")),
     # The log.

@@ -13,7 +13,7 @@ from typing import Any
 
 from dpagent.agent.config.files import Configuration
 from dpagent.extensions import registry
-from dpagent.host.metadata_settings import MetadataSettings
+from dpagent.host.metadata_settings import MetadataSettings, RateLimit
 from dpagent.l3.ha.render import HaIntervals
 from dpagent.l3.render import RouterSettings
 from dpagent.model import values
@@ -68,6 +68,7 @@ class Settings:
     metrics: tuple[str, int] | None
     warnings: tuple[str, ...]
     takeover: bool
+    removes_routers_at_stop: bool
 
 
 def read_settings(config: Configuration, *, takeover: bool = False) -> Settings:
@@ -153,6 +154,7 @@ def draft_settings(config: Configuration, *, takeover: bool = False) -> Settings
         else None,
         tuple(config.warnings() + unused),
         takeover,
+        config.raw("DEFAULT", "cleanup_on_shutdown"),
     )
 
 
@@ -187,6 +189,9 @@ def _read_metadata_settings(config: Configuration) -> MetadataSettings:
     def option(name: str) -> Any:
         return config.raw("DEFAULT", name)
 
+    def limit(name: str) -> Any:
+        return config.raw("metadata_rate_limiting", name)
+
     return MetadataSettings(
         IPv4Address(option("metadata_address")),
         option("enable_metadata_proxy"),
@@ -201,6 +206,15 @@ def _read_metadata_settings(config: Configuration) -> MetadataSettings:
         option("nova_client_priv_key"),
         option("metadata_proxy_shared_secret"),
         IPv6Address(option("metadata_address_v6")),
+        tuple(
+            RateLimit(
+                limit(f"{name}_query_rate_limit"),
+                limit(f"{name}_window_duration"),
+                tuple(limit("ip_versions")),
+            )
+            for name in ("base", "burst")
+            if limit("rate_limit_enabled")
+        ),
     )
 
 

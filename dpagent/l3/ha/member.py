@@ -70,6 +70,12 @@ class Member:
         self._changed = asyncio.Event()
         self.senses = Senses(sockets, conditions.plan.vrrp, self._state_changed, self.is_able)
         self._task = asyncio.create_task(self._run())
+        self._task.add_done_callback(self._ended)
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled():
+            LOG.error("%s: it is no longer watched", self._name, exc_info=task.exception())
+            self._remark = "the agent no longer watches it; see its log, and restart it"
 
     def close(self) -> None:
         self._task.cancel()

@@ -118,8 +118,12 @@ class TestMetadata(RouterScenario):
             self.eventually("the refusal", lambda: ask(b)[0] == 404)
 
             self.host.agent.options["DEFAULT"]["force_metadata"] = True
+            limits = {"rate_limit_enabled": True, "base_query_rate_limit": 2, "base_window_duration": 3600}
+            self.host.agent.options["metadata_rate_limiting"] = limits
             self.host.agent.kill_and_restart()
             assert [identity(guest) for guest in (a, twin)] == ["vm-a", "vm-twin"]
+            assert [ask(guest)[0] for guest in (a, a, twin)] == [200, 429, 200]
+            assert f"port {self.ports['a'].id} asks for metadata too often" in str(self.host.agent.status())
             assert f"{METADATA_ADDRESS}/32 198.51.100.2" in a.lease()["staticroutes"]
         assert f"qrouter-{router.id}" in self.host.namespaces()
 
