@@ -10,7 +10,7 @@ def test_socket_that_stops_listening_is_reported_and_opened_again(tmp_path, monk
         writer.close()
 
     async def run():
-        listeners, places = Listeners(tmp_path, greet), {"eth0": Place("n1", "dh1")}
+        listeners, places = Listeners(tmp_path, greet), {("eth0", 4): Place("n1", "dh1")}
         monkeypatch.setattr(listeners, "_open", lambda namespace, devices: [sockets.pop(0)])
         await listeners.serve("qdhcp-n1", places)
         assert listeners.faults("qdhcp-n1") == []

@@ -152,7 +152,7 @@ def test_metadata_is_routed_by_the_router_or_on_a_subnet_without_one_by_its_own_
         )
         return re.findall(
             r",121,192.0.2.254/32,([\d.]+)", rendering.dnsmasq.files["opts"]
-        ), rendering.serves_metadata
+        ), 4 in rendering.metadata_versions
 
     assert next_hops() == ([str(server.fixed_ips[0])], True)
     assert next_hops(here.gateway_ip) == ([str(here.gateway_ip)], False)

@@ -29,7 +29,7 @@ def sections() -> Iterator[tuple[str, list[cfg.Opt]]]:
 def default_text(option: cfg.Opt) -> str:
     value = option.default
     if isinstance(value, list):
-        return ",".join(value)
+        return ",".join(map(str, value))
     return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
