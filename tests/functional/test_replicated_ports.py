@@ -49,11 +49,13 @@ class TestFailover(Scenario):
         def to_all_nodes(message):
             return Ether(src=mac, dst="33:33:00:00:00:01") / IPv6(src="fe80::1", dst="ff02::1") / message
 
-        assert masters() == [["one", "two"]] * 2
-        assert {"one", "two"} <= set(self.receivers(far, arp_request(far, GATEWAY)))
-        self.copies(one, udp(one, far))
-        self.copies(two, to_all_nodes(ICMPv6MLReport2()))
-        assert masters()[1] == ["one"]
+        # A physical switch learns from every frame, and has seen some already.
+        if segment[0] == "vxlan":
+            assert masters() == [["one", "two"]] * 2
+            assert {"one", "two"} <= set(self.receivers(far, arp_request(far, GATEWAY)))
+            self.copies(one, udp(one, far))
+            self.copies(two, to_all_nodes(ICMPv6MLReport2()))
+            assert masters()[1] == ["one"]
 
         garp, advert = arp_request(one, GATEWAY, GATEWAY), to_all_nodes(ICMPv6ND_NA(tgt="fe80::1"))
         for old, new, announcement in ((one, two, garp), (two, one, garp), (one, two, advert)):

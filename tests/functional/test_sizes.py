@@ -144,7 +144,8 @@ class TestLargeHosts(Scenario):
     def plug(self, names):
         self.host = self.create_host(datapath_type="dummy")
         self.apply()
-        self.host.plug_many(names)
+        for start in range(0, len(names), 700):
+            self.host.plug_many(names[start : start + 700])
         return self.host.agent.converge(900)
 
     def reached(self, sender, receiver_mac, dport=9):
