@@ -1,6 +1,7 @@
 """The `dpagent` command. Each subcommand imports only what it needs, so that the quick ones stay quick."""
 
 import argparse
+import contextlib
 import importlib
 import math
 import os
@@ -12,6 +13,8 @@ from pathlib import Path
 from dpagent.common.errors import Failure, explain
 
 _Parsers = Sequence[argparse.ArgumentParser]
+# Older versions can't be imported without it.
+_WORKS_WITHOUT_EVENTLET = {"oslo.privsep": [3, 12], "oslo.messaging": [18, 4]}
 
 
 class _NoEventlet:
@@ -23,11 +26,13 @@ class _NoEventlet:
 
 
 def _hide_eventlet() -> None:
-    from importlib.metadata import version
+    from importlib.metadata import PackageNotFoundError, version
 
-    # Before 3.12, oslo.privsep can't be imported without it.
-    if [int(part) for part in version("oslo.privsep").split(".")[:2]] >= [3, 12]:
-        sys.meta_path.insert(0, _NoEventlet())
+    for package, oldest in _WORKS_WITHOUT_EVENTLET.items():
+        with contextlib.suppress(PackageNotFoundError):
+            if [int(part) for part in version(package).split(".")[:2]] < oldest:
+                return
+    sys.meta_path.insert(0, _NoEventlet())
 
 
 def _seconds(text: str) -> float:
