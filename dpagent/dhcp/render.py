@@ -207,7 +207,8 @@ def _subnet_options(
         tag, version, _DNS if version == 4 else _DNS_V6, [ip for ip in servers if not ip.is_unspecified]
     )
     if version == 6:
-        yield _option(tag, 6, _SEARCH_V6, [DomainName(domain)] if domain else [])
+        if domain:
+            yield _option(tag, 6, _SEARCH_V6, [DomainName(domain)])
         return
     # Only for a server that release 20a255e started. Later ones have the MTU on their command line.
     yield _option(f"{tag},tag:!{MTU_IS_FORCED}", 4, _MTU, [wanted.network.mtu])

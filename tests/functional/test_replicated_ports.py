@@ -65,4 +65,8 @@ class TestFailover(Scenario):
                     tap.send(udp(old, guest))
                     self.drain()
             self.copies(new, announcement)
+            if segment[0] == "vlan":
+                # The physnet bridges learn late too, and need the announcement that keepalived repeats.
+                masters()
+                self.copies(new, announcement)
             assert masters() == [[new.name]] * 2

@@ -49,7 +49,9 @@ class TestState(
 
 
 class TestFloods(OnTheMachine, sizes.TestFloods):
-    pass
+    def test_a_broadcast_reaches_every_peer_up_to_the_limit(self):
+        """The lab's wire is a veth, whose queue drops part of a burst of many more copies."""
+        super().test_a_broadcast_reaches_every_peer_up_to_the_limit(1000, 1000)
 
 
 class TestDhcp(

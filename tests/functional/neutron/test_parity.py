@@ -244,5 +244,5 @@ class TestParity(RoutedScenario, RouterScenario):
             if key[:2] not in listed
         ]
         assert not unlisted, "\n".join(unlisted)
-        if profile == "defaults":
+        if profile == "changed":
             assert listed <= {key[:2] for key in differing}
