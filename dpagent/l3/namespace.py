@@ -176,6 +176,8 @@ class RouterNamespace(Namespace):
 
     def differences(self, *, with_extras: bool) -> Iterator[str]:
         yield from super().differences(with_extras=with_extras)
+        if with_extras and self.unsaved:
+            yield self.unsaved
         if self.spec and (vrrp := self._vrrp):
             missing = self._missing_shared_addresses(vrrp)
             # One look may fall within a takeover or a reload.

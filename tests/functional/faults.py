@@ -132,7 +132,9 @@ class Faults:
             path.unlink()
         host.agent.start()
         self.await_source(host)
-        assert (self.snapshot(host), host.agent.converge()["flow_mods_sent"]) == (before, 0)
+        for now, earlier in zip(self.snapshot(host), before, strict=True):
+            assert now == earlier
+        assert host.agent.converge()["flow_mods_sent"] == 0
 
     def await_source(self, host):
         host.agent.converge()
