@@ -89,7 +89,6 @@ class Lab:
                 "transport_url": cloud.TRANSPORT_URL,
                 "services": "l2,dhcp",
                 "metadata_address": cloud.METADATA_ADDRESS,
-                "metadata_address_v6": cloud.METADATA_ADDRESS_V6,
             }
         return host
 

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 import pytest
 from scapy.layers.inet import IP
 from scapy.layers.l2 import ARP, Ether
-from scapy.layers.vxlan import VXLAN
 
 from tests.functional.base import Scenario, address
 from tests.functional.client import egress, ingress
@@ -39,7 +38,7 @@ class TestFloods(Scenario):
             ):
                 out.send(frame)
                 self.drain()
-                copies = [each for each in wire.frames() if VXLAN in each and each[VXLAN].vni == 7]
+                copies = [Ether(data) for data in wire.raw_frames() if bytes(frame) in data]
             assert sorted(each[IP].dst for each in copies) == sorted(map(far, range(reached)))
         assert ("reaches only 2,560" in str(host.agent.status()["warnings"])) == (peers > reached)
         assert host.agent.kill_and_restart()["flow_mods_sent"] == 0

@@ -25,6 +25,8 @@ LOG = logging.getLogger(__name__)
 
 _WITHOUT_OUTSIDE, _MOST_FOR_TRAFFIC = -100, 80
 _SECONDS_FOR_A_REPLY, _PROBES = 0.2, 3
+# A peer that answers again may take a while to be heard in the election.
+_SECONDS_TO_SETTLE = 30
 _SECONDS_TO_LISTEN, _SECONDS_TO_ASK = 0.5, 1.5
 # A gateway that has never answered may not exist, so it gets longer.
 _MISSES_UNTIL_LOST, _MISSES_UNTIL_DOUBTED = 3, 15
@@ -194,7 +196,7 @@ class Member:
             if len(peers) < len(plan.peers):
                 traffic, before, calm_since = self._packets_from_guests(), traffic, now
                 standing += min(8 * max(traffic - before, 0).bit_length(), _MOST_FOR_TRAFFIC)
-            elif now - calm_since < plan.seconds_to_take_over:
+            elif now - calm_since < _SECONDS_TO_SETTLE:
                 standing = self._standing
             if self._standing != ABSTAINING:
                 self._stand(standing, lack)

@@ -73,9 +73,6 @@ class Translation:
         self._address_groups = self._by_id("address group", mirror.address_groups.values(), _address_group)
         self._groups = self._by_id("security group", mirror.groups.values(), self._group)
         on_known_networks = [port for port in mirror.ports.values() if port.network_id in self._networks]
-        self._plain_routers = {
-            name for name, router in mirror.routers.items() if not (router.kind or router.ha)
-        }
         # All that a port's translation rests on besides its own record. Records are replaced, never edited.
         self._basis: object = (
             dict(mirror.networks),
@@ -83,7 +80,7 @@ class Translation:
             set(mirror.dhcp_networks),
             mirror.plugged,
             mirror.dns_domain,
-            self._plain_routers,
+            set(mirror.routers),
             {name: routers.port_ids(router) for name, router in mirror.routers.items() if router.ha},
         )
         self._earlier: _Ports = earlier._sound_ports if earlier and earlier._basis == self._basis else {}
@@ -242,8 +239,10 @@ class Translation:
 
     def _may_fail_over(self, record: records.Port) -> bool:
         if record.device_owner == GATEWAY_OWNER:
-            # The port does not say whether its router is an HA one.
-            return record.device_id not in self._plain_routers
+            # The port does not say whether its router is an HA one. Ours are plain until they are fetched.
+            if router := self._mirror.routers.get(record.device_id):
+                return bool(router.ha)
+            return record.active_host != self._mirror.host
         return record.device_owner in _ROAMING_OWNERS
 
     def _problem(self, binding: records.Binding, groups: tuple[str, ...], is_service: bool) -> str | None:

@@ -130,7 +130,18 @@ class TestHa(HaScenario):
             with self.cut(theirs):
                 self.eventually("the takeover", lambda: self.ha_state(ours, name) == "active")
                 assert a.reaches(world, seconds=20)
-            self.await_holder(ours, hosts, name)
+                # If it won on its return, it would not tell Neutron. So it comes back as after a reboot.
+                [device] = (
+                    each for each in self.router_state(router=name, host=theirs)[1] if each[:3] == "ha-"
+                )
+                self.in_router("ip", "link", "set", device, "down", router=name, host=theirs)
+                self.await_holder(ours, hosts, name)
+            assert (
+                theirs.attempt("ping", "-c", 1, "-w", 20, ours.agent.options["ovs"]["local_ip"]).returncode
+                == 0
+            )
+            self.resolve_underlay()
+            self.in_router("ip", "link", "set", device, "up", router=name, host=theirs)
         self.await_in_neutron(ours, theirs)
         result = ours.agent.command("failover", "--all")
         assert result.returncode == 0, result.stderr

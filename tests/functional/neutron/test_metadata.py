@@ -128,7 +128,8 @@ class TestMetadata(RouterScenario):
         assert f"qrouter-{router.id}" in self.host.namespaces()
 
     def test_ipv6_guests_get_theirs_and_one_that_asks_during_a_restart_gets_it_late(self):
-        self.host = self.add_router_host(metadata_proxy_shared_secret=SECRET, enable_isolated_metadata=True)
+        options = {"enable_isolated_metadata": True, "metadata_address_v6": METADATA_ADDRESS_V6}
+        self.host = self.add_router_host(metadata_proxy_shared_secret=SECRET, **options)
         routed, isolated = (self.add_network(dhcp_on=self.host) for _ in range(2))
         for network in (routed, isolated):
             self.cloud.create("subnet", network_id=network.id, cidr="2001:db8::/64", ip_version=6)
