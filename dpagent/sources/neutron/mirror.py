@@ -357,7 +357,7 @@ class Mirror:
 
     def _fetch_dns_domain(self, rpc: Rpc, local: list[Port]) -> None:
         """Pushed ports lack their `dns_assignment`. One without a name of its own shows the domain."""
-        for port in [each for each in local if each.is_held_dhcp_port and not each.dns_name][:1]:
+        if port := next((each for each in local if each.is_held_dhcp_port and not each.dns_name), None):
             with self._failing_alone("the DNS domain"):
                 self.dns_domain, self._knows_dns_domain = rpc.dns_domain_of(port.id), True
                 self.has_changed = True
