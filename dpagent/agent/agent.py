@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from dpagent.agent import log
 from dpagent.agent.components.access import Access
 from dpagent.agent.components.database import Database
 from dpagent.agent.components.dataplane import Dataplane
@@ -175,7 +176,7 @@ class Agent:
             phase=self.loop.phase,
             is_converged=self.loop.is_converged,
             obstacle=self.loop.obstacle,
-            warnings=self.loop.warnings(),
+            warnings=[*self.loop.warnings(), *filter(None, [log.problem()])],
             source=SourceState(*(getattr(source, name) for name in SourceState._fields)),
             bridges=tuple(self.dataplane.bridges),
             has_bridges=self.wiring.own_bridges_are_ready(),

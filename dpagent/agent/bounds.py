@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
 
 from dpagent.agent.agent import Agent
 from dpagent.common.errors import Failure
 from dpagent.host.worker import off_loop
 from dpagent.model.share import Audience, Filtering
 from dpagent.ovs import conntrack, messages
+from dpagent.ovs.channel import Channel
 from dpagent.ovs.pipeline import classify, learning
 from dpagent.privileged import guards, inspection
 from dpagent.privileged.context import helper_problem
@@ -30,7 +31,12 @@ _WORDS = {
 
 
 async def warnings(agent: Agent) -> list[str]:
-    lookups = [] if agent.silent_daemon else [_full_zones(agent), _full_mac_tables(agent)]
+    switch, lookups = agent.settings.switch, []
+    if not agent.silent_daemon:
+        lookups += [_full_zones(agent), _ports_with_all_macs(agent)]
+        lookups += [
+            _segments_with_all_macs(agent, each) for each in (switch.integration_bridge, switch.tunnel_bridge)
+        ]
     lookups += [] if helper_problem() else [_in_namespaces(agent)]
     return [text for found in await asyncio.gather(*map(_in_time, lookups)) for text in found]
 
@@ -42,18 +48,22 @@ async def _in_time(lookup: Awaitable[list[str]]) -> list[str]:
     return []
 
 
+def _channel(agent: Agent, bridge_name: str) -> Channel | None:
+    bridge = agent.dataplane.bridges.get(bridge_name)
+    return bridge.channel if bridge else None
+
+
 async def _full_zones(agent: Agent) -> list[str]:
     switch, limit = agent.settings.switch, agent.settings.max_connections_per_port
-    bridge = agent.dataplane.bridges.get(switch.integration_bridge)
     ports = {
         each.zone: name
         for name, each in agent.ports.committed.items()
         if each.filtering is Filtering.STATEFUL
     }
-    if not (ports and limit and bridge and bridge.channel):
+    if not (ports and limit and (channel := _channel(agent, switch.integration_bridge))):
         return []
     full = await asyncio.to_thread(
-        conntrack.full_zones, switch.rundir, bridge.channel.switch_pid, switch.datapath_type
+        conntrack.full_zones, switch.rundir, channel.switch_pid, switch.datapath_type
     )
     return [
         f"port {ports[zone]} has {limit:,} connections, the limit of max_connections_per_port"
@@ -62,17 +72,37 @@ async def _full_zones(agent: Agent) -> list[str]:
     ]
 
 
-async def _full_mac_tables(agent: Agent) -> list[str]:
-    bridge = agent.dataplane.bridges.get(agent.settings.switch.integration_bridge)
-    ports = [each for each in agent.ports.committed.values() if each.audience is Audience.PROMISCUOUS]
-    if not (ports and bridge and bridge.channel):
+async def _at_limit(channel: Channel | None, cookies: Mapping[str, int], limit: int) -> list[str]:
+    """The names whose cookies are on that many flows."""
+    if not (channel and cookies):
         return []
-    requests = (messages.count_flows(classify.learning_cookie(each)) for each in ports)
-    counts = messages.flow_counts(await bridge.channel.exchange(b"".join(requests)))
+    replies = await channel.exchange(b"".join(map(messages.count_flows, cookies.values())))
     return [
-        f"port {local.port.id} has sent from {count:,} MACs, the limit, so no more are learnt"
-        for local, count in zip(ports, counts, strict=False)
-        if count >= learning.MACS_PER_PORT
+        name for name, count in zip(cookies, messages.flow_counts(replies), strict=False) if count >= limit
+    ]
+
+
+async def _ports_with_all_macs(agent: Agent) -> list[str]:
+    ports = agent.ports.committed.items()
+    cookies = {
+        name: classify.learning_cookie(each) for name, each in ports if each.audience is Audience.PROMISCUOUS
+    }
+    channel, limit = _channel(agent, agent.settings.switch.integration_bridge), learning.MACS_PER_PORT
+    return [
+        f"port {name} has sent from {limit:,} MACs, the limit, so no more are learnt"
+        for name in await _at_limit(channel, cookies, limit)
+    ]
+
+
+async def _segments_with_all_macs(agent: Agent, bridge_name: str) -> list[str]:
+    cookies = {
+        name: learning.uplink_cookie(each.local_vlan) for name, each in agent.view.local_segments.items()
+    }
+    limit = learning.MACS_PER_UPLINK
+    return [
+        f"segment {name}: {bridge_name} has learnt {limit:,} MACs from beyond this host, the limit, "
+        "and floods frames for others"
+        for name in await _at_limit(_channel(agent, bridge_name), cookies, limit)
     ]
 
 

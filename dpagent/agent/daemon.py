@@ -34,6 +34,9 @@ def run(config: Configuration, *, takeover: bool, is_patched: bool) -> NoReturn:
     context.start_helper(
         config.raw("agent", "root_helper"), config.arguments, may_fork=not is_patched, takeover=takeover
     )
+    if settings.log_file:
+        # After the fork: the helper must not open a path that the agent's user controls.
+        log.copy_to(settings.log_file)
     # Each DHCP server costs a descriptor.
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     # A thread that parses a large model must not keep the loop waiting.

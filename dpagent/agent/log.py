@@ -1,9 +1,13 @@
-"""The log: one line for each event, on standard error."""
+"""The log: one line for each event, on standard error and in a file."""
 
 import io
 import logging
 import os
 import sys
+from logging.handlers import WatchedFileHandler
+from pathlib import Path
+
+from dpagent.common.errors import explain
 
 _SYSLOG_LEVELS = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}
 
@@ -19,6 +23,32 @@ class _OneLine(logging.Formatter):
             # A line break in a user's text must not start an entry of its own.
             line = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in line)
         return f"<{_SYSLOG_LEVELS.get(record.levelno, 2)}>{line}" if self._for_journal else line
+
+
+class _File(WatchedFileHandler):
+    """A full disk or a missing folder costs only the lines in the file, and `status` says so."""
+
+    problem: str | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.problem = None
+        try:
+            super().emit(record)
+        except OSError:
+            self.handleError(record)
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        self.problem = f"log_file can't be written: {explain(sys.exception() or OSError())}"
+
+
+def copy_to(path: Path) -> None:
+    handler = _File(path, encoding="utf-8", delay=True)
+    handler.setFormatter(_OneLine(for_journal=False))
+    logging.root.addHandler(handler)
+
+
+def problem() -> str | None:
+    return next((each.problem for each in logging.root.handlers if isinstance(each, _File)), None)
 
 
 def _goes_to_journal() -> bool:

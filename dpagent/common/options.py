@@ -166,6 +166,30 @@ _ARP_RESPONDER = _switch(
     True,
     "Answer ARP for other hosts' ports, on overlays where every guest has port security.",
 )
+_LOG_OPTIONS = [
+    _text("log_file", None, "Also write the log to this file, which may be rotated at any time."),
+    _text("log_dir", None, "The folder of a relative `log_file`. Alone, it means `dpagent.log` there."),
+]
+_METADATA_NETWORK = _switch(
+    "enable_metadata_network",
+    False,
+    "With `enable_isolated_metadata`: the DHCP servers of a network that holds `metadata_address` "
+    "serve metadata to all the networks that a router joins to it.",
+)
+_DROP_FLOWS = _switch(
+    "drop_flows_on_start",
+    False,
+    "At a start, also delete the flows that others have added to the integration and tunnel bridges. "
+    "The agent's own stay if they are right, so no packet is lost.",
+)
+# An empty value of any other option means its default.
+MAY_BE_EMPTY = [
+    _text(
+        "dns_domain",
+        "openstacklocal",
+        "The DNS domain of networks that name none, and of all under Neutron. Empty means none.",
+    )
+]
 # A file with one of these misspelt or misplaced has always been accepted, as Neutron accepts it.
 LENIENT_OPTIONS = [
     *_DNSMASQ_OPTIONS,
@@ -176,6 +200,9 @@ LENIENT_OPTIONS = [
     _ARP_RESPONDER,
     *_METADATA_LIMITS,
     *_VRRP_OPTIONS,
+    *_LOG_OPTIONS,
+    _METADATA_NETWORK,
+    _DROP_FLOWS,
 ]
 
 HELPER_OPTIONS: list[cfg.Opt] = [
@@ -234,6 +261,7 @@ _METADATA_OPTIONS: list[cfg.Opt] = [
         "enable_isolated_metadata", False, "Serve metadata from DHCP namespaces to subnets with no router."
     ),
     _switch("force_metadata", False, "Serve metadata from DHCP namespaces to all subnets."),
+    _METADATA_NETWORK,
     cfg.HostAddressOpt("nova_metadata_host", default="127.0.0.1", help="Nova's metadata service."),
     _number("nova_metadata_port", 8775, 1, 65535, "The port of Nova's metadata service."),
     cfg.StrOpt(
@@ -267,11 +295,8 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
         _list(
             "services", "`l2`, and any of `dhcp` and `l3`. The default is all three, or under Neutron `l2`."
         ),
-        _text(
-            "dns_domain",
-            "openstacklocal",
-            "The DNS domain of networks that name none, and of all under Neutron. Empty means none.",
-        ),
+        *MAY_BE_EMPTY,
+        *_LOG_OPTIONS,
         _switch("debug", False, "Also log each commit, and the tracebacks of extensions."),
         _switch(
             "handle_internal_only_routers", True, "Whether Neutron may schedule routers with no gateway here."
@@ -305,6 +330,7 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
     "agent": [
         _list("tunnel_types", "Any of `vxlan`, `geneve` and `gre`."),
         _ARP_RESPONDER,
+        _DROP_FLOWS,
         _number("vxlan_udp_port", 4789, 1, 65535, "VXLAN's UDP port."),
         _switch("dont_fragment", True, "Set DF on tunnel packets."),
         _switch("tunnel_csum", None, "Checksum tunnel packets. The default is to do so for UDP over IPv6."),

@@ -106,9 +106,8 @@ def render(wanted: DhcpSegment, default_domain: str, metadata: MetadataSettings 
 
 
 def _proxies(wanted: DhcpSegment, subnet: Subnet, metadata: MetadataSettings) -> bool:
-    return metadata.on_all_subnets or (
-        metadata.on_isolated_subnets and subnet.gateway_ip not in wanted.routers
-    )
+    is_isolated = metadata.on_isolated_subnets and subnet.gateway_ip not in wanted.routers
+    return metadata.on_all_subnets or is_isolated or metadata.is_metadata_network(wanted.network)
 
 
 def _metadata_route(

@@ -7,7 +7,7 @@ import logging
 import ssl
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from http import HTTPStatus
 from ipaddress import ip_address
 
@@ -15,7 +15,8 @@ import h11
 
 from dpagent.common.errors import BadInput, explain
 from dpagent.host.metadata_settings import MetadataSettings, RateLimit
-from dpagent.model.resources import Port, link_local_of
+from dpagent.model.resources import INTERFACE_OWNERS, Port, link_local_of
+from dpagent.model.store import Store
 
 LOG = logging.getLogger(__name__)
 
@@ -80,12 +81,12 @@ def _tls(settings: MetadataSettings) -> ssl.SSLContext | None:
 
 
 class MetadataProxy:
-    def __init__(self, settings: MetadataSettings, ports_on: Callable[[str], Iterable[Port]]) -> None:
+    def __init__(self, settings: MetadataSettings, store: Store) -> None:
         # Why Nova did not answer the last request.
         self.problem: str | None = None
         self._settings = settings
         self._tls = _tls(settings)
-        self._ports_on = ports_on
+        self._store = store
         self._open: Counter[object] = Counter()
         # For each port and limit, when it will have all its credit again.
         self._rested_at: dict[tuple[str, RateLimit], float] = {}
@@ -165,8 +166,17 @@ class MetadataProxy:
             raise Refusal(HTTPStatus.BAD_REQUEST, "the path must start with a slash")
         return request, body
 
+    def _guests_of(self, network_id: str) -> Iterable[Port]:
+        store, network = self._store, self._store.networks.get(network_id)
+        if not (network and self._settings.is_metadata_network(network)):
+            return store.ports_on(network_id).values()
+        interfaces = [port for port in store.ports.values() if port.device_owner in INTERFACE_OWNERS]
+        routers = {port.device_id for port in interfaces if port.network == network_id}
+        joined = {network_id, *(port.network for port in interfaces if port.device_id in routers)}
+        return [port for name in joined for port in store.ports_on(name).values()]
+
     def _identify(self, network_id: str, source: str) -> Port:
-        address, ports = ip_address(source), self._ports_on(network_id)
+        address, ports = ip_address(source), self._guests_of(network_id)
         if address.version == 6 and address.is_link_local:
             owners = [port for port in ports if link_local_of(port.mac_address) == address]
         else:

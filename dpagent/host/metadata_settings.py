@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dpagent.model.resources import Address
+from dpagent.model.resources import Address, Network
 
 
 class RateLimit(NamedTuple):
@@ -30,3 +30,8 @@ class MetadataSettings:
     secret: str = field(repr=False)
     address_v6: Address | None = None
     rate_limits: tuple[RateLimit, ...] = ()
+    on_metadata_networks: bool = False
+
+    def is_metadata_network(self, network: Network) -> bool:
+        """Whether its DHCP servers answer the guests of all the networks that a router joins to it."""
+        return self.on_metadata_networks and network.subnet_of(self.address) is not None

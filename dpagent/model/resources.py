@@ -14,6 +14,8 @@ Addresses = Address | Prefix
 DHCP_OWNER = "network:dhcp"
 ROUTER_OWNER, GATEWAY_OWNER = "network:router_interface", "network:router_gateway"
 HA_OWNER, HA_INTERFACE_OWNER = "network:router_ha_interface", "network:ha_router_replicated_interface"
+DISTRIBUTED_OWNER = "network:router_interface_distributed"
+INTERFACE_OWNERS = ROUTER_OWNER, HA_INTERFACE_OWNER, DISTRIBUTED_OWNER
 ANY_HOST = "*"
 LOWEST_IPV6_MTU = 1280
 # As Neutron has them by default: for the hosts of an HA router, and for the address that VRRP advertises.

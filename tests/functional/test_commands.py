@@ -148,3 +148,30 @@ class TestDemo:
             "the lab to end",
             lambda: not first_process.exists() or not first_process.with_name("net").exists(),
         )
+
+
+class TestNeutronsOptions(Scenario):
+    def test_the_log_is_copied_to_a_file_that_may_be_missing_or_rotated(self):
+        host = self.create_host()
+        host.agent.options["DEFAULT"]["log_dir"] = folder = host.folder / "logs"
+        self.create_network("n1")
+        [warning] = self.apply()["warnings"]
+        assert warning.startswith("log_file can't be written")
+        folder.mkdir()
+        for number, name in enumerate("ab", 11):
+            self.client.create_port(name, "n1", "h1", address(number))
+            self.boot(name)
+            assert f"port {name}: active" in (folder / "dpagent.log").read_text()
+            (folder / "dpagent.log").rename(folder / "rotated")
+        assert host.agent.status()["warnings"] == []
+
+    def test_drop_flows_on_start_deletes_only_what_others_added_before_the_start(self):
+        host = self.create_host()
+        host.agent.options["agent"]["drop_flows_on_start"] = True
+        self.create_network("n1")
+        self.apply()
+        flows = host.switch.all_flows()
+        host.switch.ofctl("add-flow", "br-int", "table=3,actions=drop")
+        wait_for("the warning", lambda: "1 foreign flows" in str(host.agent.status()["warnings"]))
+        assert host.agent.kill_and_restart()["flow_mods_sent"] == 1
+        assert host.switch.all_flows() == flows

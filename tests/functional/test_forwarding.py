@@ -1,6 +1,9 @@
+import itertools
+
 import pytest
 from scapy.layers.l2 import ARP, Dot1AD, Dot1Q, Ether
 
+from dpagent.lab.waiting import wait_for
 from tests.functional.base import CIDR, Scenario, address
 from tests.functional.frames import BROADCAST, Tap, broadcast, udp
 
@@ -273,6 +276,26 @@ class TestTunnels(Scenario):
         self.client.delete("ports", *names)
         self.apply()
         assert h1.switch.all_flows() == flows
+        assert a.reaches(r)
+
+    def test_a_segment_that_has_learnt_all_the_macs_that_it_may_is_named(self):
+        h1, _ = self.two_hosts()
+        self.client.port("r")["port_security_enabled"] = False
+        a, r = self.boot("a", "r")
+        macs = (f"02:00:00:00:{number >> 8:02x}:{number & 255:02x}" for number in range(20_000))
+        frame = bytes(udp(r, a))
+        with Tap(r) as tap:
+
+            def is_named():
+                for _ in range(20):
+                    for mac in itertools.islice(macs, 30):
+                        tap.send(frame[:6] + bytes.fromhex(mac.replace(":", "")) + frame[12:])
+                    self.drain()
+                return any(
+                    "segment v1: br-tun has learnt 8,192" in each for each in h1.agent.status()["warnings"]
+                )
+
+            wait_for("the warning", is_named, 120)
         assert a.reaches(r)
 
     def test_multicast_is_always_delivered_and_snooping_is_reported_as_not_in_effect(self):

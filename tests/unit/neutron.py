@@ -3,6 +3,7 @@
 import collections
 import copy
 
+from dpagent.sources.neutron.fetching import Fetch
 from dpagent.sources.neutron.mirror import Mirror
 from dpagent.sources.neutron.rpc import L2_AGENT, Rpc
 
@@ -126,6 +127,6 @@ class Server(Rpc):
 
 def synced(server, previous=None):
     mirror = Mirror("here")
-    mirror.fetch_afresh(server, previous or Mirror("here"), frozenset(), for_dhcp=False)
+    Fetch(mirror, server).afresh(previous or Mirror("here"), frozenset(), for_dhcp=False)
     mirror.has_changed = False
     return mirror

@@ -164,7 +164,7 @@ def test_an_installers_files_load_unchanged(load, installer):
     assert (str(settings.switch.local_ip), settings.switch.bridge_mappings) == ("192.0.2.1", {"p1": "br-p1"})
     assert settings.neutron.asks_for_hybrid_plugs == (installer != "install-guide")
     assert settings.enforces_groups
-    assert [text for text in settings.warnings if "log_dir" not in text] == []
+    assert not settings.warnings
 
 
 def test_neutrons_rootwrap_never_starts_our_helper():

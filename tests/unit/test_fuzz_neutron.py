@@ -17,6 +17,7 @@ from dpagent.model.view import HostView
 from dpagent.ovs.flow import Role
 from dpagent.ovs.flow_table import FlowTable
 from dpagent.sources.neutron import records, routers
+from dpagent.sources.neutron.fetching import Fetch
 from dpagent.sources.neutron.mirror import Mirror
 from dpagent.sources.neutron.translate import Translation
 from tests.unit.damage import mutated, with_each_value_odd
@@ -98,7 +99,7 @@ def model_from(objects, pushed):
     mirror = synced(server)
     mirror.dhcp_networks = {"net"}
     mirror.take(pushed)
-    mirror.complete(server)
+    Fetch(mirror, server).complete()
     return Translation(mirror).model
 
 

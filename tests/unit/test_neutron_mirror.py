@@ -6,6 +6,7 @@ import pytest
 
 from dpagent.common.errors import Failure
 from dpagent.model.resources import RemoteSet
+from dpagent.sources.neutron.fetching import Fetch
 from dpagent.sources.neutron.mirror import Mirror
 from dpagent.sources.neutron.rpc import Refused
 from dpagent.sources.neutron.translate import Translation
@@ -52,7 +53,7 @@ def test_empty_replies_delete_nothing():
     mirror.refetch_ports(["p1"])
     for kind, name in (("Network", "net"), ("SecurityGroup", "web")):
         mirror.take(push({"id": name}, kind=kind))
-    mirror.complete(server)
+    Fetch(mirror, server).complete()
     assert Translation(mirror).model == model
     with pytest.raises(Failure, match="not trusted"):
         synced(server, mirror)
@@ -104,7 +105,7 @@ def test_empty_list_of_dhcp_networks_needs_a_second_sign(device_id, is_disabled,
     server.is_dhcp_agent_disabled = lambda: is_disabled
     previous, mirror = Mirror("here"), Mirror("here")
     previous.dhcp_networks = {"net"}
-    mirror.fetch_afresh(server, previous, frozenset(), for_dhcp=True)
+    Fetch(mirror, server).afresh(previous, frozenset(), for_dhcp=True)
     assert mirror.dhcp_networks == kept
 
 
@@ -131,7 +132,7 @@ def test_ports_are_translated_again_only_when_they_or_what_they_rest_on_change()
 
     server.objects["Network"][0]["qos_policy_id"] = "gold"
     mirror.refetch("net")
-    mirror.complete(server)
+    Fetch(mirror, server).complete()
     assert Translation(mirror, second).model.ports["p1"].qos_policy_id == "gold"
 
 
@@ -158,7 +159,7 @@ def test_a_group_that_turns_malformed_blocks_its_ports_until_it_is_sound():
         server.objects["SecurityGroup"][0]["stateful"] = stateful
         mirror.take(push({"id": "web"}, kind="SecurityGroup"))
         assert mirror.has_work
-        mirror.complete(server)
+        Fetch(mirror, server).complete()
         translation = Translation(mirror)
         assert (bool(translation.model.ports["p1"].problem), bool(translation.warnings)) == (is_blocked,) * 2
 

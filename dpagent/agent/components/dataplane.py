@@ -32,7 +32,8 @@ class Dataplane(Component):
         self.bridges: dict[str, Bridge] = {}
         self.zones = conntrack.Zones()
         self._departures: set[Key] = set()
-        self._is_taking_over = settings.takeover
+        # The roles of the bridges whose foreign flows are deleted, until the start is over.
+        self._evicting = set(Role if settings.takeover else _CORE_ROLES * settings.drops_foreign_flows)
         self._settings = settings
         self._view = view
         self._features = features
@@ -82,11 +83,15 @@ class Dataplane(Component):
             self.bridges.pop(name).close()
         for name in roles.keys() - self.bridges.keys():
             bridge = self.bridges[name] = Bridge(name, roles[name], self._settings.switch.rundir, self._wake)
-            bridge.evicts_foreign = self._is_taking_over
+            bridge.evicts_foreign = bridge.role in self._evicting
             bridge.flows.set(BASE, self._features.base_flows(bridge.role))
 
-    def end_takeover(self) -> None:
-        self._is_taking_over = False
+    async def follow(self, step: Step) -> None:
+        if self._evicting and step.is_committed and not self._settings.takeover:
+            self.stop_evicting()
+
+    def stop_evicting(self) -> None:
+        self._evicting = set()
         for bridge in self.bridges.values():
             bridge.evicts_foreign = False
 
@@ -112,7 +117,7 @@ class Dataplane(Component):
         bridges = [
             bridge
             for bridge in self.bridges.values()
-            if is_ready or (bridge.role is Role.PHYSICAL and not self._is_taking_over)
+            if is_ready or (bridge.role is Role.PHYSICAL and not self._settings.takeover)
         ]
         await asyncio.gather(*(self._sync(bridge, step.refused) for bridge in bridges))
         if any(bridge.problem for bridge in bridges):

@@ -39,9 +39,7 @@ class Namespaces(Component):
         if settings.metadata:
             from dpagent.host import metadata
 
-            self._proxy = metadata.MetadataProxy(
-                settings.metadata, lambda name: view.store.ports_on(name).values()
-            )
+            self._proxy = metadata.MetadataProxy(settings.metadata, view.store)
         state_path = settings.state_path
         listeners = Listeners(state_path, self._proxy.converse if self._proxy else None)
         self.dhcp = DhcpService(

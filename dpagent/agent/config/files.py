@@ -10,7 +10,7 @@ from oslo_config import cfg
 from dpagent.agent.config import foreign
 from dpagent.agent.config.ini import Setting, read_ini
 from dpagent.common.errors import BadInput
-from dpagent.common.options import OPTIONS
+from dpagent.common.options import MAY_BE_EMPTY, OPTIONS
 
 DEFAULT_FILE = Path("/etc/dpagent/dpagent.conf")
 DEFAULT_FOLDER = Path("/etc/dpagent/conf.d")
@@ -82,14 +82,14 @@ class Configuration:
         self._settings[key] = setting
 
     def _apply(self, setting: Setting) -> None:
-        value = setting.value
-        is_secret = self._known[setting.section, setting.name].secret
+        value, option = setting.value, self._known[setting.section, setting.name]
+        is_secret = option.secret
         if is_secret:
             setting = setting._replace(value="...")
-        if isinstance(self._known[setting.section, setting.name], cfg.ListOpt):
+        if isinstance(option, cfg.ListOpt):
             items = (item.strip(" \t\"'") for item in value.replace("\n", ",").split(","))
             value = ",".join(filter(None, items))
-        elif not value and setting.name != "dns_domain":
+        elif not value and option not in MAY_BE_EMPTY:
             return
         elif not value.isprintable():
             self.errors.append(f"{setting}: the value holds a line break or a control character; remove it")

@@ -15,7 +15,6 @@ _LOOKALIKES = {
     "ovsdb_connection_timeout",
     "report_interval",
     "availability_zone",
-    "enable_metadata_network",
     "metadata_port",
     "nova_metadata_ip",
 }

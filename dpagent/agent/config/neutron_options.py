@@ -35,7 +35,6 @@ class Entry(NamedTuple):
 
 _NO_DVR = "distributed routing (DVR) is not supported"
 _OWN_LIMITS = "the metadata proxy has its own limits and time-outs"
-_STANDARD_ERROR = "the log goes to standard error, one plain line for each event"
 
 ENTRIES = (
     Entry("DEFAULT", "agent_mode", Refused(f"{_NO_DVR}; use legacy", _other_than("legacy"))),
@@ -103,7 +102,6 @@ ENTRIES = (
         NoMeaning("remote MACs and flood lists always come from Neutron's ports"),
     ),
     Entry("agent", "explicitly_egress_direct", NoMeaning("known unicast is never flooded")),
-    Entry("agent", "drop_flows_on_start", NoMeaning("a start changes only the flows that are wrong", _on)),
     Entry("securitygroup", "enable_ipset", NoMeaning("groups are enforced by flows, not by iptables")),
     Entry(
         "agent",
@@ -177,11 +175,6 @@ ENTRIES = (
     # Metadata.
     Entry(
         "DEFAULT",
-        "enable_metadata_network",
-        NoMeaning("no network is set aside for metadata; use force_metadata", _on),
-    ),
-    Entry(
-        "DEFAULT",
         "metadata_port metadata_proxy_socket metadata_proxy_socket_mode metadata_proxy_user "
         "metadata_proxy_group metadata_backlog",
         NoMeaning("the agent itself listens on port 80 in each namespace, with no haproxy in between"),
@@ -189,7 +182,6 @@ ENTRIES = (
     Entry("metadata_haproxy", "*", NoMeaning(_OWN_LIMITS)),
     Entry("cache", "*", NoMeaning("the proxy finds a guest's port in the agent's own memory")),
     # The log.
-    Entry("DEFAULT", "log_file log_dir", NoMeaning("the log goes to standard error", bool)),
     Entry(
         "DEFAULT",
         "log_config_append log_date_format use_syslog use_journal syslog_log_facility use_json use_stderr "
@@ -198,7 +190,7 @@ ENTRIES = (
         "logging_debug_format_suffix logging_exception_prefix logging_user_identity_format "
         "default_log_levels publish_errors instance_format instance_uuid_format rate_limit_interval "
         "rate_limit_burst rate_limit_except_level fatal_deprecations watch_log_file",
-        NoMeaning(_STANDARD_ERROR),
+        NoMeaning("the log is one plain line for each event, on standard error and in log_file"),
     ),
     Entry("agent", "log_agent_heartbeats", NoMeaning("'dpagent status' shows whether reports get through")),
 )

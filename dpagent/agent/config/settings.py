@@ -69,6 +69,8 @@ class Settings:
     warnings: tuple[str, ...]
     takeover: bool
     removes_routers_at_stop: bool
+    drops_foreign_flows: bool
+    log_file: Path | None
 
 
 def read_settings(config: Configuration, *, takeover: bool = False) -> Settings:
@@ -100,6 +102,7 @@ def draft_settings(config: Configuration, *, takeover: bool = False) -> Settings
     enforces_groups = (
         config.raw("securitygroup", "enable_security_group") and driver is not FirewallDriver.NONE
     )
+    metadata = _read_metadata_settings(config) if messaging else None
     neutron = None
     if messaging:
         neutron = NeutronSettings(
@@ -116,12 +119,12 @@ def draft_settings(config: Configuration, *, takeover: bool = False) -> Settings
             driver is FirewallDriver.HYBRID,
             config.raw("DEFAULT", "rpc_response_timeout"),
             config.raw("DEFAULT", "rpc_response_max_timeout"),
+            metadata.address if metadata and metadata.on_metadata_networks else None,
         )
-    metadata = _read_metadata_settings(config) if messaging else None
     routing = _read_router_settings(config, metadata)
     unused = [
         f"{name} is not in effect: metadata is served only under Neutron"
-        for name in ("enable_isolated_metadata", "force_metadata")
+        for name in ("enable_isolated_metadata", "force_metadata", "enable_metadata_network")
         if config.raw("DEFAULT", name) and not messaging
     ]
     if not enforces_groups:
@@ -155,7 +158,14 @@ def draft_settings(config: Configuration, *, takeover: bool = False) -> Settings
         tuple(config.warnings() + unused),
         takeover,
         config.raw("DEFAULT", "cleanup_on_shutdown"),
+        config.raw("agent", "drop_flows_on_start"),
+        _log_file(config),
     )
+
+
+def _log_file(config: Configuration) -> Path | None:
+    folder, name = (config.raw("DEFAULT", option) for option in ("log_dir", "log_file"))
+    return Path(folder or "", name or "dpagent.log").absolute() if folder or name else None
 
 
 def undriven_extensions(extensions: Iterable[str], sections: Container[str]) -> list[str]:
@@ -215,6 +225,7 @@ def _read_metadata_settings(config: Configuration) -> MetadataSettings:
             for name in ("base", "burst")
             if limit("rate_limit_enabled")
         ),
+        option("enable_metadata_network") and option("enable_isolated_metadata"),
     )
 
 

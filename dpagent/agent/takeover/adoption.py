@@ -74,7 +74,7 @@ class Takeover(Component):
         ):
             self._evictor.request()
         if not self.writes():
-            self._dataplane.end_takeover()
+            self._dataplane.stop_evicting()
 
     async def _evict(self) -> None:
         for name in {row.name for row in self._displaced} - self._evicted:

@@ -21,7 +21,7 @@ from dpagent.ovs.pipeline.layout import (
     SOURCE_ADDRESS,
     Priority,
 )
-from dpagent.ovs.pipeline.learning import MACS_PER_PORT, MACS_PER_UPLINK, cookie_of, learn_sender
+from dpagent.ovs.pipeline.learning import cookie_of, learn_from_uplink, learn_sender
 
 
 def base() -> Iterator[Flow]:
@@ -49,7 +49,7 @@ def admit(local: LocalPort) -> Iterator[Flow]:
 
 
 def _learn_port(local: LocalPort, mac: str) -> bytes:
-    return learn_sender(LEARNT_MACS, [FOUND, PORT.holds(local.number)], _scope(local, mac), MACS_PER_PORT)
+    return learn_sender(LEARNT_MACS, [FOUND, PORT.holds(local.number)], _scope(local, mac))
 
 
 def _scope(local: LocalPort, mac: str) -> object:
@@ -84,5 +84,5 @@ def admit_uplink(local: LocalSegment) -> Iterator[Flow]:
     learning = []
     # Unknown unicast goes to the uplink anyway. Learning only spares the local ports that would get a copy.
     if Audience.PROMISCUOUS in local.ports or local.roaming_macs:
-        learning.append(learn_sender(LEARNT_MACS, [BEYOND_UPLINK], local.local_vlan, MACS_PER_UPLINK))
+        learning.append(learn_from_uplink(LEARNT_MACS, [BEYOND_UPLINK], local.local_vlan))
     yield Flow(CLASSIFY, Priority.RESOURCE, match(**from_uplink(local)), enter_from_uplink(local, learning))

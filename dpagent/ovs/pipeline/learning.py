@@ -22,9 +22,17 @@ def cookie_of(scope: object) -> int:
     return cookie(Owner.LEARNT, repr(scope).encode())
 
 
-def learn_sender(table: Table, place: Place, scope: object, limit: int = MACS_PER_PORT) -> bytes:
+def learn_sender(table: Table, place: Place, scope: object) -> bytes:
     """Make `table` load `place` for frames to the sender. It is forgotten when `scope` changes."""
-    return _learn(table, place, scope, SECONDS_REMEMBERED, limit, _SENT)
+    return _learn(table, place, scope, SECONDS_REMEMBERED, MACS_PER_PORT, _SENT)
+
+
+def learn_from_uplink(table: Table, place: Place, local_vlan: int) -> bytes:
+    return _learn(table, place, local_vlan, SECONDS_REMEMBERED, MACS_PER_UPLINK, _SENT)
+
+
+def uplink_cookie(local_vlan: int) -> int:
+    return cookie_of(local_vlan)
 
 
 def learn_announcer(table: Table, place: Place, scope: object) -> bytes:

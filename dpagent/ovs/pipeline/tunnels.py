@@ -48,7 +48,7 @@ from dpagent.ovs.pipeline.layout import (
     TUN_PEERS,
     Priority,
 )
-from dpagent.ovs.pipeline.learning import MACS_PER_UPLINK, Place, learn_sender
+from dpagent.ovs.pipeline.learning import Place, learn_from_uplink
 
 _SENDER_IP, _TARGET_IP = whole("arp_spa_nxm"), whole("arp_tpa_nxm")
 _SENDER_MAC, _TARGET_MAC = whole("arp_sha_nxm"), whole("arp_tha_nxm")
@@ -122,7 +122,7 @@ def segment(local: LocalSegment, underlay_version: int) -> Iterator[Flow]:
     yield from flood_apart(TUN_FLOOD, here, set_field("tunnel_id", tunnel_id), to_peers)
 
     place = at_the_sending_peer(underlay_version)
-    learning = [learn_sender(TUN_LEARNT_MACS, place, local.local_vlan, MACS_PER_UPLINK)]
+    learning = [learn_from_uplink(TUN_LEARNT_MACS, place, local.local_vlan)]
     inward = enter_from_tunnel(local, path, learning)
     yield Flow(TUN_FROM_TUNNEL, Priority.RESOURCE, match(**from_tunnel(local, path)), inward)
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from dpagent.model.resources import Address
+
 
 @dataclass(frozen=True, slots=True)
 class NeutronSettings:
@@ -20,3 +22,5 @@ class NeutronSettings:
     asks_for_hybrid_plugs: bool
     first_timeout: float
     longest_timeout: float
+    # Set if a network that holds this address is to serve metadata to all the networks of its router.
+    metadata_network_address: Address | None = None

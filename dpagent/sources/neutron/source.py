@@ -19,6 +19,7 @@ from dpagent.sources import cache
 from dpagent.sources.feed import Feed
 from dpagent.sources.neutron import dhcp_ports
 from dpagent.sources.neutron.connection import SharedConnection
+from dpagent.sources.neutron.fetching import Fetch
 from dpagent.sources.neutron.ha_reports import HaReports
 from dpagent.sources.neutron.lease_reports import LeaseReports
 from dpagent.sources.neutron.mirror import Mirror
@@ -318,7 +319,9 @@ class NeutronSource:
         if is_resync:
             mirror = Mirror(mirror.host)
             mirror.named = self._named_ports
-            mirror.fetch_afresh(rpc, self._mirror, plugged, for_dhcp=locality.serves_dhcp)
+        fetch = Fetch(mirror, rpc, self._settings.metadata_network_address)
+        if is_resync:
+            fetch.afresh(self._mirror, plugged, for_dhcp=locality.serves_dhcp)
         mirror.set_plugged(plugged)
         mirror.set_named(self._named_ports)
         mirror.has_changed |= is_new_offer
@@ -328,10 +331,10 @@ class NeutronSource:
             mirror.take_routers(*self._fetched_routers.popleft())
         if not mirror.has_work:
             return None
-        mirror.complete(rpc)
+        fetch.complete()
         if mirror.has_changed and mirror.knows_dhcp_ports:
             self._dhcp_warnings = list(dhcp_ports.reconcile(rpc, mirror, locality))
-            mirror.complete(rpc)
+            fetch.complete()
         self._mirror = mirror
         if not mirror.has_changed:
             return None

@@ -7,6 +7,7 @@ from dpagent.common.errors import Failure
 from dpagent.common.names import DHCP_BINARY, L3_BINARY, OVS_BINARY
 from dpagent.model.resources import GATEWAY_OWNER, HA_OWNER, ROUTER_OWNER
 from dpagent.sources.neutron import records, routers
+from dpagent.sources.neutron.fetching import Fetch
 from dpagent.sources.neutron.mirror import Mirror
 from dpagent.sources.neutron.rpc import DHCP_TOPIC, L2_AGENT, L3_TOPIC, Rpc
 from dpagent.sources.neutron.settings import NeutronSettings
@@ -39,7 +40,7 @@ def survey(rpc: Rpc, settings: NeutronSettings, host: str, plugged: Set[str]) ->
     mirror = Mirror(host)
     mirror.set_plugged(plugged)
     mirror.refetch_ports(port.id for port in bound)
-    mirror.complete(rpc)
+    Fetch(mirror, rpc).complete()
     mirror.raise_refusals()
 
     def routers_with(*owners: str) -> set[str]:

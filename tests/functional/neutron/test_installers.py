@@ -44,7 +44,7 @@ class TestInstallers(RouterScenario):
         host.run("mount", "--bind", etc, "/etc")
         for path in ("/var/lib", "/var/log"):
             host.run("mount", "-t", "tmpfs", "tmpfs", path)
-        host.run("mkdir", "-p", "/var/log/kolla/neutron", "/run/lock")
+        host.run("mkdir", "-p", "/var/log/kolla/neutron", "/var/log/neutron", "/run/lock")
         host.agent.options = {
             "DEFAULT": {"services": "l2,dhcp,l3", "host": host.name, "metadata_address": METADATA_ADDRESS},
             "ovs": {"datapath_type": "netdev"},
@@ -78,4 +78,4 @@ class TestInstallers(RouterScenario):
         self.eventually(
             "the rule", lambda: seen_as(world, a, floating.floating_ip_address, seconds=1) == WORLD
         )
-        assert [text for text in host.agent.converge()["warnings"] if "log_dir" not in text] == []
+        assert host.agent.converge()["warnings"] == []

@@ -7,6 +7,7 @@ import json
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from ipaddress import ip_interface
 
 import pytest
 
@@ -68,6 +69,23 @@ class TestMetadata(RouterScenario):
         routes = guest.lease()["staticroutes"].split()
         guest.ip(f"route replace {METADATA_ADDRESS} via {routes[routes.index(f'{METADATA_ADDRESS}/32') + 1]}")
         return guest
+
+    def test_a_metadata_network_serves_the_other_networks_of_its_router(self):
+        self.host = self.add_router_host(
+            metadata_proxy_shared_secret=SECRET,
+            enable_metadata_proxy=False,
+            enable_isolated_metadata=True,
+            enable_metadata_network=True,
+        )
+        self.add_external_network()
+        cidr = str(ip_interface(f"{METADATA_ADDRESS}/24").network)
+        own, aside = self.add_network(), self.add_network(dhcp_on=self.host, cidr=cidr)
+        self.add_router(self.host, own, aside)
+        guest = self.add_server("a", own, self.host, device_id="vm-a")
+        guest.ip("route add default via 198.51.100.1")
+        with nova_on(self.host):
+            self.eventually("an answer", lambda: ask(guest, seconds=1))
+            assert identity(guest) == "vm-a"
 
     def test_each_guest_gets_only_its_own_through_routers_and_dhcp(self):
         self.host = self.add_router_host(metadata_proxy_shared_secret=SECRET, enable_isolated_metadata=True)

@@ -1,0 +1,248 @@
+"""Filling a mirror from the server. A kind that the server refuses stays stale, and the others go on."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Set
+from typing import TypeVar
+
+from msgspec import Struct
+
+from dpagent.common.errors import Failure
+from dpagent.model import values
+from dpagent.model.resources import INTERFACE_OWNERS, TUNNEL_TYPES, Address
+from dpagent.sources.neutron import records
+from dpagent.sources.neutron.mirror import DELETED, Mirror
+from dpagent.sources.neutron.records import Port, PortHead, sift
+from dpagent.sources.neutron.rpc import Refused, Rpc, checked
+
+_R = TypeVar("_R", bound=records.Record)
+
+
+class _Scheduled(Struct):
+    id: str
+    dhcp_segment_ids: list[str] | None = None
+
+
+def _holds(network: records.Network | None, address: Address) -> bool:
+    with contextlib.suppress(ValueError):
+        return bool(network and any(address in values.prefix(subnet.cidr) for subnet in network.subnets))
+    return False
+
+
+class Fetch:
+    """Its methods block. A network that holds `metadata_address` serves all the networks of its router."""
+
+    def __init__(self, mirror: Mirror, rpc: Rpc, metadata_address: Address | None = None) -> None:
+        self._mirror = mirror
+        self._rpc = rpc
+        self._metadata_address = metadata_address
+
+    def afresh(self, previous: Mirror, plugged: Set[str], *, for_dhcp: bool) -> None:
+        """Fill a new mirror. Raises Failure if anything would be missing, and then it must be thrown away."""
+        mirror = self._mirror
+        mirror.inherit(previous)
+        mirror.not_held.update((name, last) for name, last in previous.not_held.items() if last == DELETED)
+        mirror.plugged, mirror.tunnel_ips = plugged, self._rpc.tunnel_ips()
+        # We have just registered. A server that does not know of us would not know of our ports either.
+        if mirror.host not in mirror.tunnel_ips:
+            raise Failure("neutron-server does not list this host's agent, so its answers are not trusted")
+        bound, mirror.skipped = self._rpc.bound_ports(mirror.host)
+        if for_dhcp:
+            # Unscheduling or deleting a network would also have taken our port on it.
+            mirror.dhcp_networks = {port.network_id for port in bound if port.is_held_dhcp_port}
+            self._fetch_dhcp_networks(previous.dhcp_networks)
+        # Whole networks first: they hold most of the ports, which then need no fetch of their own.
+        self._fetch_networks({port.network_id for port in bound} | mirror.dhcp_networks)
+        earlier = {name for name, port in previous.ports.items() if previous.is_local(port)}
+        mirror.refetch_ports(
+            ({port.id for port in bound} | earlier | plugged | mirror.named) - mirror.ports.keys()
+        )
+        mirror.stale_hosts = False
+        self.complete()
+        if mirror.is_partial:
+            mirror.raise_refusals()
+        # A port may have been deleted between two of these calls. Then the next attempt succeeds.
+        if name := next(
+            (name for name in self._lacking(bound, previous) if name not in mirror.skipped), None
+        ):
+            raise Failure(f"neutron-server's answers disagree about {name}, so they are not trusted")
+        for name in previous.ports.keys() - mirror.ports.keys():
+            mirror.forget_port(name, previous.ports[name].revision)
+
+    def _lacking(self, bound: list[PortHead], previous: Mirror) -> Iterator[str]:
+        mirror = self._mirror
+        yield from {port.id for port in bound} - mirror.ports.keys() - mirror.not_held.keys()
+        for port in filter(mirror.is_local, mirror.ports.values()):
+            if port.network_id in mirror.absent or not (network := mirror.networks.get(port.network_id)):
+                yield port.network_id
+            else:
+                yield from {subnet for _, subnet in port.fixed_ips} - network.part_ids
+            yield from (group for group in port.groups if group in mirror.absent and group in previous.groups)
+
+    def complete(self) -> None:
+        """Fetch what is stale or newly needed, and drop what is needed no longer."""
+        mirror = self._mirror
+        mirror.has_changed |= bool(mirror.refusals)
+        mirror.refusals, mirror.is_partial = {}, False
+        if mirror.stale_dhcp:
+            self._fetch_dhcp_networks(mirror.dhcp_networks)
+        self._fetch_ports("id")
+        local = [port for port in mirror.ports.values() if mirror.is_local(port)]
+        named = [mirror.ports[name] for name in mirror.named & mirror.ports.keys()]
+        self._fetch_networks({port.network_id for port in local + named} | mirror.dhcp_networks)
+        self._fetch_groups({group for port in local for group in port.groups})
+        for port in [port for port in mirror.ports.values() if not mirror.is_needed(port)]:
+            mirror.forget_port(port.id, port.revision)
+        if mirror.dhcp_networks and not mirror.knows_dns_domain:
+            self._fetch_dns_domain(local)
+        if mirror.stale_hosts:
+            with self._failing_alone("hosts' tunnel addresses"):
+                # A host with no L2 agent is noted too, so that it is asked after only once.
+                hosts = {host for port in mirror.ports.values() for host in port.hosts}
+                mirror.tunnel_ips = dict.fromkeys(hosts) | (self._rpc.tunnel_ips() or mirror.tunnel_ips)
+                mirror.stale_hosts, mirror.has_changed = False, True
+        held = {*mirror.networks, *mirror.groups, *mirror.address_groups}
+        mirror.stale &= held
+        mirror.absent &= held
+
+    @contextlib.contextmanager
+    def _failing_alone(self, kind: str, *, leaves_a_gap: bool = False) -> Iterator[None]:
+        mirror = self._mirror
+        try:
+            yield
+        except Refused as error:
+            mirror.refusals[kind] = str(error)
+            mirror.is_partial |= leaves_a_gap
+
+    def _fetch_dhcp_networks(self, earlier: Set[str]) -> None:
+        mirror = self._mirror
+        mirror.stale_dhcp = True
+        with self._failing_alone("DHCP networks"):
+            reply = self._rpc.plugin(
+                "get_active_networks_info", "1.1", host=mirror.host, enable_dhcp_filter=False
+            )
+            mirror.dhcp_segments = {
+                each.id: each.dhcp_segment_ids for each in checked(reply, list[_Scheduled])
+            }
+            is_doubted = earlier and not mirror.dhcp_segments and not self._rpc.is_dhcp_agent_disabled()
+            mirror.dhcp_networks = mirror.dhcp_networks & earlier if is_doubted else set(mirror.dhcp_segments)
+            mirror.stale_dhcp = False
+
+    def _fetch_dns_domain(self, local: list[Port]) -> None:
+        """Pushed ports lack their `dns_assignment`. One without a name of its own shows the domain."""
+        mirror = self._mirror
+        if port := next((each for each in local if each.is_held_dhcp_port and not each.dns_name), None):
+            with self._failing_alone("the DNS domain"):
+                mirror.dns_domain, mirror.knows_dns_domain = self._rpc.dns_domain_of(port.id), True
+                mirror.has_changed = True
+
+    def _fetch_ports(self, by: str) -> None:
+        mirror = self._mirror
+        if not (wanted := mirror.stale_ports[by]):
+            return
+        with self._failing_alone("ports", leaves_a_gap=True):
+            ports, skipped = sift("port", self._rpc.pull("Port", **{by: sorted(wanted)}), records.port)
+            wanted.clear()
+            for port in ports:
+                mirror.take_port(port, is_pushed=False)
+            for name in skipped.keys() & mirror.ports.keys():
+                mirror.forget_port(name, mirror.ports[name].revision)
+            self._skip(mirror.ports, skipped)
+
+    def _fetch_networks(self, needed: set[str]) -> None:
+        mirror = self._mirror
+
+        def fetch(ids: list[str]) -> tuple[list[records.Network], dict[str, str]]:
+            networks, subnets = self._rpc.pull("Network", id=ids), self._rpc.pull("Subnet", network_id=ids)
+            return sift("network", networks, lambda fields: records.network(fields, subnets))
+
+        behind_metadata = self._networks_behind_metadata()
+        self._refresh("networks", mirror.networks, needed | behind_metadata, fetch)
+        # On a physnet, other hosts' ports matter only to a DHCP server, and to a router's metadata proxy.
+        # An HA router's other hosts are known by their ports.
+        interfaces = (
+            mirror.ports.get(name or "")
+            for router in mirror.routers.values()
+            for name in (*router.interfaces, router.ha and router.ha.port_id)
+        )
+        served = mirror.dhcp_networks | behind_metadata | {port.network_id for port in interfaces if port}
+        whole = {
+            name
+            for name, network in mirror.networks.items()
+            if name in served or any(each.network_type in TUNNEL_TYPES for each in network.segments)
+        }
+        mirror.stale_ports["network_id"] |= whole - mirror.networks_with_all_ports
+        mirror.networks_with_all_ports = whole
+        self._fetch_ports("network_id")
+
+    def _networks_behind_metadata(self) -> set[str]:
+        mirror, address = self._mirror, self._metadata_address
+        if address is None:
+            return set()
+        serving = {name for name in mirror.dhcp_networks if _holds(mirror.networks.get(name), address)}
+        routers = {
+            port.device_id
+            for port in mirror.ports.values()
+            if port.network_id in serving and port.device_owner in INTERFACE_OWNERS
+        }
+        mirror.stale_ports["device_id"] |= routers - mirror.routers_with_all_ports
+        mirror.routers_with_all_ports = routers
+        self._fetch_ports("device_id")
+        return {
+            port.network_id
+            for port in mirror.ports.values()
+            if port.device_id in routers and port.device_owner in INTERFACE_OWNERS
+        }
+
+    def _fetch_groups(self, needed: set[str]) -> None:
+        mirror = self._mirror
+        self._refresh(
+            "security groups",
+            mirror.groups,
+            needed,
+            lambda ids: sift(
+                "security group", self._rpc.pull("SecurityGroup", id=ids), records.security_group
+            ),
+        )
+        rules = [rule for group in mirror.groups.values() for rule in group.rules]
+        self._refresh(
+            "address groups",
+            mirror.address_groups,
+            {rule.remote_address_group_id for rule in rules if rule.remote_address_group_id},
+            lambda ids: sift("address group", self._rpc.pull("AddressGroup", id=ids), records.address_group),
+        )
+        remotes = {rule.remote_group_id for rule in rules if rule.remote_group_id}
+        mirror.stale_ports["security_group_ids"] |= remotes - mirror.groups_with_all_members
+        mirror.groups_with_all_members = remotes
+        self._fetch_ports("security_group_ids")
+
+    def _refresh(
+        self,
+        kind: str,
+        held: dict[str, _R],
+        needed: set[str],
+        fetch: Callable[[list[str]], tuple[list[_R], dict[str, str]]],
+    ) -> None:
+        """What a reply lacks stays as it was: it goes only when nothing here needs it."""
+        mirror = self._mirror
+        for name in held.keys() - needed:
+            del held[name]
+            mirror.has_changed = True
+        if not (wanted := (needed - held.keys()) | (needed & mirror.stale)):
+            return
+        with self._failing_alone(kind, leaves_a_gap=not needed <= held.keys()):
+            fetched, skipped = fetch(sorted(wanted))
+            mirror.stale -= wanted
+            mirror.absent |= wanted
+            for record in fetched:
+                mirror.has_changed |= held.get(record.id) != record
+                held[record.id] = record
+                mirror.absent.discard(record.id)
+                mirror.skipped.pop(record.id, None)
+            self._skip(held, skipped)
+
+    def _skip(self, held: dict[str, _R], skipped: dict[str, str]) -> None:
+        """The older copy of a malformed record goes too, since it may allow what is now forbidden."""
+        mirror = self._mirror
+        for name, warning in skipped.items():
+            mirror.has_changed |= held.pop(name, None) is not None or mirror.skipped.get(name) != warning
+            mirror.skipped[name] = warning
