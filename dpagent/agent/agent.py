@@ -82,7 +82,7 @@ class Agent:
         self._underlay = Underlay(view)
         self._forwarder_probe = Probe(loop, "ovs-vswitchd", self.dataplane.echo)
         self._database_probe = Probe(loop, "ovsdb-server", self.database.echo)
-        takeover = Takeover(loop, settings.switch, inventory, self.dataplane, self.ports, self.namespaces)
+        takeover = Takeover(loop, settings, view, inventory, self.dataplane, self.ports, self.namespaces)
         components = (
             self._forwarder_probe,
             self._database_probe,
@@ -134,6 +134,7 @@ class Agent:
 
     def _model_changed(self, delta: Delta) -> None:
         self.view.apply(delta)
+        self.namespaces.ports_changed(delta.ports)
         self.ports.start_clocks(change.id for change in delta.ports)
         if self._extensions:
             self._extensions.model_changed(delta)
@@ -205,6 +206,7 @@ class Agent:
                 if server.desired
             },
             routers=l3.verdicts(lambda name: ports.get(name, BEING_WIRED)),
+            placements={name: each.placement for name, each in l3.local.items()},
             ha=l3.ha_states(),
             floating_ips={
                 name: states

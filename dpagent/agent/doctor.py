@@ -29,9 +29,10 @@ from dpagent.ovs import appctl
 from dpagent.ovs.inventory import Inventory
 from dpagent.ovs.ovsdb import read_once
 from dpagent.ovs.wiring import Wiring
+from dpagent.privileged import ha
 from dpagent.sources.model_files import load_model
 
-_OLDEST = {"Open vSwitch": (3, 0), "dnsmasq": (2, 81), "Linux": (5, 5)}
+_OLDEST = {"Open vSwitch": (3, 0), "dnsmasq": (2, 86), "Linux": (5, 5)}
 _SECONDS = 10
 _T = TypeVar("_T")
 
@@ -79,7 +80,7 @@ def _programs(settings: Settings) -> Iterator[Finding]:
         else []
     )
     needs += [("nft", "nftables", FAILED), ("radvd", "radvd", WARNING)] if settings.routing else []
-    needs += [(name, name, WARNING) for name in ("keepalived", "conntrackd") if settings.routing]
+    needs += [(name, name, WARNING) for name in ha.PROGRAM_NAMES if settings.routing]
     if settings.neutron and settings.neutron.asks_for_hybrid_plugs:
         needs.append(("iptables", "iptables", FAILED))
     for name, package, severity in needs:

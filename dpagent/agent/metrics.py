@@ -25,10 +25,12 @@ from dpagent.model.share import HaState, PortState
 from dpagent.ovs import messages
 from dpagent.ovs.pipeline import drops
 from dpagent.ovs.pipeline.layout import DROPS
+from dpagent.privileged.namespaces import KINDS
 
 _SECONDS_TO_ASK = 10
 _SECONDS_FOR_THE_SWITCH = 3
 _READ_BYTES = 4096
+_DAEMONS = sorted({program.name for kind in KINDS for program in kind.programs})
 _WIRING_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
 
@@ -93,9 +95,7 @@ class _Readings(Collector):
         yield _family(
             CounterMetricFamily, "repairs", "Times that a bridge was found changed.", "bridge", repairs
         )
-        restarts = {
-            name: tally.daemon_restarts[name] for name in ("dnsmasq", "radvd", "keepalived", "conntrackd")
-        }
+        restarts = {name: tally.daemon_restarts[name] for name in _DAEMONS}
         yield _family(
             CounterMetricFamily, "daemon_restarts", "Daemons that ended by themselves.", "daemon", restarts
         )

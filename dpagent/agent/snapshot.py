@@ -52,6 +52,7 @@ class Snapshot:
     passes_traffic: Mapping[str, bool]
     dhcp: Mapping[str, DhcpState]
     routers: Mapping[str, Verdict]
+    placements: Mapping[str, Mapping[str, list[str]]]
     ha: Mapping[str, HaReport]
     floating_ips: Mapping[str, Mapping[str, bool]]
     extensions: Sequence[dict[str, Any]]

@@ -26,7 +26,7 @@ def report(snapshot: Snapshot) -> dict[str, Any]:
             for segment in network.segments
         ],
         "routers": [
-            {"id": name, "state": state, "reason": reason}
+            {"id": name, "state": state, "reason": reason, **snapshot.placements[name]}
             | ({"ha_state": snapshot.ha[name].state} if name in snapshot.ha else {})
             for name, (state, reason) in snapshot.routers.items()
         ],

@@ -4,6 +4,7 @@ import argparse
 
 from dpagent.cli.asking import ask, print_json
 from dpagent.cli.check import checked_model
+from dpagent.cli.placement import placement
 from dpagent.model.format.canonical import canonical
 
 _SIGNS = {"add": "+", "modify": "~", "remove": "-"}
@@ -16,7 +17,8 @@ def main(arguments: argparse.Namespace) -> int:
         return 0
     for each in plan["changes"]:
         outcome = ": ".join(filter(None, (each.get("state"), each.get("reason"))))
-        print(f"{_SIGNS[each['change']]} {each['kind']} {each['id']}" + (outcome and f" will be {outcome}"))
+        details = (outcome and f" will be {outcome}") + (f" ({placement(each)})" if "parts" in each else "")
+        print(f"{_SIGNS[each['change']]} {each['kind']} {each['id']}{details}")
     for resource, counts in plan["flows_by_resource"].items():
         print(
             f"~ flows of {resource}:",

@@ -11,6 +11,8 @@ from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
+from dpagent.cli.placement import placement
+
 _STATE_STYLES = {"active": "green", "waiting": "yellow", "error": "red", "unknown": "red"}
 _WIDTH_IN_A_PIPE = 240
 
@@ -88,6 +90,8 @@ def print_status(status: dict[str, Any]) -> None:
         (each["id"], state(each["state"]), each.get("ha_state"), each["reason"]) for each in status["routers"]
     ]:
         out.print(table(("Router", "State", "HA", "Reason"), routers))
+    if distributed := [(each["id"], placement(each)) for each in status["routers"] if "parts" in each]:
+        out.print(table(("Distributed router", "Parts"), distributed))
     extensions = [
         (
             each["name"],

@@ -7,6 +7,7 @@ from typing import Any
 
 from dpagent.cli.asking import ask, print_json
 from dpagent.cli.picture import COLOURS, svg
+from dpagent.cli.placement import placement
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -42,6 +43,8 @@ def _print_tree(topology: dict[str, Any]) -> None:
             branch.add(Text.assemble(" ".join([harmless(name), *addresses, ""]), state(condition)))
     for each in topology["bridges"]:
         host.add(Text.assemble((each["name"], "bold"), harmless(f" ({each['detail']})")))
+    for each in topology.get("distributed_routers", ()):
+        host.add(Text.assemble((f"router {each['id']}", "bold"), harmless(f" ({placement(each)})")))
     console().print(host)
 
 

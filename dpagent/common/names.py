@@ -7,7 +7,7 @@ import re
 OUR_BINARY = "dpagent"
 OVS_BINARY, DHCP_BINARY, L3_BINARY = "neutron-openvswitch-agent", "neutron-dhcp-agent", "neutron-l3-agent"
 
-DHCP_NAMESPACE, ROUTER_NAMESPACE = "qdhcp-", "qrouter-"
+DHCP_NAMESPACE, ROUTER_NAMESPACE, SNAT_NAMESPACE = "qdhcp-", "qrouter-", "snat-"
 # The ends of a router's veth pairs that are on the switch.
 ROUTER_PLUG = "rt"
 INTERFACE, GATEWAY, HA = "qr-", "qg-", "ha-"

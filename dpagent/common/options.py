@@ -182,6 +182,20 @@ _DROP_FLOWS = _switch(
     "At a start, also delete the flows that others have added to the integration and tunnel bridges. "
     "The agent's own stay if they are right, so no packet is lost.",
 )
+_AGENT_MODE = cfg.StrOpt(
+    "agent_mode",
+    default="legacy",
+    choices=("legacy", "dvr", "dvr_snat", "dvr_no_external"),
+    ignore_case=True,
+    help="Under Neutron, this host's share in [distributed routers](distributed.md): "
+    "`legacy`, `dvr`, `dvr_snat` or `dvr_no_external`.",
+)
+_DISTRIBUTED_ROUTING = _switch(
+    "enable_distributed_routing",
+    False,
+    "Under Neutron, exchange routed frames with hosts that run distributed routers. "
+    "Any `agent_mode` but `legacy` implies it.",
+)
 # An empty value of any other option means its default.
 MAY_BE_EMPTY = [
     _text(
@@ -203,6 +217,8 @@ LENIENT_OPTIONS = [
     *_LOG_OPTIONS,
     _METADATA_NETWORK,
     _DROP_FLOWS,
+    _AGENT_MODE,
+    _DISTRIBUTED_ROUTING,
 ]
 
 HELPER_OPTIONS: list[cfg.Opt] = [
@@ -296,6 +312,7 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
             "services", "`l2`, and any of `dhcp` and `l3`. The default is all three, or under Neutron `l2`."
         ),
         *MAY_BE_EMPTY,
+        _AGENT_MODE,
         *_LOG_OPTIONS,
         _switch("debug", False, "Also log each commit, and the tracebacks of extensions."),
         _switch(
@@ -331,6 +348,7 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
         _list("tunnel_types", "Any of `vxlan`, `geneve` and `gre`."),
         _ARP_RESPONDER,
         _DROP_FLOWS,
+        _DISTRIBUTED_ROUTING,
         _number("vxlan_udp_port", 4789, 1, 65535, "VXLAN's UDP port."),
         _switch("dont_fragment", True, "Set DF on tunnel packets."),
         _switch("tunnel_csum", None, "Checksum tunnel packets. The default is to do so for UDP over IPv6."),

@@ -45,12 +45,12 @@ class RouterParts:
             given = ExtensionInput(
                 self._stated.get(router_id, {}), unready, fail_closed, unsure, holds.get(router_id)
             )
-            self._service.routers[router_id].set_extension_input(
-                given, self._flushes.pop(router_id, []), self._waiters.pop(router_id, [])
+            self._service.set_extension_input(
+                router_id, given, self._flushes.pop(router_id, []), self._waiters.pop(router_id, [])
             )
 
     def problem_of(self, extension: str) -> str | None:
-        for router_id, router in self._service.routers.items():
+        for router in self._service.resources.values():
             if router.result and extension in router.result.refusals:
-                return f"router {router_id}: {router.result.refusals[extension]}"
+                return f"{router.name}: {router.result.refusals[extension]}"
         return None

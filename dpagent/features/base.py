@@ -1,7 +1,8 @@
 """The interface of a feature. docs/adding-a-feature.md has an example."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from dpagent.host.metadata_settings import MetadataSettings
@@ -53,6 +54,8 @@ class Outline(NamedTuple):
 
     spec: object = None
     verdict: Verdict | None = None
+    # Shown with a change, and not compared.
+    facts: Mapping[str, object] = MappingProxyType({})
 
 
 class Feature(ABC, Generic[V]):

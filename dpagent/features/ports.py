@@ -7,7 +7,7 @@ from itertools import chain
 from dpagent.features.base import Feature, FeatureSettings, TraceStep, Visit
 from dpagent.features.limits import GroupSizes
 from dpagent.model.locality import Plug
-from dpagent.model.resources import Port, Segment
+from dpagent.model.resources import AGENT_GATEWAY_OWNER, Port, Segment
 from dpagent.model.share import (
     ACTIVE,
     BEING_WIRED,
@@ -70,6 +70,9 @@ class Ports(Feature[LocalPort]):
             return plug and Verdict(
                 PortState.ELSEWHERE, f"it is bound to {f'host {port.host}' if port.host else 'no host'}"
             )
+        # The routers' own ports on the external network stand in for it.
+        if port.device_owner == AGENT_GATEWAY_OWNER and not plug:
+            return None
         if port.problem:
             return Verdict(PortState.ERROR, port.problem)
         network = self.view.store.networks[port.network]
@@ -118,7 +121,7 @@ class Ports(Feature[LocalPort]):
             filtering, audience = Filtering.STATEFUL if stateful else Filtering.STATELESS, Audience.FILTERED
         else:
             filtering, audience = Filtering.CLOSED, Audience.CLOSED
-        roaming = frozenset(port.macs & view.neighbours_on(port.network).roaming_macs)
+        roaming = frozenset(filter(view.neighbours_on(port.network).roaming_macs.__contains__, port.macs))
         groups = ",".join(port.security_groups or ())
         view.profiles.hold(port.id, [groups] if groups else ())
         profile, plug_id = view.profiles.numbers.get(groups, 0), view.plugs[port.id].row_id

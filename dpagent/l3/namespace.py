@@ -17,7 +17,7 @@ from dpagent.host.daemon import DaemonSpec, make_folder
 from dpagent.host.namespace import Namespace, load_record
 from dpagent.l3 import nftables
 from dpagent.l3.nftables import Json
-from dpagent.l3.render import Parts, Rendering, RouterSettings, render, table_name
+from dpagent.l3.render import Parts, Rendering, RouterSettings, is_stateful, render, table_name
 from dpagent.model.resources import Prefix
 from dpagent.model.routers import RouterInfo
 from dpagent.privileged import ha, inspection, probes
@@ -52,6 +52,8 @@ class Applied:
     tables: _Digests
     translations: list[Json]
     addresses: list[str]
+    # For the routing part of a distributed router: what `is_stateful` said.
+    is_stateful: bool = False
 
 
 class Result(NamedTuple):
@@ -65,25 +67,37 @@ class Result(NamedTuple):
     refusals: dict[str, str]
     # The extensions that have neither said what they want, nor left parts from an earlier run.
     unheard: frozenset[str]
+    is_stateful: bool
 
 
 def _digest(content: object) -> str:
     return hashlib.blake2s(json.dumps(content, sort_keys=True).encode(), digest_size=12).hexdigest()
 
 
+def _record_file(folder: Path) -> StateFile[Applied]:
+    return StateFile(folder / "applied.json", Applied, 1)
+
+
+def stateful_routers_on_disk(state_path: Path) -> set[str]:
+    folders = (state_path / verbs.KIND.folder).glob("*")
+    return {
+        each.name for each in folders if (record := load_record(_record_file(each))) and record.is_stateful
+    }
+
+
 class RouterNamespace(Namespace):
-    def __init__(self, router_id: str, state_path: Path, settings: RouterSettings) -> None:
-        super().__init__(verbs.KIND, router_id, state_path)
+    def __init__(self, name: str, state_path: Path, settings: RouterSettings) -> None:
+        kind = verbs.kind_of(name)
+        super().__init__(kind, kind.id_of(name), state_path)
         # Why the last pass could not be saved.
         self.unsaved: str | None = None
-        self._id = router_id
         self._settings = settings
         self.keepalived = self.add_daemon(ha.KEEPALIVED, lambda: f"{ha.ABSTAINING}\n")
         self.conntrackd = self.add_daemon(ha.CONNTRACKD)
         self._vrrp: ha.Vrrp | None = None
         self._lacks_shared_addresses = False
         self._radvd = self.add_daemon(verbs.RADVD)
-        self._file = StateFile(self.folder / "applied.json", Applied, 1)
+        self._file = _record_file(self.folder)
         self._record: Applied | None = None
 
     def remove(self) -> None:
@@ -126,11 +140,17 @@ class RouterNamespace(Namespace):
         self._radvd.apply(wanted.radvd, is_outdated=has_new_devices)
 
         if any(listed is None for _, listed in tables.values()):
-            listing = verbs.list_tables(self._id)
+            listing = verbs.list_tables(self.name)
             tables = {name: (written, listing.get(name)) for name, (written, _) in tables.items()}
         handled = {name: [port.id for port in router.ports] for name in extensions.fail_closed}
+        needs_both_ways = router._is_routing_part and is_stateful(router, added)
         self._record = Applied(
-            added, record.handled if hold else handled, tables, wanted.translations, addresses
+            added,
+            record.handled if hold else handled,
+            tables,
+            wanted.translations,
+            addresses,
+            needs_both_ways,
         )
         try:
             make_folder(self.folder)
@@ -139,15 +159,14 @@ class RouterNamespace(Namespace):
         except OSError as error:
             # A full disk must not stop routing.
             self.unsaved = f"its state can't be saved: {explain(error)}"
-        return Result(
-            wanted, self.plugs, new_addresses, hold, refusals, frozenset(extensions.not_ready - added.keys())
-        )
+        unheard = frozenset(extensions.not_ready - added.keys())
+        return Result(wanted, self.plugs, new_addresses, hold, refusals, unheard, needs_both_ways)
 
     def _stop_vrrp(self) -> None:
         if (self.folder / ha.SPEC).exists():
             for daemon in (self.keepalived, self.conntrackd):
                 daemon.apply(None)
-            verbs.set_ha_peers(self._id, "", ())
+            verbs.set_ha_peers(self.name, "", ())
             (self.folder / ha.SPEC).unlink(missing_ok=True)
         self._vrrp = None
 
@@ -155,7 +174,7 @@ class RouterNamespace(Namespace):
         if self.unguarded:
             raise Failure(f"guests could reach its HA network: {self.unguarded}")
         if is_fresh or not self._vrrp or (self._vrrp.device, self._vrrp.peers) != (vrrp.device, vrrp.peers):
-            verbs.set_ha_peers(self._id, vrrp.device, vrrp.peers)
+            verbs.set_ha_peers(self.name, vrrp.device, vrrp.peers)
         self.keepalived.apply(DaemonSpec({ha.SPEC: msgspec.json.encode(vrrp).decode()}, (), probes.VRRP))
         if self._lacks_shared_addresses:
             self.keepalived.restart()
@@ -185,7 +204,7 @@ class RouterNamespace(Namespace):
             yield from missing if self._lacks_shared_addresses else ()
         if self.spec and (record := self._record):
             with contextlib.suppress(Failure):
-                listing = verbs.list_tables(self._id)
+                listing = verbs.list_tables(self.name)
                 for name in sorted({*record.tables, *listing}):
                     if record.tables.get(name, _UNKNOWN)[1] != listing.get(name):
                         yield f"the nftables table {name} was changed"
@@ -194,7 +213,7 @@ class RouterNamespace(Namespace):
         """Each table in the kernel, with its digests if it is unchanged."""
         return {
             name: record.tables[name] if record.tables.get(name, _UNKNOWN)[1] == listed else _UNKNOWN
-            for name, listed in verbs.list_tables(self._id).items()
+            for name, listed in verbs.list_tables(self.name).items()
         }
 
     def _commit(self, wanted: Rendering, intact: _Digests) -> _Digests:
@@ -204,21 +223,21 @@ class RouterNamespace(Namespace):
             name: wanted.tables[name] for name in digests if intact.get(name, _UNKNOWN)[0] != digests[name]
         }
         if changes:
-            verbs.commit_tables(self._id, changes, False)
+            verbs.commit_tables(self.name, changes, False)
         return {name: (digest, None) if name in changes else intact[name] for name, digest in digests.items()}
 
     def _refusals(self, wanted: Rendering, added: Mapping[str, Parts]) -> dict[str, str]:
         refusals = {}
         for name in added:
             try:
-                verbs.commit_tables(self._id, {table_name(name): wanted.tables.get(table_name(name))}, True)
+                verbs.commit_tables(self.name, {table_name(name): wanted.tables.get(table_name(name))}, True)
             except Failure as error:
                 refusals[name] = str(error)
         return refusals
 
     def _end_connections(self, selections: Sequence[Json]) -> None:
         if selections:
-            verbs.end_connections(self._id, selections)
+            verbs.end_connections(self.name, selections)
 
 
 def _outdated_connections(

@@ -14,6 +14,7 @@ from dpagent.l3.rules import (
     Jump,
     Limit,
     Ports,
+    Rewrite,
     Rule,
     RuleError,
     Snat,
@@ -183,6 +184,9 @@ def _action(rule: Rule, protocol: int, inner_chains: set[str]) -> Json:
             return {"ct helper": f"{name}/{_HELPED[protocol]}"}
         case Helper():
             raise RuleError("a Helper needs a name such as ftp, and the rule's protocol tcp or udp")
+        case Rewrite(to, is_source):
+            field = _header(_FAMILIES[address(to).version], "saddr" if is_source else "daddr")
+            return {"mangle": {"key": field, "value": str(address(to))}}
         case Jump(chain) if chain in inner_chains:
             return {"jump": {"target": chain}}
         case Jump(chain):
@@ -211,6 +215,13 @@ def _port_map(outer: list[int], inner: list[int]) -> object:
         raise RuleError("a Dnat's range must be as long as the rule's destination_ports")
     pairs = [[port, port - outer[0] + inner[0]] for port in range(outer[0], outer[1] + 1)]
     return {"map": {"key": _header("th", "dport"), "data": {"set": pairs}}}
+
+
+def asks_conntrack(chains: Iterable[Json]) -> bool:
+    """Whether a table filters by the state or the direction of connections."""
+    filters = (chain for chain in chains if "nat" not in chain.get("hook", ()))
+    statements = (each for chain in filters for rule in chain["rules"] for each in rule)
+    return any(each["match"]["left"].keys() & {"ct", "&"} for each in statements if "match" in each)
 
 
 def selection(connections: Connections) -> Json:

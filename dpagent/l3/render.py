@@ -12,7 +12,7 @@ from dpagent.l3 import nftables, scopes
 from dpagent.l3.ha import render as ha
 from dpagent.l3.ha.render import HaIntervals, HaPlan
 from dpagent.l3.nftables import Json
-from dpagent.l3.rules import Chain, Dnat, Rule, Snat, Stage, State, Verdict
+from dpagent.l3.rules import Chain, Dnat, Rewrite, Rule, Snat, Stage, State, Verdict
 from dpagent.model.resources import LOWEST_IPV6_MTU, Address, Ipv6Mode, Prefix, Route, link_local_of
 from dpagent.model.routers import RouterInfo, RouterPort
 from dpagent.privileged import probes
@@ -36,6 +36,11 @@ class RouterSettings(NamedTuple):
     advert_intervals: tuple[int, int] = (30, 100)
     metadata_address_v6: Address | None = None
     ha_intervals: HaIntervals = HaIntervals()
+
+    def for_part(self, router: RouterInfo) -> "RouterSettings":
+        if router._is_snat_part:
+            return self._replace(metadata_address=None, metadata_address_v6=None)
+        return self._replace(ipv6_gateway=None) if router._is_routing_part else self
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +68,7 @@ def devices_of(router: RouterInfo) -> dict[str, str]:
 def render(
     router: RouterInfo, settings: RouterSettings, added: Mapping[str, Parts], *, is_held: bool
 ) -> Rendering:
-    problems: list[str] = []
+    problems, settings = list[str](), settings.for_part(router)
     devices, gateway = devices_of(router), router.gateway
     addresses = {port.device: [str(address) for address in port.addresses] for port in router.ports}
     addresses[LOOPBACK] = [str(ip_network(settings.metadata_address))] if settings.metadata_address else []
@@ -82,16 +87,7 @@ def render(
     chains = list(_chains(router, settings, is_held))
     tables = {CORE_TABLE: nftables.table(chains, devices, is_core=True)}
     tables |= {table_name(name): parts[TABLE] for name, parts in added.items() if parts.get(TABLE)}
-    links = tuple(
-        Device(
-            port.device,
-            port.mac_address,
-            port.mtu,
-            port is gateway and "::/0" not in routes,
-            bool(router._ha),
-        )
-        for port in router.ports
-    )
+    links = tuple(_device(router, port, routes) for port in router.ports)
     adverts = "".join(_adverts(port, metadata, *settings.advert_intervals) for port in with_ipv6(router))
     network, plan = NamespaceSpec(links, addresses, routes), None
     if seat := router._ha:
@@ -107,6 +103,22 @@ def render(
         addresses,
         routes,
         plan,
+    )
+
+
+def _device(router: RouterInfo, port: RouterPort, routes: Routes) -> Device:
+    if port is router.gateway and router._is_routing_part:
+        return Device(port.device, port.mac_address, port.mtu, is_shared=True)
+    accepts_adverts = port is router.gateway and "::/0" not in routes
+    return Device(port.device, port.mac_address, port.mtu, accepts_adverts, bool(router._ha))
+
+
+def is_stateful(router: RouterInfo, added: Mapping[str, Parts]) -> bool:
+    """Whether an extension's rules for traffic between the subnets need both directions of a connection."""
+    inside = [cidr for port in router.interfaces for cidr in port.cidrs]
+    targets = (each.get("destination") for parts in added.values() for each in parts.get(TRANSLATIONS, ()))
+    return any(nftables.asks_conntrack(parts.get(TABLE, ())) for parts in added.values()) or any(
+        target is None or any(nftables.prefix(target).overlaps(cidr) for cidr in inside) for target in targets
     )
 
 
@@ -136,10 +148,17 @@ def _chains(router: RouterInfo, settings: RouterSettings, is_held: bool) -> Iter
         guard += untranslated
         # NAT skips these, and they would leave with their inner address.
         guard.append(Rule(Verdict.DROP, ip_version=4, out_port=gateway.id, state=State.INVALID))
-    yield Chain("forward", borders + guard, Stage.FORWARD)
+    pairs = [(each.address, each.fixed_ip) for each in router.floating_ips if each.fixed_ip]
+    if gateway and router._is_routing_part:
+        # It has no address of its own, so only guests with a floating IP may leave here.
+        guard += [Rule(Verdict.ACCEPT, source=fixed, out_port=gateway.id) for _, fixed in pairs]
+        guard.append(Rule(Verdict.DROP, out_port=gateway.id))
+    leaving, arriving = ([], []) if is_held else _for_migrating_guests(router)
+    yield Chain("forward", leaving + borders + guard, Stage.FORWARD)
+    if arriving:
+        yield Chain("migrating", arriving, Stage.ARRIVAL)
     if not gateway:
         return
-    pairs = [(each.address, each.fixed_ip) for each in router.floating_ips if each.fixed_ip]
     yield Chain("inward", [Rule(Dnat(fixed), destination=floating) for floating, fixed in pairs], Stage.DNAT)
 
     # A connection from inside to a translated address gets a new source, or replies would miss the router.
@@ -153,6 +172,18 @@ def _chains(router: RouterInfo, settings: RouterSettings, is_held: bool) -> Iter
         if router.enable_snat:
             outward += [*untranslated, Rule(shared, is_dnat=False, out_port=gateway.id)]
     yield Chain("outward", outward, Stage.SNAT)
+
+
+def _for_migrating_guests(router: RouterInfo) -> tuple[list[Rule], list[Rule]]:
+    """For packets that leave, and that arrive. Their connection may have begun through another host."""
+    leaving, arriving = [], []
+    for _, floating, _, fixed in router.floating_ips:
+        if fixed and router.gateway and router._part and floating in router._part.migrating:
+            outside = router.gateway.id
+            leaving.append(Rule(Rewrite(floating, True), source=fixed, out_port=outside, state=State.INVALID))
+            leaving.append(Rule(Verdict.ACCEPT, source=floating, out_port=outside, state=State.INVALID))
+            arriving.append(Rule(Rewrite(fixed, False), destination=floating, state=State.INVALID))
+    return leaving, arriving
 
 
 def _routes(
@@ -174,6 +205,9 @@ def _routes(
         hops: defaultdict[Prefix, list[tuple[str | None, str]]] = defaultdict(list)
         for destination, nexthop in wanted:
             port = next((port for port in router.ports if any(nexthop in cidr for cidr in port.cidrs)), None)
+            if port is None and router._is_routing_part:
+                # It leads outside, so it is the SNAT part's.
+                continue
             if destination in taken:
                 problems.append(f"{whose} route to {destination} is skipped: the router has another")
             elif port is None or any(nexthop == own.ip for own in port.addresses):

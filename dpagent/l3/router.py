@@ -1,6 +1,7 @@
-"""One router on this host: its passes, its announcements and its metadata listeners."""
+"""One router on this host, or one part of it: its passes, its announcements and its metadata listeners."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable, Container, Iterable
 from pathlib import Path
@@ -10,7 +11,7 @@ from dpagent.common.errors import Failure
 from dpagent.host.daemon import Daemon
 from dpagent.host.hosted import Hosted
 from dpagent.host.listeners import Listeners, Place
-from dpagent.host.worker import off_loop
+from dpagent.host.worker import Worker, off_loop
 from dpagent.l3.ha.member import Conditions, Member
 from dpagent.l3.ha.render import HaPlan
 from dpagent.l3.ha.sync import ConnectionSync
@@ -34,20 +35,26 @@ class RouterSpec(NamedTuple):
     extensions: ExtensionInput | None
 
 
+def _moved_floating_ips(old: RouterInfo | None, new: RouterInfo) -> list[str]:
+    if not (old and old._part and new._part):
+        return []
+    return [f"{address}/32" for address, _ in set(new._part.places).difference(old._part.places)]
+
+
 class HostedRouter(Hosted[RouterSpec]):
     namespace: RouterNamespace
 
     def __init__(
         self,
-        router_id: str,
+        namespace: str,
         state_path: Path,
         settings: RouterSettings,
         listeners: Listeners,
         wake: Callable[[], None],
     ) -> None:
-        super().__init__(
-            f"router {router_id}", RouterNamespace(router_id, state_path, settings), listeners, wake
-        )
+        kind = verbs.kind_of(namespace)
+        name = f"{'SNAT part of router' if kind is verbs.SNAT_KIND else 'router'} {kind.id_of(namespace)}"
+        super().__init__(name, RouterNamespace(namespace, state_path, settings), listeners, wake)
         # As the model has it. It becomes `desired` once the extensions have answered.
         self.wanted: RouterInfo | None = None
         self.has_namespace = False
@@ -56,12 +63,13 @@ class HostedRouter(Hosted[RouterSpec]):
         # What the last pass was given, and what came of it.
         self.applied: RouterInfo | None = None
         self.result: Result | None = None
-        self._id = router_id
         self._settings = settings
         self.member: Member | None = None
         self._member_plug: object = None
-        self.sync = ConnectionSync(router_id, wake)
+        self.sync = ConnectionSync(name, namespace, wake)
         self._connections_to_end: list[Json] = []
+        self._former_neighbours: set[str] = set()
+        self._forgetting = Worker(f"neighbours of {name}", self._forget_neighbours, wake)
         self._waiters: list[Callable[[], None]] = []
         self._plugged: set[str] = set()
         self._passing: set[str] = set()
@@ -72,7 +80,7 @@ class HostedRouter(Hosted[RouterSpec]):
     def is_settled(self) -> bool:
         spec = self.desired
         awaits_extensions = spec and not (spec.router is self.wanted and spec.extensions)
-        return self.is_idle and (not awaits_extensions or self.error is not None)
+        return self.is_idle and self._forgetting.is_idle and (not awaits_extensions or self.error is not None)
 
     def set_router(self, wanted: RouterInfo | None) -> None:
         """The namespace is made at once. All else waits for `set_extension_input`."""
@@ -91,6 +99,16 @@ class HostedRouter(Hosted[RouterSpec]):
         is_new = self.desired.router is not self.wanted or self.desired.extensions != extensions
         if is_new or connections_to_end or waiters:
             self.want(RouterSpec(self.wanted, extensions))
+
+    def forget_neighbours(self, addresses: Iterable[str]) -> None:
+        self._former_neighbours.update(addresses)
+        self._forgetting.request()
+
+    async def _forget_neighbours(self) -> None:
+        addresses, self._former_neighbours = sorted(self._former_neighbours), set()
+        # At worst the kernel finds out for itself, within a minute.
+        with contextlib.suppress(Failure, OSError):
+            await off_loop(verbs.forget_neighbours, self.namespace.name, addresses)
 
     def note_check(self, fault: str | None, *, overlapped_a_pass: bool) -> None:
         super().note_check(fault, overlapped_a_pass=overlapped_a_pass)
@@ -161,9 +179,9 @@ class HostedRouter(Hosted[RouterSpec]):
         for pause in _SECONDS_TO_ANNOUNCEMENTS:
             await asyncio.sleep(pause)
             try:
-                await off_loop(verbs.announce, self._id, device, addresses)
+                await off_loop(verbs.announce, self.namespace.name, device, addresses)
             except (Failure, OSError) as error:
-                LOG.debug("router %s: no announcement on %s: %s", self._id, device, error)
+                LOG.debug("%s: no announcement on %s: %s", self.name, device, error)
                 return
 
     async def remove(self) -> None:
@@ -185,7 +203,9 @@ class HostedRouter(Hosted[RouterSpec]):
             return
         self._leave_group()
         if plan:
-            sockets = await off_loop(self.listeners.fetch, verbs.open_ha_sockets, self._id, plan.vrrp.device)
+            sockets = await off_loop(
+                self.listeners.fetch, verbs.open_ha_sockets, self.namespace.name, plan.vrrp.device
+            )
             conditions = self._conditions(router, result, plan)
             self.member = Member(
                 self.name, self.namespace.folder, sockets, conditions, self._announce_all, self._wake
@@ -209,14 +229,16 @@ class HostedRouter(Hosted[RouterSpec]):
             result = await off_loop(self.namespace.apply, router, extensions, to_end)
         del self._connections_to_end[: len(to_end)], self._waiters[: len(waiters)]
         if not self.applied:
-            LOG.info("router %s: in step", self._id)
+            LOG.info("%s: in step", self.name)
         was_plain = bool(self.applied and not self.applied._ha)
+        if router.gateway and (moved := _moved_floating_ips(self.applied, router)):
+            self._unannounced.setdefault(router.gateway.device, set()).update(moved)
         self.applied, self.result = router, result
         await self._join_group(router, result, was_plain=was_plain)
         self._plugged &= set(result.plugs.values())
         for device, addresses in result.new_addresses.items():
             self._unannounced.setdefault(device, set()).update(addresses)
-        if self._settings.metadata_address:
+        if self._settings.for_part(router).metadata_address:
             doors = [(port, 4) for port in router.interfaces]
             doors += [(port, 6) for port in with_ipv6(router) if self._settings.metadata_address_v6]
             places = {

@@ -79,10 +79,18 @@ class Helper:
 
 
 @dataclass(frozen=True, slots=True)
+class Rewrite:
+    """For the core: changes one address with no regard to connections, and goes on to the next rule."""
+
+    address: AddressLike
+    is_source: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Rule:
     """It applies where all its conditions hold. `in_port` and `out_port` are ids of the router's ports."""
 
-    action: Verdict | Jump | Dnat | Snat | Limit | Helper
+    action: Verdict | Jump | Dnat | Snat | Limit | Helper | Rewrite
     _: KW_ONLY
     ip_version: int | None = None
     protocol: int | str | None = None

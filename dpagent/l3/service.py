@@ -1,6 +1,7 @@
-"""Keeping a namespace for each router that the model puts on this host."""
+"""Keeping a namespace for each router that the model puts on this host, or for each part of it."""
 
-from collections.abc import Callable, Container, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from dpagent.common.errors import Failure
@@ -8,15 +9,25 @@ from dpagent.host.hosted import check
 from dpagent.host.listeners import Listeners
 from dpagent.host.namespace import ids_on_host
 from dpagent.host.reconciler import Reconciler
+from dpagent.l3.namespace import ExtensionInput
+from dpagent.l3.nftables import Json
 from dpagent.l3.render import RouterSettings
 from dpagent.l3.router import HostedRouter
 from dpagent.model.locality import Plug
+from dpagent.model.resources import Port
 from dpagent.model.routers import RouterInfo
 from dpagent.model.share import HaReport, HaState, LocalRouter, PortState, Verdict
-from dpagent.privileged.router import KIND
+from dpagent.privileged.router import KINDS
+
+
+def _after(count: int, function: Callable[[], None]) -> Callable[[], None]:
+    calls = itertools.count(1)
+    return lambda: function() if next(calls) == count else None
 
 
 class RouterService(Reconciler[HostedRouter]):
+    """Its resources go by the names of their namespaces."""
+
     def __init__(
         self,
         state_path: Path,
@@ -27,108 +38,151 @@ class RouterService(Reconciler[HostedRouter]):
         super().__init__(
             "routers",
             lambda name: HostedRouter(name, state_path, settings or RouterSettings(), listeners, wake),
-            lambda: ids_on_host(KIND, state_path),
+            lambda: [kind.name_of(name) for kind in KINDS for name in ids_on_host(kind, state_path)],
             check,
             wake,
         )
-        self.routers = self.resources
         # Whether the source has said which routers there are.
         self.is_informed = False
-        self._local: dict[str, LocalRouter] = {}
+        self.local: dict[str, LocalRouter] = {}
 
     @property
     def is_idle(self) -> bool:
-        return super().is_idle and all(router.is_settled for router in self.routers.values())
+        return super().is_idle and all(router.is_settled for router in self.resources.values())
+
+    def parts(self, router_id: str) -> list[HostedRouter]:
+        return [self.resources[part.ns_name] for part in self.local[router_id].parts]
 
     def want(self, router_id: str, local: LocalRouter | None) -> None:
-        self._local.pop(router_id, None)
+        old = self.local.pop(router_id, None)
+        wanted: dict[str, RouterInfo | None] = dict.fromkeys(
+            part.ns_name for part in (old.parts if old else ())
+        )
         if local:
-            self._local[router_id] = local
-        wanted = local.info if local else None
-        if wanted != (self.routers[router_id].wanted if router_id in self.routers else None):
-            self.resource(router_id).set_router(wanted)
-        if local and router_id in self.routers:
-            self.routers[router_id].lack = local.obstacle.reason if local.obstacle else None
+            self.local[router_id] = local
+            wanted |= {part.ns_name: part for part in local.parts}
+        for name, part in wanted.items():
+            if part != (router := self.resource(name)).wanted:
+                router.set_router(part)
+            router.lack = local.obstacle.reason if local and local.obstacle else None
 
     def with_namespace(self) -> dict[str, RouterInfo]:
+        """As extensions are to see them."""
         return {
-            name: each.wanted for name, each in self.routers.items() if each.wanted and each.has_namespace
+            name: each.info
+            for name, each in self.local.items()
+            if each.info and self.parts(name)[0].has_namespace
         }
+
+    def set_extension_input(
+        self, router_id: str, given: ExtensionInput, to_end: list[Json], waiters: list[Callable[[], None]]
+    ) -> None:
+        """Each of `waiters` is called once this is in force in all of the router's parts."""
+        parts = self.parts(router_id)
+        waiters = [_after(len(parts), each) for each in waiters]
+        for part in parts:
+            part.set_extension_input(given, to_end, waiters)
 
     @property
     def awaits_namespaces(self) -> bool:
         return not self.is_informed or any(
-            each.wanted and not each.has_namespace and not each.error for each in self.routers.values()
+            each.wanted and not each.has_namespace and not each.error for each in self.resources.values()
         )
 
     def follow_ports(self, plug_of: Callable[[str], Plug | None], passing: Container[str]) -> None:
-        for router in self.routers.values():
+        for router in self.resources.values():
             router.follow_ports(plug_of, passing)
         self.forget_removed()
 
+    def forget_neighbours(self, former: Iterable[Port]) -> None:
+        """The next guest with such an address asks only its own host for the gateway. No other hears."""
+        for port in former:
+            for router in self.resources.values():
+                part = router.applied
+                if part and part._part and any(each.network_id == port.network for each in part.interfaces):
+                    router.forget_neighbours(map(str, port.fixed_ips))
+
+    def stateful_routers(self, earlier: Iterable[str]) -> set[str]:
+        """What was known `earlier` holds until a router's first pass."""
+        results = {name: self.parts(name)[0].result for name, each in self.local.items() if each.parts}
+        undecided = {name for name in earlier if not results.get(name, self.is_informed)}
+        return undecided | {name for name, result in results.items() if result and result.is_stateful}
+
     def devices(self) -> dict[str, str | None]:
-        return {port: device for router in self.routers.values() for port, device in router.devices().items()}
+        return {port: device for each in self.resources.values() for port, device in each.devices().items()}
 
     def verdicts(self, port_verdict: Callable[[str], Verdict]) -> Mapping[str, Verdict]:
-        return {name: self._verdict(name, port_verdict) for name in sorted(self._local)}
+        return {name: self._verdict(name, port_verdict) for name in sorted(self.local)}
 
     def _verdict(self, router_id: str, port_verdict: Callable[[str], Verdict]) -> Verdict:
-        router, obstacle = self.routers.get(router_id), self._local[router_id].obstacle
-        if router and router.wanted and (error := router.reason or (router.result and router.result.hold)):
-            return Verdict(PortState.ERROR, error)
-        if obstacle:
+        parts, remarks = self.parts(router_id), list[str | None]()
+        for router in parts:
+            if error := router.reason or (router.result and router.result.hold):
+                return Verdict(PortState.ERROR, error)
+        if obstacle := self.local[router_id].obstacle:
             return obstacle
-        if not (router and router.applied and router.result):
-            return Verdict(PortState.WAITING, "its namespace is being set up")
-        for port in router.applied._plugged_ports:
-            if (verdict := port_verdict(port.id)).state is not PortState.ACTIVE:
-                return Verdict(verdict.state, f"its port on network {port.network_id}: {verdict.reason}")
-        remarks = filter(
-            None,
-            (
-                *router.result.rendering.problems,
-                router.namespace.unsaved,
-                router.sync.problem,
-                router.member.remark if router.member else None,
-            ),
-        )
-        return Verdict(PortState.ACTIVE, "; ".join(remarks) or None)
+        for router in parts:
+            if not (router.applied and router.result):
+                return Verdict(PortState.WAITING, "its namespace is being set up")
+            for port in router.applied._plugged_ports:
+                if (verdict := port_verdict(port.id)).state is not PortState.ACTIVE:
+                    return Verdict(verdict.state, f"its port on network {port.network_id}: {verdict.reason}")
+            remarks += [*router.result.rendering.problems, router.namespace.unsaved, router.sync.problem]
+            remarks += [router.member.remark] if router.member else []
+        return Verdict(PortState.ACTIVE, "; ".join(dict.fromkeys(filter(None, remarks))) or None)
 
     def ha_states(self) -> dict[str, HaReport]:
         """For each HA router that this host has had time to look at."""
-        members = {name: self.routers[name].member if name in self.routers else None for name in self._local}
-        return {
-            name: HaReport(member.state, member.has_contact) if member else HaReport(HaState.FAULT, False)
-            for name, member in members.items()
-            if member
-            or (self._local[name].is_ha and not (name in self.routers and not self.routers[name].is_settled))
-        }
+        states = {}
+        for name, local in self.local.items():
+            parts = self.parts(name) if local.is_ha else []
+            if parts and (member := parts[-1].member):
+                states[name] = HaReport(member.state, member.has_contact)
+            elif local.is_ha and all(part.is_settled for part in parts):
+                states[name] = HaReport(HaState.FAULT, False)
+        return states
 
     async def fail_over(self, router_id: str) -> None:
         """Raises Failure with words that follow the router's name."""
-        router = self.routers.get(router_id)
-        if router_id not in self._local:
+        if router_id not in self.local:
             raise Failure("it is not on this host")
-        if not self._local[router_id].is_ha:
-            raise Failure("it is not an HA router, so it has no standby")
-        if not (router and (member := router.member) and member.state is HaState.ACTIVE):
+        if not self.local[router_id].is_ha:
+            is_elsewhere = self.local[router_id].snat_hosts and not self.parts(router_id)[1:]
+            raise Failure(
+                "its SNAT part is not on this host"
+                if is_elsewhere
+                else "it is not an HA router, so it has no standby"
+            )
+        member = next((part.member for part in self.parts(router_id) if part.member), None)
+        if not (member and member.state is HaState.ACTIVE):
             raise Failure("this host is not its master")
         await member.hand_over()
         await member.await_successor()
 
     def floating_ip_states(self, passing: Container[str]) -> Iterator[tuple[str, dict[str, bool]]]:
-        """For each router that has settled, whether each of its floating IPs works."""
-        for router_id, (_, obstacle, floating_ips, is_ha) in self._local.items():
-            router = self.routers.get(router_id)
-            is_master = bool(router and router.member and router.member.state is HaState.ACTIVE)
-            if (router and not router.is_settled) or (is_ha and not is_master):
-                continue
-            gateway = router.applied.gateway if router and router.applied else None
-            is_sound = bool(router and router.result and not router.reason and not router.result.hold)
-            if is_sound and gateway and gateway.id not in passing and not obstacle:
-                continue
-            works = is_sound and gateway is not None and gateway.id in passing
-            yield (
-                router_id,
-                {each.id: works for each in floating_ips if each.fixed_ip},
-            )
+        """For each router that has settled, whether each floating IP that this host answers for works."""
+        for router_id, local in self.local.items():
+            outcomes = {name: self._serves_outside(name, local, passing) for name in local.floating_ips}
+            if decided := {name: works for name, works in outcomes.items() if works is not None}:
+                yield (
+                    router_id,
+                    {
+                        each.id: works
+                        for name, works in decided.items()
+                        for each in local.floating_ips[name]
+                        if each.fixed_ip
+                    },
+                )
+
+    def _serves_outside(self, namespace: str, local: LocalRouter, passing: Container[str]) -> bool | None:
+        """None if it is too early to say, or another host's to say."""
+        router = self.resources.get(namespace)
+        is_ha = local.is_ha and namespace == next(reversed(list(local.floating_ips)))
+        is_master = bool(router and router.member and router.member.state is HaState.ACTIVE)
+        if (router and not router.is_settled) or (is_ha and not is_master):
+            return None
+        if not (router and router.applied and router.result) or router.reason or router.result.hold:
+            return False
+        if gateway := router.applied.gateway:
+            return True if gateway.id in passing else False if local.obstacle else None
+        return False

@@ -1,44 +1,81 @@
-"""What the ports of one network, on all hosts, mean for each other."""
+"""What the ports of one network, on all hosts, mean for each other. It is kept up port by port."""
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Set
+from typing import TypeVar
 
 from dpagent.model.resources import Address, Port
+
+_T = TypeVar("_T")
+
+
+def _count(counter: Counter[_T], items: Iterable[_T], step: int) -> None:
+    for item in items:
+        counter[item] += step
+        if not counter[item]:
+            del counter[item]
 
 
 class Neighbours:
     def __init__(self, ports: Iterable[Port]) -> None:
-        self._hosts_by_segment: defaultdict[str | None, set[str]] = defaultdict(set)
+        self._hosts_by_segment: defaultdict[str | None, Counter[str]] = defaultdict(Counter)
         # The pairs' prefixes as numbers, by IP version and host bits: one lookup for each length in use.
-        self._pair_prefixes: defaultdict[tuple[int, int], set[int]] = defaultdict(set)
-        self.roaming_macs: set[str] = set()
+        self._pair_prefixes: defaultdict[tuple[int, int], Counter[int]] = defaultdict(Counter)
+        self._roaming_macs: Counter[str] = Counter()
         # The guests that may use any address, so that only they can say whether they have it.
-        self.open_ports: list[Port] = []
+        self._open_macs: Counter[str] = Counter()
+        self._service_ports: Counter[str] = Counter()
         for port in ports:
-            if port.host and not port.port_security_enabled and not port.device_owner:
-                self.open_ports.append(port)
-            self._hosts_by_segment[port.segment].update((port.host, *port.other_hosts))
-            if port.other_hosts:
-                self.roaming_macs.add(port.mac_address)
-            for pair in port.allowed_address_pairs:
-                prefix = pair.ip_address
-                host_bits = prefix.max_prefixlen - prefix.prefixlen
-                self._pair_prefixes[prefix.version, host_bits].add(int(prefix.network_address) >> host_bits)
-                if pair.mac_address != port.mac_address:
-                    self.roaming_macs.add(pair.mac_address)
+            self.add(port)
+
+    def add(self, port: Port) -> None:
+        self._note(port, 1)
+
+    def remove(self, port: Port) -> None:
+        self._note(port, -1)
+
+    def _note(self, port: Port, step: int) -> None:
+        if port.device_owner:
+            _count(self._service_ports, [port.id], step)
+        elif port.host and not port.port_security_enabled:
+            _count(self._open_macs, [port.mac_address], step)
+        _count(self._hosts_by_segment[port.segment], (port.host, *port.other_hosts), step)
+        if port.other_hosts and not port.is_distributed:
+            _count(self._roaming_macs, [port.mac_address], step)
+        _count(self._roaming_macs, port.macs - {port.mac_address}, step)
+        for prefix, _ in port.allowed_address_pairs:
+            host_bits = prefix.max_prefixlen - prefix.prefixlen
+            _count(
+                self._pair_prefixes[prefix.version, host_bits],
+                [int(prefix.network_address) >> host_bits],
+                step,
+            )
+
+    @property
+    def roaming_macs(self) -> Set[str]:
+        return self._roaming_macs.keys()
+
+    @property
+    def service_ports(self) -> Set[str]:
+        """The ids of the ports of DHCP servers and routers."""
+        return self._service_ports.keys()
 
     def hosts_on(self, segment_id: str) -> set[str]:
-        return self._hosts_by_segment.get(segment_id, set()) | self._hosts_by_segment.get(None, set())
+        return {*self._hosts_by_segment.get(segment_id, ()), *self._hosts_by_segment.get(None, ())}
 
     @property
     def trusting_macs(self) -> tuple[str, ...] | None:
         """Who may be told that an address is where the model has it. None means everyone."""
-        if not self.open_ports:
+        if not self._open_macs:
             return None
-        return (self.open_ports[0].mac_address,) if len(self.open_ports) == 1 else ()
+        return tuple(self._open_macs) if len(self._open_macs) == 1 else ()
 
     def is_in_a_pair(self, address: Address) -> bool:
         return any(
             version == address.version and int(address) >> host_bits in prefixes
             for (version, host_bits), prefixes in self._pair_prefixes.items()
         )
+
+    def is_virtual(self, address: Address) -> bool:
+        """Whether an address pair names just this address."""
+        return int(address) in self._pair_prefixes.get((address.version, 0), ())

@@ -14,7 +14,11 @@ Addresses = Address | Prefix
 DHCP_OWNER = "network:dhcp"
 ROUTER_OWNER, GATEWAY_OWNER = "network:router_interface", "network:router_gateway"
 HA_OWNER, HA_INTERFACE_OWNER = "network:router_ha_interface", "network:ha_router_replicated_interface"
-DISTRIBUTED_OWNER = "network:router_interface_distributed"
+DISTRIBUTED_OWNER, SNAT_OWNER = "network:router_interface_distributed", "network:router_centralized_snat"
+# A distributed router's port on the external network, on each host that serves floating IPs itself.
+OUTSIDE_OWNER = "network:router_outside"
+# Under Neutron, the port that holds the MAC and the address of a host on an external network.
+AGENT_GATEWAY_OWNER = "network:floatingip_agent_gateway"
 INTERFACE_OWNERS = ROUTER_OWNER, HA_INTERFACE_OWNER, DISTRIBUTED_OWNER
 ANY_HOST = "*"
 LOWEST_IPV6_MTU = 1280
@@ -39,7 +43,7 @@ def derived_mac(name: str) -> str:
 
 
 def probing_mac(port_id: str, host: str) -> str:
-    """What one host of an HA router asks from, so that the router's own MAC stays with the master."""
+    """What one host asks its neighbours from, for a port whose own MAC other hosts have too."""
     return derived_mac(f"probe:{port_id}:{host}")
 
 
@@ -86,6 +90,8 @@ class Direction(StrEnum):
 class Host:
     id: str
     tunnel_ip: Address | None = None
+    # Under Neutron: the source MAC of the frames that its distributed routers send to other hosts.
+    routing_mac: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -195,7 +201,12 @@ class Port:
     @property
     def is_replicated(self) -> bool:
         """Whether several hosts wire it at once and take turns in using it, as for an HA router."""
-        return bool(self.other_hosts) and "router" in self.device_owner
+        return bool(self.other_hosts) and "router" in self.device_owner and not self.is_distributed
+
+    @property
+    def is_distributed(self) -> bool:
+        """Whether each host uses a copy of its own, whose MAC never leaves that host."""
+        return self.device_owner in (DISTRIBUTED_OWNER, OUTSIDE_OWNER)
 
     def is_arriving_at(self, host: str) -> bool:
         return host in self.other_hosts and not self.is_replicated
@@ -281,6 +292,22 @@ class HaGroup:
 
 
 @dataclass(frozen=True, slots=True)
+class Distribution:
+    """What a distributed router has besides a plain one's ports."""
+
+    # The id of each interface's port, with that of the SNAT part's port on the same subnets.
+    snat_ports: tuple[tuple[str, str], ...] = ()
+    outside_port: str | None = None
+    # Under Neutron, which says what each host does: the floating IPs that the SNAT part serves.
+    central_floating_ips: frozenset[str] | None = None
+    agent_gateway: str | None = None
+
+    @property
+    def is_scheduled(self) -> bool:
+        return self.central_floating_ips is not None
+
+
+@dataclass(frozen=True, slots=True)
 class Router:
     id: str
     host: str
@@ -302,6 +329,8 @@ class Router:
     floating_ip_policies: tuple[tuple[str, str], ...] = ()
     # Under Neutron: each helper with its protocol and port.
     conntrack_helpers: tuple[tuple[str, str, int], ...] = ()
+    # With this, `host` and `ha` are those of its SNAT part.
+    distribution: Distribution | None = None
 
     def runs_on(self, host: str) -> bool:
         return host == self.host or bool(self.ha and self.ha.member_on(host))
@@ -309,6 +338,8 @@ class Router:
     @property
     def port_ids(self) -> list[str]:
         own = [*(each.port_id for each in self.interfaces), *filter(None, [self.gateway])]
+        if spread := self.distribution:
+            own += [*dict(spread.snat_ports).values(), *filter(None, [spread.outside_port])]
         members = self.ha.members if self.ha else ()
         return [*own, *(member.port_id for member in members)]
 

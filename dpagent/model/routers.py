@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from dpagent.common import names
 from dpagent.model.resources import (
+    Address,
     FloatingIp,
     HaGroup,
     HaMember,
@@ -44,6 +45,16 @@ class HaSeat(NamedTuple):
     group: HaGroup
 
 
+class Part(NamedTuple):
+    """Sets one namespace of a distributed router apart from a plain router's."""
+
+    is_snat: bool
+    # Each floating IP's address with its guest's host. The address is announced again when that changes.
+    places: tuple[tuple[Address, str], ...] = ()
+    # The floating IPs of migrating guests, whose connections may pass one host in and another out.
+    migrating: frozenset[Address] = frozenset()
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RouterInfo:
     id: str
@@ -60,10 +71,19 @@ class RouterInfo:
     conntrack_helpers: tuple[tuple[str, str, int], ...] = ()
     _scopes: tuple[tuple[str, int, str], ...] = ()
     _ha: HaSeat | None = None
+    _part: Part | None = None
 
     @property
     def ns_name(self) -> str:
-        return names.ROUTER_NAMESPACE + self.id
+        return (names.SNAT_NAMESPACE if self._is_snat_part else names.ROUTER_NAMESPACE) + self.id
+
+    @property
+    def _is_snat_part(self) -> bool:
+        return bool(self._part and self._part.is_snat)
+
+    @property
+    def _is_routing_part(self) -> bool:
+        return bool(self._part and not self._part.is_snat)
 
     @property
     def ports(self) -> tuple[RouterPort, ...]:

@@ -35,6 +35,8 @@ class Kind(StrEnum):
     ADDRESS_GROUP = "address group"
     DHCP = "DHCP server of segment"
     ROUTER = "router"
+    DISTRIBUTED_SEGMENT = "distributed interfaces of segment"
+    STEERING = "steering of router"
     EXTENSION = "extension"
 
 
@@ -204,11 +206,29 @@ BEING_WIRED = Verdict(PortState.WAITING, "its flows are being installed")
 class LocalRouter(NamedTuple):
     """A router that the model puts on this host."""
 
-    # The part of it that can be served here, and why that is not all of it.
+    # As extensions see it: as much as can be served here. The obstacle says why that is not all of it.
     info: RouterInfo | None
     obstacle: Verdict | None
-    floating_ips: tuple[FloatingIp, ...]
+    # By namespace, the floating IPs that this host answers for, whether or not it can serve them.
+    floating_ips: Mapping[str, tuple[FloatingIp, ...]]
     is_ha: bool = False
+    # Each runs in a namespace of its own. A plain router has one, and the last one is the HA one.
+    parts: tuple[RouterInfo, ...] = ()
+    # Where its SNAT part runs. None unless it is distributed.
+    snat_hosts: tuple[str, ...] | None = None
+
+    @property
+    def placement(self) -> dict[str, list[str]]:
+        """For reports: where the parts of a distributed router run."""
+        if self.snat_hosts is None:
+            return {}
+        return {
+            "parts": ["snat" if part._is_snat_part else "routing" for part in self.parts],
+            "snat_hosts": list(self.snat_hosts),
+            "floating_ips": [
+                str(each.address) for own in self.floating_ips.values() for each in own if each.fixed_ip
+            ],
+        }
 
 
 class HaState(StrEnum):

@@ -1,7 +1,7 @@
 """All that features compute from, and all that they have computed."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 from dpagent.model.ids import SharedIds
@@ -53,6 +53,8 @@ class HostView:
         self.local_segments: Mapping[str, LocalSegment] = self.values[Kind.SEGMENT]
         # For each port that is bound or plugged here.
         self.verdicts: dict[str, Verdict] = {}
+        # The distributed routers whose extensions' rules must see both directions of a connection.
+        self.stateful_routers: Set[str] = frozenset()
         self._neighbours: dict[str, Neighbours] = {}
 
     def awaits_uplink(self, port: LocalPort) -> bool:
@@ -79,6 +81,10 @@ class HostView:
         networks, with_shared_addresses = set(), set()
         for change in delta.ports:
             changed.ports.add(change.id)
+            if change.old and change.old.network in self._neighbours:
+                self._neighbours[change.old.network].remove(change.old)
+            if change.new and change.new.network in self._neighbours:
+                self._neighbours[change.new.network].add(change.new)
             for port in change.sides:
                 networks.add(port.network)
                 changed.groups_of_ports.update(port.security_groups or ())
@@ -87,7 +93,8 @@ class HostView:
         for network_id in with_shared_addresses:
             changed.ports.update(store.ports_on(network_id))
         for network_id in networks:
-            self._neighbours.pop(network_id, None)
+            if not store.ports_on(network_id):
+                self._neighbours.pop(network_id, None)
             if network := store.networks.get(network_id):
                 changed.segments.update(segment.id for segment in network.segments)
         self._mark_networks(side for change in delta.networks for side in change.sides)
@@ -112,6 +119,12 @@ class HostView:
             self.plugs[port_id] = plug
         else:
             del self.plugs[port_id]
+
+    def set_stateful_routers(self, router_ids: Set[str]) -> bool:
+        """Says whether that is news."""
+        changed, self.stateful_routers = router_ids ^ self.stateful_routers, router_ids
+        self._mark(Key(Kind.STEERING, name) for name in changed)
+        return bool(changed)
 
     def confirm_vlans(self, stored: Mapping[str, int]) -> bool:
         """Says whether any has become usable."""

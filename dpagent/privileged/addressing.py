@@ -1,9 +1,19 @@
 """Addresses and routes in the calling thread's namespace, changed where they differ. For use inside verbs."""
 
+import errno
 import socket
 from collections import defaultdict
 from collections.abc import Mapping, Set
-from ipaddress import IPv4Interface, IPv4Network, IPv6Interface, IPv6Network, ip_interface, ip_network
+from ipaddress import (
+    IPv4Address,
+    IPv4Interface,
+    IPv4Network,
+    IPv6Address,
+    IPv6Interface,
+    IPv6Network,
+    ip_interface,
+    ip_network,
+)
 from typing import Any
 
 Interface = IPv4Interface | IPv6Interface
@@ -92,3 +102,13 @@ def set_routes(ip: Any, wanted: Routes) -> None:
             # A subnet's gateway need not be inside it.
             way = {"gateway": via, "oif": index, "flags": _ON_LINK if destination.version == 4 else 0}
         ip.route("replace", **place(destination), proto=_STATIC, **way)
+
+
+def forget_neighbour(ip: Any, index: int, address: IPv4Address | IPv6Address) -> None:
+    from pyroute2 import NetlinkError
+
+    try:
+        ip.neigh("del", ifindex=index, family=_FAMILIES[address.version], dst=str(address))
+    except NetlinkError as error:
+        if error.code != errno.ENOENT:
+            raise

@@ -229,6 +229,7 @@ CONNTRACKD = Program(
     _configure_conntrackd,
     reloads=False,
 )
+PROGRAM_NAMES = KEEPALIVED.name, CONNTRACKD.name
 
 
 def tell_conntrackd(namespace: str, folder: Path, order: Order) -> None:

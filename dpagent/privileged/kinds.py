@@ -1,10 +1,11 @@
 """What the helper allows in a kind of namespace. A caller can only choose among these."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from dpagent.common.errors import Failure
 from dpagent.privileged.checks import ID, checked
 
 
@@ -51,3 +52,11 @@ class Kind(NamedTuple):
 
     def id_of(self, namespace: str) -> str:
         return checked(ID, namespace.removeprefix(self.prefix))
+
+
+def kind_among(kinds: Iterable[Kind], namespace: str) -> Kind:
+    for kind in kinds:
+        if namespace.startswith(kind.prefix):
+            kind.id_of(namespace)
+            return kind
+    raise Failure(f"the privileged helper refuses the name {namespace!r}")

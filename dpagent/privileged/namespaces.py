@@ -12,17 +12,13 @@ from dpagent.common.errors import Failure, explain
 from dpagent.privileged import addressing, daemons, dhcp, guards, ha, links, netns, probes, router, takeover
 from dpagent.privileged.checks import ADDRESS, MAC, checked, state_path
 from dpagent.privileged.context import default
-from dpagent.privileged.kinds import Kind, Program
+from dpagent.privileged.kinds import Kind, Program, kind_among
 
-KINDS = (dhcp.KIND, router.KIND)
+KINDS = (dhcp.KIND, *router.KINDS)
 
 
 def kind_of(namespace: str) -> Kind:
-    for kind in KINDS:
-        if namespace.startswith(kind.prefix):
-            kind.id_of(namespace)
-            return kind
-    raise Failure(f"the privileged helper refuses the name {namespace!r}")
+    return kind_among(KINDS, namespace)
 
 
 def _folder(namespace: str) -> Path:
@@ -126,7 +122,7 @@ def set_addresses_and_routes(
 def remove_namespace(namespace: str) -> None:
     kind = kind_of(namespace)
     _stop_daemons(namespace)
-    if kind is router.KIND:
+    if kind in router.KINDS:
         ha.remove_files(_folder(namespace))
     if netns.is_ours(namespace):
         # A socket that is still open would keep the namespace, and so its devices, alive.

@@ -17,7 +17,19 @@ Json = dict[str, Any]
 CORE_TABLE = "dpagent"
 _FAMILY = "inet"
 # None of these reaches beyond the namespace, as `log` or `queue` would.
-_STATEMENTS = {"match", "accept", "drop", "reject", "return", "jump", "snat", "dnat", "limit", "ct helper"}
+_STATEMENTS = {
+    "match",
+    "accept",
+    "drop",
+    "reject",
+    "return",
+    "jump",
+    "snat",
+    "dnat",
+    "limit",
+    "ct helper",
+    "mangle",
+}
 _NETLINK_NETFILTER = 12
 _FAMILY_NUMBERS = {"ip": 2, "arp": 3, "ip6": 10}
 _GET_ELEMENTS = 0x0A0D

@@ -4,7 +4,7 @@ import contextlib
 import re
 import socket
 from collections.abc import Mapping, Sequence
-from ipaddress import IPv4Address, ip_interface
+from ipaddress import IPv4Address, ip_address, ip_interface
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from dpagent.common import linux, names
 from dpagent.privileged import addressing, announcements, conntrack, guards, ha, handover, netns, nft
 from dpagent.privileged.checks import ADDRESS, ID, MAC, checked, state_path
 from dpagent.privileged.context import default
-from dpagent.privileged.kinds import Kind, Launch, Program
+from dpagent.privileged.kinds import Kind, Launch, Program, kind_among
 from dpagent.privileged.nft import CORE_TABLE as CORE_TABLE
 
 FOLDER = "routers"
@@ -60,12 +60,23 @@ KIND = Kind(
     (ha.KEEPALIVED, ha.CONNTRACKD, RADVD),
     guards.FOR_ROUTERS,
 )
+SNAT_KIND = KIND._replace(prefix=names.SNAT_NAMESPACE, folder="snat")
+KINDS = KIND, SNAT_KIND
+
+
+def kind_of(namespace: str) -> Kind:
+    return kind_among(KINDS, namespace)
+
+
+def _entered(namespace: str) -> contextlib.AbstractContextManager[Any]:
+    kind_of(namespace)
+    return netns.own(namespace)
 
 
 @default.entrypoint
-def list_tables(router_id: str) -> dict[str, str]:
+def list_tables(namespace: str) -> dict[str, str]:
     """A digest of each of our tables."""
-    with netns.own(KIND.name_of(router_id)):
+    with _entered(namespace):
         return {
             name: digest
             for (family, name), digest in nft.listing().items()
@@ -74,31 +85,40 @@ def list_tables(router_id: str) -> dict[str, str]:
 
 
 @default.entrypoint
-def commit_tables(router_id: str, tables: Mapping[str, Sequence[nft.Json] | None], only_check: bool) -> None:
-    with netns.own(KIND.name_of(router_id)):
+def commit_tables(namespace: str, tables: Mapping[str, Sequence[nft.Json] | None], only_check: bool) -> None:
+    with _entered(namespace):
         nft.replace({checked(_TABLE, name): chains for name, chains in tables.items()}, only_check=only_check)
 
 
 @default.entrypoint
-def end_connections(router_id: str, selections: Sequence[Mapping[str, Any]]) -> None:
-    with netns.own(KIND.name_of(router_id)):
+def end_connections(namespace: str, selections: Sequence[Mapping[str, Any]]) -> None:
+    with _entered(namespace):
         conntrack.end(selections)
 
 
 @default.entrypoint
-def announce(router_id: str, device: str, addresses: Sequence[str]) -> None:
+def announce(namespace: str, device: str, addresses: Sequence[str]) -> None:
     """Only those of the addresses that the device still has."""
-    with netns.own(KIND.name_of(router_id)) as ip:
+    with _entered(namespace) as ip:
         present = addressing.addresses(ip)[socket.if_nametoindex(checked(KIND.device, device))]
         for address in present & {ip_interface(checked(ADDRESS, text)) for text in addresses}:
             announcements.send(device, address.ip)
 
 
 @default.entrypoint
-def set_ha_peers(router_id: str, device: str, peers: Sequence[tuple[str, str]]) -> None:
+def forget_neighbours(namespace: str, addresses: Sequence[str]) -> None:
+    with _entered(namespace) as ip:
+        for address in map(ip_address, addresses):
+            for index, device in socket.if_nameindex():
+                if device.startswith(names.INTERFACE):
+                    addressing.forget_neighbour(ip, index, address)
+
+
+@default.entrypoint
+def set_ha_peers(namespace: str, device: str, peers: Sequence[tuple[str, str]]) -> None:
     """Takes each one's address and MAC. Routers may share addresses on their HA network, so none uses ARP."""
     macs = {IPv4Address(address): checked(MAC, mac) for address, mac in peers}
-    with netns.own(KIND.name_of(router_id)) as ip:
+    with _entered(namespace) as ip:
         for address, mac in macs.items():
             index = socket.if_nametoindex(checked(KIND.device, device))
             ip.neigh("replace", ifindex=index, dst=str(address), lladdr=mac, state=_PERMANENT)
@@ -106,7 +126,7 @@ def set_ha_peers(router_id: str, device: str, peers: Sequence[tuple[str, str]]) 
 
 
 @default.entrypoint
-def open_ha_sockets(router_id: str, device: str) -> None:
+def open_ha_sockets(namespace: str, device: str) -> None:
     """In this order: for changes of addresses, ARP replies, the HA device's packets, and peers' questions."""
     kinds = (
         (socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE),
@@ -114,7 +134,7 @@ def open_ha_sockets(router_id: str, device: str) -> None:
         (socket.AF_PACKET, socket.SOCK_DGRAM, 0),
         (socket.AF_INET, socket.SOCK_DGRAM, 0),
     )
-    with netns.own(KIND.name_of(router_id)), contextlib.ExitStack() as stack:
+    with _entered(namespace), contextlib.ExitStack() as stack:
         events, replies, adverts, questions = opened = [
             stack.enter_context(socket.socket(*each)) for each in kinds
         ]
@@ -128,6 +148,7 @@ def open_ha_sockets(router_id: str, device: str) -> None:
 
 
 @default.entrypoint
-def tell_conntrackd(router_id: str, order: str) -> None:
-    with netns.own(namespace := KIND.name_of(router_id)):
-        ha.tell_conntrackd(namespace, state_path() / FOLDER / router_id, ha.Order(order))
+def tell_conntrackd(namespace: str, order: str) -> None:
+    with _entered(namespace):
+        kind = kind_of(namespace)
+        ha.tell_conntrackd(namespace, state_path() / kind.folder / kind.id_of(namespace), ha.Order(order))

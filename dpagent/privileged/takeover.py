@@ -14,8 +14,12 @@ from dpagent.privileged import context, daemons, links, netns, nft
 from dpagent.privileged.checks import checked
 
 _INTERPRETER = re.compile(r"python[\d.]*|(ba|da)?sh")
-_ROUTER = re.compile(names.ROUTER_NAMESPACE + r"([0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})")
-_ROUTER_DEVICE = re.compile(r"(q[rg]|ha)-[0-9a-f]{8}-[0-9a-f]{2}")
+_UUID = "([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})"
+_ROUTER = re.compile(f"(?:{names.ROUTER_NAMESPACE}|{names.SNAT_NAMESPACE}){_UUID}")
+_FLOATING = re.compile(f"fip-{_UUID}")
+_ROUTER_DEVICE = re.compile(r"(q[rg]|ha|sg|rfp)-[0-9a-f]{8}-[0-9a-f]{1,2}")
+# The tables that the kernel's own routing rules name: default, main and local.
+_KERNELS_TABLES = 253, 254, 255
 _DHCP_DEVICE = re.compile(r"tap[0-9a-f]{8}-[0-9a-f]{2}")
 # It forwards nothing, and keeps conntrack on.
 _PLACEHOLDER: nft.Json = {
@@ -78,6 +82,10 @@ def adopt_router(name: str) -> None:
         for program in ("radvd", "haproxy", "conntrackd"):
             _kill(program, f"/{router[1]}")
         links.remove(ip, _ROUTER_DEVICE)
+        for family in (socket.AF_INET, socket.AF_INET6):
+            for rule in list(ip.rule("dump", family=family)):
+                if rule.get("table") not in _KERNELS_TABLES:
+                    ip.rule("del", family=family, priority=rule.get("priority"), table=rule.get("table"))
         # An internal port is the switch's to delete.
         for index in devices & dict(socket.if_nameindex()).keys():
             ip.link("set", index=index, state="down")
@@ -111,3 +119,15 @@ def evict_stock_server(device: str) -> None:
             _kill("dnsmasq", f"/{path.name.removeprefix(names.DHCP_NAMESPACE)}/leases")
         linux.unmount(path)
         path.unlink()
+
+
+@context.default.entrypoint
+def evict_floating_namespaces() -> None:
+    """Remove those in which Neutron's L3 agent serves a host's floating IPs."""
+    if not context.is_takeover():
+        raise Failure("the privileged helper refuses that outside a takeover")
+    refuse_beside(names.L3_BINARY)
+    for path in netns.FOLDER.glob("fip-*"):
+        if _FLOATING.fullmatch(path.name) and netns.is_live(path.name):
+            linux.unmount(path)
+            path.unlink()

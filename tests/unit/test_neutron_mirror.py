@@ -42,7 +42,7 @@ def test_rest_of_the_clouds_churn_leaves_no_work_and_a_bounded_trace():
         mirror.take(push(port(number, "there", network="other", security_group_ids=["other"])))
         mirror.take(push({"id": f"n{number}"}, kind="Network"))
     assert (list(mirror.ports), mirror.has_work) == (["p1"], False)
-    assert len(mirror._not_held) < 5000
+    assert len(mirror.not_held) < 5000
 
 
 def test_empty_replies_delete_nothing():

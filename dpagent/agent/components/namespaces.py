@@ -1,6 +1,6 @@
 """Handing DHCP servers and routers to their reconcilers, and following the devices that those make."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from dpagent.agent.config.settings import Settings
@@ -10,10 +10,12 @@ from dpagent.dhcp.service import DhcpService, DhcpSettings
 from dpagent.host import devices
 from dpagent.host.hosted import Hosted
 from dpagent.host.listeners import Listeners
-from dpagent.l3.namespace import ExtensionInput
+from dpagent.l3.namespace import ExtensionInput, stateful_routers_on_disk
 from dpagent.l3.service import RouterService
 from dpagent.model.locality import Plug
+from dpagent.model.resources import Port
 from dpagent.model.share import Kind
+from dpagent.model.store import Change
 from dpagent.model.view import HostView
 from dpagent.ovs.inventory import PORT_ID, Inventory
 from dpagent.privileged.context import helper_problem
@@ -56,6 +58,12 @@ class Namespaces(Component):
         self._wired = wired
         self._lost_devices: set[str] = set()
         self._is_leaving = False
+        # Ports whose addresses have lost their MAC, and those of them whose flows are being replaced.
+        self._former_neighbours: list[Port] = []
+        self._due: list[Port] = []
+        if self._has_extensions:
+            # So that the first flows are those that the last agent left.
+            view.set_stateful_routers(stateful_routers_on_disk(state_path))
 
     @property
     def is_idle(self) -> bool:
@@ -72,15 +80,22 @@ class Namespaces(Component):
         for segment_id, server in self.dhcp.servers.items():
             yield from (f"DHCP of segment {segment_id}: {problem}" for problem in server.problems)
 
+    def ports_changed(self, changes: Iterable[Change[Port]]) -> None:
+        self._former_neighbours += [
+            old
+            for _, old, new in changes
+            if old and not (new and (new.mac_address, new.fixed_ips) == (old.mac_address, old.fixed_ips))
+        ]
+
     def drop_routers(self) -> None:
         """For good: the agent is about to stop."""
         self._is_leaving = True
-        for router_id in list(self.l3.routers):
+        for router_id in list(self.l3.local):
             self.l3.want(router_id, None)
         self._loop.wake()
 
     def hosted(self) -> list[Hosted[Any]]:
-        return [*self.dhcp.servers.values(), *self.l3.routers.values()]
+        return [*self.dhcp.servers.values(), *self.l3.resources.values()]
 
     def devices(self) -> dict[str, str | None]:
         """The device of each port that the agent plugs itself. None keeps whatever is plugged for it."""
@@ -116,9 +131,18 @@ class Namespaces(Component):
         if step.has_model and self._source.has_routers and not self.l3.is_informed:
             self.l3.is_informed = True
             self.l3.remove_leftovers()
+        self._due, self._former_neighbours = self._due + self._former_neighbours, []
         self.dhcp.follow_plugs(self._live_plug)
         for router_id in () if self._has_extensions else self.l3.with_namespace():
-            self.l3.routers[router_id].set_extension_input(ExtensionInput(), [], [])
+            self.l3.set_extension_input(router_id, ExtensionInput(), [], [])
 
     async def follow(self, step: Step) -> None:
         self.l3.follow_ports(self._live_plug, self._wired)
+        if step.is_committed:
+            self.l3.forget_neighbours(self._due)
+            self._due = []
+        view = self._view
+        if self._has_extensions and view.set_stateful_routers(
+            self.l3.stateful_routers(view.stateful_routers)
+        ):
+            self._loop.wake()

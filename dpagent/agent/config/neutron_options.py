@@ -33,12 +33,9 @@ class Entry(NamedTuple):
     treatment: NoMeaning | Refused
 
 
-_NO_DVR = "distributed routing (DVR) is not supported"
 _OWN_LIMITS = "the metadata proxy has its own limits and time-outs"
 
 ENTRIES = (
-    Entry("DEFAULT", "agent_mode", Refused(f"{_NO_DVR}; use legacy", _other_than("legacy"))),
-    Entry("agent", "enable_distributed_routing", Refused(f"{_NO_DVR}; set it to false")),
     Entry("agent", "baremetal_smartnic", Refused("smart NICs are not supported; set it to false")),
     Entry(
         "DEFAULT",

@@ -120,6 +120,8 @@ def draft_settings(config: Configuration, *, takeover: bool = False) -> Settings
             config.raw("DEFAULT", "rpc_response_timeout"),
             config.raw("DEFAULT", "rpc_response_max_timeout"),
             metadata.address if metadata and metadata.on_metadata_networks else None,
+            mode := config.raw("DEFAULT", "agent_mode").lower(),
+            mode != "legacy" or config.raw("agent", "enable_distributed_routing"),
         )
     routing = _read_router_settings(config, metadata)
     unused = [

@@ -66,13 +66,14 @@ def _plan(host: _Host, old: Model, canonical: dict[str, Any]) -> dict[str, Any]:
     changes = []
     for noun, outlines in after.outlines.items():
         states = (
-            {name: (spec, verdict and verdict.state) for name, (spec, verdict) in side.items()}
+            {name: (spec, verdict and verdict.state) for name, (spec, verdict, _) in side.items()}
             for side in (before.outlines[noun], outlines)
         )
         for name, change in _changes(*states):
             state, reason = outlines.get(name, Outline()).verdict or (None, None)
+            facts = outlines.get(name, Outline()).facts
             outcome = {"state": state, "reason": reason} if state or noun == _PORT else {}
-            changes.append({"kind": noun, "id": name, "change": change} | outcome)
+            changes.append({"kind": noun, "id": name, "change": change, **outcome, **facts})
     by_resource: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for role, table in after.tables.items():
         earlier = before.tables[role]

@@ -26,12 +26,12 @@ def answer(agent: Agent) -> dict[str, Any]:
     namespaces += [
         {
             "name": router.ns_name,
-            "kind": "router",
+            "kind": "SNAT" if router._is_snat_part else "router",
             "state": states[name].state,
             "ports": [port.id for port in router.ports],
         }
-        for name, router in sorted(agent.namespaces.l3.with_namespace().items())
-        if name in states
+        for name in sorted(agent.namespaces.l3.with_namespace())
+        for router in agent.namespaces.l3.local[name].parts
     ]
     holders = {port_id: each for each in namespaces for port_id in each.pop("ports")}
     for port_id in sorted(view.verdicts):
@@ -68,6 +68,9 @@ def answer(agent: Agent) -> dict[str, Any]:
         "segments": [segments[name] for name in sorted(segments, key=lambda name: (name is None, name))],
         "namespaces": namespaces,
         "bridges": bridges,
+        "distributed_routers": [
+            {"id": name, **each} for name, each in sorted(snapshot.placements.items()) if each
+        ],
     }
 
 

@@ -94,7 +94,7 @@ class _Tracer:
         for _ in range(_MOST_ROUTERS):
             if next_hop is None or not (receiver := await self._cross_switch(sender, packet, next_hop)):
                 return
-            routers = self._agent.namespaces.l3.routers.values()
+            routers = self._agent.namespaces.l3.resources.values()
             router = next((each for each in routers if receiver.id in each.devices()), None)
             if not router or not (onward := self._cross_router(router, receiver.id, packet)):
                 return
@@ -128,7 +128,7 @@ class _Tracer:
         )
         added = (
             self._store.ports.get(port.id)
-            for router in self._agent.namespaces.l3.routers.values()
+            for router in self._agent.namespaces.l3.resources.values()
             if router.applied and router.result
             for port in router.applied.ports
             if f"{address}/{address.max_prefixlen}" in router.result.rendering.addresses[port.device]

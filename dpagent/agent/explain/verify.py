@@ -21,7 +21,7 @@ async def answer(agent: Agent, repair: bool) -> dict[str, Any]:
         for bridge in agent.dataplane.bridges.values():
             bridge.suspect()
         troubled = {each["resource"] for each in found}
-        for resource in _hosted(agent):
+        for resource in agent.namespaces.hosted():
             if resource.name in troubled:
                 resource.repair()
         left = await _differences(agent)
@@ -46,16 +46,12 @@ async def _differences(agent: Agent) -> list[dict[str, str]]:
             whose = "".join(f" of {key}" for key in bridge.flows.keys_of(identity)[:1])
             others.append(f"a flow{whose} in table {catalog.table(name, split_identity(identity)[0])} {what}")
         found += [(f"bridge {name}", text) for text in others]
-    for resource in _hosted(agent):
+    for resource in agent.namespaces.hosted():
         if (texts := await _read_back(resource)) is None:
             found.append(("agent", helper_problem() or ""))
             break
         found += [(resource.name, text) for text in texts]
     return [{"resource": resource, "difference": text} for resource, text in found]
-
-
-def _hosted(agent: Agent) -> list[Hosted[Any]]:
-    return [*agent.namespaces.dhcp.servers.values(), *agent.namespaces.l3.routers.values()]
 
 
 async def _read_back(resource: Hosted[Any]) -> list[str] | None:

@@ -6,12 +6,14 @@ import logging
 from dpagent.agent.components.dataplane import Dataplane
 from dpagent.agent.components.namespaces import Namespaces
 from dpagent.agent.components.ports import WiredPorts
+from dpagent.agent.config.settings import Settings
 from dpagent.agent.loop import Component, Loop, Phase, Step
 from dpagent.agent.takeover.other_agents import controllers
 from dpagent.host.worker import Worker
+from dpagent.model.resources import AGENT_GATEWAY_OWNER
+from dpagent.model.view import HostView
 from dpagent.ovs.inventory import MADE_BY_US, Inventory
 from dpagent.ovs.rows import DeletePort, Edit, InterfaceRow, Write
-from dpagent.ovs.wiring import SwitchSettings
 from dpagent.privileged import takeover as verbs
 
 LOG = logging.getLogger(__name__)
@@ -25,26 +27,31 @@ class Takeover(Component):
     def __init__(
         self,
         loop: Loop,
-        settings: SwitchSettings,
+        settings: Settings,
+        view: HostView,
         inventory: Inventory,
         dataplane: Dataplane,
         ports: WiredPorts,
         namespaces: Namespaces,
     ) -> None:
         self._loop = loop
+        self._view = view
         self._dataplane = dataplane
         self._ports = ports
         self._namespaces = namespaces
-        self._settings = settings
+        self._settings = settings.switch
+        self._serves_routers = bool(settings.routing)
         self._inventory = inventory
         self._displaced: list[InterfaceRow] = []
         self._evicted: set[str] = set()
         self._evictor = Worker("takeover of DHCP", self._evict, loop.wake)
-        self._no_controller = f"unix:{settings.rundir}/no-controller"
+        self._floating_evictor = Worker("takeover of floating IPs", self._evict_floating, loop.wake)
+        self._agent_gateways: set[str] | None = None
+        self._no_controller = f"unix:{settings.switch.rundir}/no-controller"
 
     @property
     def is_idle(self) -> bool:
-        return self._evictor.is_idle
+        return self._evictor.is_idle and self._floating_evictor.is_idle
 
     def _replaced(self, devices: dict[str, str | None]) -> list[InterfaceRow]:
         winners = {port_id: self._inventory.winner(port_id) for port_id in devices}
@@ -73,6 +80,12 @@ class Takeover(Component):
             and any(row.name not in self._evicted for row in self._displaced)
         ):
             self._evictor.request()
+        routers = self._namespaces.l3
+        if self._agent_gateways is None and routers.is_informed and routers.is_idle and self._serves_routers:
+            ports = filter(None, map(self._view.store.ports.get, self._view.plugs))
+            own = (port.id for port in ports if port.device_owner == AGENT_GATEWAY_OWNER)
+            self._agent_gateways = {name for port_id in own for name in self._inventory.carriers(port_id)}
+            self._floating_evictor.request()
         if not self.writes():
             self._dataplane.stop_evicting()
 
@@ -81,6 +94,11 @@ class Takeover(Component):
             await asyncio.to_thread(verbs.evict_stock_server, name)
             self._evicted.add(name)
             LOG.info("takeover: the DHCP server on %s is replaced", name)
+
+    async def _evict_floating(self) -> None:
+        if self._agent_gateways:
+            await asyncio.to_thread(verbs.evict_floating_namespaces)
+            self._evicted |= self._agent_gateways
 
     def writes(self) -> list[Write]:
         if self._loop.phase < Phase.COMMITTED:

@@ -17,7 +17,7 @@ from dpagent.model.locality import Locality
 from dpagent.model.resources import Model
 from dpagent.ovs.inventory import MADE_BY_US, Inventory
 from dpagent.ovs.wiring import Wiring
-from dpagent.privileged import dhcp, netns, router
+from dpagent.privileged import dhcp, ha, netns, router
 from dpagent.sources.model_files import load_model
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def has_stock_namespaces(settings: Settings) -> bool:
     """Those of a job that we would take. Each of ours has a folder in the state."""
     jobs = (
         (names.DHCP_NAMESPACE, dhcp.FOLDER, settings.serves_dhcp),
-        (names.ROUTER_NAMESPACE, router.FOLDER, settings.routing),
+        *((kind.prefix, kind.folder, settings.routing) for kind in router.KINDS),
     )
     return any(
         not Path(settings.state_path, folder, path.name.removeprefix(prefix)).exists()
@@ -80,15 +80,16 @@ def on_the_switch(settings: Settings, inventory: Inventory) -> Iterator[Finding]
         if inventory.interfaces[name].type != "patch":
             detail = f"{name} is a trunk's port, on {bridge}, and trunks are not supported"
             yield Finding("trunk", FAILED, f"{detail}; migrate its guest away, {_STAY}")
-    present = [*inventory.interfaces, *(path.name for path in netns.FOLDER.glob("*"))]
-    for name in [name for name in present if name.startswith(("fg-", "sg-", "fip-", "snat-"))][:1]:
-        detail = f"{name!r} shows that this host uses DVR, which is not supported"
-        yield Finding("DVR", FAILED, f"{detail}; make its routers legacy ones, {_STAY}")
+    if settings.routing and not (settings.neutron and settings.neutron.agent_mode != "legacy"):
+        present = [*inventory.interfaces, *(path.name for path in netns.FOLDER.glob("*"))]
+        for name in [name for name in present if name.startswith(("fg-", "sg-", "fip-", "snat-"))][:1]:
+            detail = f"{name!r} shows that this host has distributed routers, and agent_mode is legacy"
+            yield Finding("DVR", FAILED, f"{detail}; pass the L3 agent's file too")
 
 
 def ha_routers(settings: Settings, inventory: Inventory) -> Iterator[Finding]:
     if settings.routing and any(name.startswith(names.HA) for name in inventory.interfaces):
-        for program in ("keepalived", "conntrackd"):
+        for program in ha.PROGRAM_NAMES:
             if not shutil.which(program, path=SEARCH_PATH):
                 yield Finding("HA router", FAILED, f"this host has HA routers; install the package {program}")
 

@@ -12,13 +12,13 @@ _SECONDS_BETWEEN_REPEATS = 55
 
 
 class ConnectionSync:
-    def __init__(self, router_id: str, wake: Callable[[], None]) -> None:
-        self._id = router_id
+    def __init__(self, name: str, namespace: str, wake: Callable[[], None]) -> None:
+        self._namespace = namespace
         # conntrackd's pid, and whether this host is the master.
         self._wanted: tuple[int | None, bool] = None, False
         self._told: tuple[int | None, bool] | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._worker = Worker(f"connections of router {router_id}", self._tell, wake)
+        self._worker = Worker(f"connections of {name}", self._tell, wake)
 
     @property
     def problem(self) -> str | None:
@@ -35,7 +35,7 @@ class ConnectionSync:
             self._timer.cancel()
         if pid:
             order = Order.FOLLOW if not is_master else Order.REPEAT if wanted == self._told else Order.LEAD
-            await off_loop(verbs.tell_conntrackd, self._id, str(order))
+            await off_loop(verbs.tell_conntrackd, self._namespace, str(order))
         self._told = wanted
         if pid and is_master:
             # The first comes soon, for a standby that asked before this host could answer.

@@ -96,7 +96,8 @@ def _port(port: Port) -> _Data:
 
 def _router(router: Router, gateway: Port | None) -> _Data:
     return _fields(
-        host=None if router.ha else router.host,
+        host=None if router.ha else router.host or None,
+        distributed=True if router.distribution else None,
         hosts=router.ha and [member.host for member in router.ha.members],
         ha_network=router.ha and router.ha.network_id,
         project_id=router.project_id,

@@ -177,7 +177,9 @@ def cut_off_hosts(model: Model, ports: Iterable[Port]) -> dict[str, set[str]]:
     """For each overlay network that spans hosts, those that have no tunnel_ip."""
     hosts_on_overlay: defaultdict[str, set[str]] = defaultdict(set)
     for port in ports:
-        if all(segment.is_overlay for segment in model.networks[port.network].segments_for(port)):
+        if port.host and all(
+            segment.is_overlay for segment in model.networks[port.network].segments_for(port)
+        ):
             hosts_on_overlay[port.network].add(port.host)
     reachable = {host.id for host in model.hosts.values() if host.tunnel_ip}
     return {

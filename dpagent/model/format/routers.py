@@ -1,5 +1,6 @@
 """Reading routers, and deriving their ports."""
 
+import dataclasses
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -14,8 +15,13 @@ from dpagent.model.format.ports import place_addresses, service_port
 from dpagent.model.format.problems import Problems
 from dpagent.model.format.record import Claims, Record, reference
 from dpagent.model.resources import (
+    ANY_HOST,
+    DISTRIBUTED_OWNER,
     GATEWAY_OWNER,
+    OUTSIDE_OWNER,
     ROUTER_OWNER,
+    SNAT_OWNER,
+    Distribution,
     FloatingIp,
     Host,
     Network,
@@ -26,7 +32,15 @@ from dpagent.model.resources import (
     Subnet,
 )
 
-_ROUTER_KEYS = (*ha.KEYS, "project_id", "interfaces", "external_gateway", "floating_ips", "routes")
+_ROUTER_KEYS = (
+    *ha.KEYS,
+    "project_id",
+    "interfaces",
+    "external_gateway",
+    "floating_ips",
+    "routes",
+    "distributed",
+)
 _GATEWAY_KEYS = ("network", "fixed_ips", "enable_snat")
 
 
@@ -43,7 +57,9 @@ def read_router(
     router_id: str, node: Node, known: Known, claims: Claims, problems: Problems
 ) -> tuple[Router, list[Port]]:
     record = Record(node, f"router {quote(router_id)}", _ROUTER_KEYS, problems)
-    placement = ha.read_placement(record, router_id, known.networks)
+    is_distributed = bool(record.get("distributed", values.boolean))
+    has_no_place = is_distributed and not any(map(record.has, (*ha.KEYS, "external_gateway")))
+    placement = ha.Placement("") if has_no_place else ha.read_placement(record, router_id, known.networks)
     host = placement.host
     inside = _read_subnets(record, known, claims)
     interfaces = list(_interface_ports(router_id, host, inside))
@@ -66,7 +82,12 @@ def read_router(
     # Where a subnet is in doubt, so is every address that would be checked against it.
     is_complete = record.sound
     floating_ips = _read_floating_ips(record, gateway, inside, outside, known, claims) if is_complete else ()
-    ports = placement.with_ha_ports([*(port for port, _ in interfaces), *([gateway] if gateway else [])])
+    own, everywhere, distribution = [port for port, _ in interfaces], list[Port](), None
+    if is_distributed:
+        distribution, everywhere, own = _distribute(router_id, own, gateway)
+    ports = everywhere + placement.with_ha_ports([*own, *([gateway] if gateway else [])])
+    if is_distributed:
+        ports = [dataclasses.replace(port, device_id=router_id) for port in ports]
     if placement.ha:
         ha.check_reach(record, placement.ha, ports, connected, known.networks, known.hosts)
     router = Router(
@@ -80,8 +101,30 @@ def read_router(
         tuple(sorted(set(_read_routes(record, connected if is_complete else None)), key=str)),
         ha=placement.ha,
         scopes=tuple(sorted(set(_scopes(ports, known)))),
+        distribution=distribution,
     )
     return router, ports
+
+
+def _distribute(
+    router_id: str, interfaces: list[Port], gateway: Port | None
+) -> tuple[Distribution, list[Port], list[Port]]:
+    """Returns the ports that every host has a copy of, and then the SNAT part's, which need no address."""
+
+    def like(port: Port, port_id: str, owner: str) -> Port:
+        return service_port(port_id, port.network, port.host, (), port.segment, owner)
+
+    twins = {port.id: like(port, f"snat:{port.id}", SNAT_OWNER) for port in interfaces if gateway}
+    outside = gateway and like(gateway, f"outside:{router_id}", OUTSIDE_OWNER)
+    copied = [dataclasses.replace(port, device_owner=DISTRIBUTED_OWNER) for port in interfaces]
+    return (
+        Distribution(tuple((name, twin.id) for name, twin in twins.items()), outside.id if outside else None),
+        [
+            dataclasses.replace(port, host="", other_hosts=(ANY_HOST,))
+            for port in filter(None, [*copied, outside])
+        ],
+        list(twins.values()),
+    )
 
 
 def _scopes(ports: list[Port], known: Known) -> Iterator[tuple[str, int, str]]:

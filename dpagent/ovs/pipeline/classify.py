@@ -14,6 +14,7 @@ from dpagent.ovs.pipeline.layout import (
     FORWARD,
     FOUND,
     FROM_PORT,
+    FROM_UPLINK,
     LEARN,
     LEARNT_MACS,
     PORT,
@@ -26,7 +27,8 @@ from dpagent.ovs.pipeline.learning import cookie_of, learn_from_uplink, learn_se
 
 def base() -> Iterator[Flow]:
     yield Flow(CLASSIFY, Priority.MISS, match(), [])
-    yield Flow(LEARN, Priority.MISS, match(), [goto(FORWARD)])
+    for table in (FROM_UPLINK, LEARN):
+        yield Flow(table, Priority.MISS, match(), [goto(FORWARD)])
 
 
 def admit(local: LocalPort) -> Iterator[Flow]:
@@ -75,7 +77,7 @@ def from_uplink(local: OnSegment) -> Fields:
 
 def enter_from_uplink(local: OnSegment, learning: list[bytes]) -> list[bytes]:
     untagging = [POP_VLAN] if uplink_vlan(local) else []
-    return [*untagging, load(SEGMENT.holds(local.local_vlan)), *learning, goto(FORWARD)]
+    return [*untagging, load(SEGMENT.holds(local.local_vlan)), *learning, goto(FROM_UPLINK)]
 
 
 def admit_uplink(local: LocalSegment) -> Iterator[Flow]:

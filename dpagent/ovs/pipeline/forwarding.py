@@ -44,6 +44,8 @@ def _flood(audiences: Iterable[Audience]) -> list[bytes]:
     return [*(load(AUDIENCE[audience]) + start_flood(FLOOD) for audience in audiences), goto(TO_UPLINK)]
 
 
+# A known location overwrites a learnt one.
+LOOK_UP = goto(LEARNT_MACS), goto(KNOWN_MACS), goto(DISPATCH)
 _TO_ALL = _flood(Audience)
 _TO_ALL_OPEN = _flood([Audience.PROMISCUOUS, Audience.UNFILTERED, Audience.FILTERED])
 _TO_UNFILTERED = _flood([Audience.PROMISCUOUS, Audience.UNFILTERED])
@@ -51,8 +53,7 @@ _TO_POSSIBLE_OWNERS = _flood([Audience.PROMISCUOUS])
 
 
 def base() -> Iterator[Flow]:
-    # A known location overwrites a learnt one.
-    yield Flow(FORWARD, Priority.MISS, match(), [goto(LEARNT_MACS), goto(KNOWN_MACS), goto(DISPATCH)])
+    yield Flow(FORWARD, Priority.MISS, match(), LOOK_UP)
     for kind in ESSENTIAL_INGRESS:
         yield Flow(FORWARD, Priority.OVERRIDE, match(eth_dst=GROUP_MAC, **kind), _TO_ALL)
     for kind in _GROUP_DESTINATIONS:

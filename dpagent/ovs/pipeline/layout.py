@@ -16,6 +16,7 @@ class Priority(IntEnum):
     EXCEPTION = 300
     OVERRIDE = 400
     ANNOUNCEMENT = 500
+    OWN_ADDRESS = 600
     # Above an operator's own flows on a physnet bridge too.
     HOOK = 65000
     HOOK_EXCEPTION = 65001
@@ -45,6 +46,8 @@ class FirewallStage(NamedTuple):
 
 # The integration bridge, in the order that a frame meets it. The gaps leave room for stages between.
 CLASSIFY = _int(0, "classify")
+FROM_UPLINK = _int(5, "from-uplink")
+RESTORE = _int(6, "restore-gateway")
 SOURCE_ADDRESS = _int(10, "source-address")
 ADVERTS = _int(11, "adverts")
 SENDER = _int(12, "sender")
@@ -53,7 +56,12 @@ LEARN = _int(30, "learn")
 FORWARD = _int(40, "forward")
 DISPATCH = _int(41, "dispatch")
 FLOOD = _int(42, "flood")
+STEER = _int(44, "steer")
+TO_SNAT = _int(45, "to-snat")
+REROUTE = _int(46, "reroute")
 TO_UPLINK = _int(50, "to-uplink")
+NEIGHBOURS = _int(51, "neighbours")
+NEIGHBOUR_ANSWER = _int(52, "neighbour-answer")
 DELIVER = _int(70, "deliver")
 FROM_PORT = FirewallStage(
     Direction.EGRESS,
@@ -104,7 +112,17 @@ FIREWALL_TABLES = (
     *(*FROM_PORT[1:-1], *TO_PORT[1:-1], PORT_POLICY),
     *(*RULES.values(), *GROUPS.values(), *MEMBERS.values()),
 )
-SWITCHING_TABLES = FORWARD, DISPATCH, FLOOD, TO_UPLINK, DELIVER, LEARNT_MACS, KNOWN_MACS, PHYSNET_SWITCHING
+SWITCHING_TABLES = (
+    FROM_UPLINK,
+    FORWARD,
+    DISPATCH,
+    FLOOD,
+    TO_UPLINK,
+    DELIVER,
+    LEARNT_MACS,
+    KNOWN_MACS,
+    PHYSNET_SWITCHING,
+)
 TUNNEL_TABLES = (
     *(TUN_CLASSIFY, TUN_PEERS, TUN_FROM_TUNNEL, TUN_FORWARD, TUN_ARP_SENDER, TUN_ARP_ANSWER),
     *(TUN_DISPATCH, TUN_FLOOD, TUN_ARP_OWNERS, TUN_LEARNT_MACS, TUN_KNOWN_MACS),
@@ -131,8 +149,12 @@ _BY_CONNECTION = Register("reg2", 5, 1)
 _ALLOWED = Register("reg2", 7, 1)
 DROP_CAUSE = Register("reg2", 8, 2)
 _IS_PLAIN_REPLY = Register("reg2", 10, 1)
+# Whether another host's copy of a distributed router has sent the frame.
+ROUTED_ELSEWHERE = Register("reg2", 11, 1).holds(1)
 # The port's profile, and while the rules are looked up each of its groups in turn.
 GROUP = Register("reg3", 0, 32)
+# Between the two firewalls, the same register numbers a distributed router.
+ROUTER = Register("reg3", 0, 16)
 # The far end that is being looked up: a kind of remote in the rules, or an address in an ARP request.
 REMOTE = Register("reg4", 0, 32)
 # The extension's table that the frame last entered, and a bit for each hook that it has been through.

@@ -19,18 +19,15 @@ from dpagent.ovs.actions import (
 )
 from dpagent.ovs.flow import Flow
 from dpagent.ovs.match import UNTAGGED, match, tagged
+from dpagent.ovs.pipeline import arp
 from dpagent.ovs.pipeline.flooding import flood_apart, start_flood
 from dpagent.ovs.pipeline.headers import (
-    ARP_REPLY_OP,
     ARP_REQUEST,
     BROADCAST_MAC,
-    ETH_DST,
-    ETH_SRC,
     GROUP_MAC,
     Fields,
 )
 from dpagent.ovs.pipeline.layout import (
-    CARRIED_MAC,
     FOUND,
     PORT,
     REMOTE,
@@ -50,8 +47,6 @@ from dpagent.ovs.pipeline.layout import (
 )
 from dpagent.ovs.pipeline.learning import Place, learn_from_uplink
 
-_SENDER_IP, _TARGET_IP = whole("arp_spa_nxm"), whole("arp_tpa_nxm")
-_SENDER_MAC, _TARGET_MAC = whole("arp_sha_nxm"), whole("arp_tha_nxm")
 _FLOOD = [start_flood(TUN_FLOOD)]
 
 
@@ -74,13 +69,13 @@ def base() -> Iterator[Flow]:
 
 def _arp_responder() -> Iterator[Flow]:
     """Answer for remote ports. Probes go on, as do requests from their addresses: gratuitous ones."""
-    look_up_sender = [move(_SENDER_IP, REMOTE), goto(TUN_ARP_OWNERS), goto(TUN_ARP_SENDER)]
+    look_up_sender = [move(arp.SENDER_IP, REMOTE), goto(TUN_ARP_OWNERS), goto(TUN_ARP_SENDER)]
     yield Flow(TUN_FORWARD, Priority.RESOURCE, match(eth_dst=BROADCAST_MAC, **ARP_REQUEST), look_up_sender)
     yield Flow(
         TUN_FORWARD, Priority.EXCEPTION, match(eth_dst=BROADCAST_MAC, **ARP_REQUEST, arp_spa=0), _FLOOD
     )
     yield Flow(TUN_ARP_SENDER, Priority.RESOURCE, match(FOUND), _FLOOD)
-    look_up_target = [move(_TARGET_IP, REMOTE), goto(TUN_ARP_OWNERS), goto(TUN_ARP_ANSWER)]
+    look_up_target = [move(arp.TARGET_IP, REMOTE), goto(TUN_ARP_OWNERS), goto(TUN_ARP_ANSWER)]
     yield Flow(TUN_ARP_SENDER, Priority.CLASS, match(**ARP_REQUEST), look_up_target)
     yield Flow(TUN_ARP_ANSWER, Priority.MISS, match(), _FLOOD)
 
@@ -126,17 +121,7 @@ def segment(local: LocalSegment, underlay_version: int) -> Iterator[Flow]:
     inward = enter_from_tunnel(local, path, learning)
     yield Flow(TUN_FROM_TUNNEL, Priority.RESOURCE, match(**from_tunnel(local, path)), inward)
 
-    answer = [
-        move(ETH_SRC, ETH_DST),
-        move(CARRIED_MAC, ETH_SRC),
-        set_field("arp_op", ARP_REPLY_OP),
-        move(_SENDER_MAC, _TARGET_MAC),
-        move(_SENDER_IP, _TARGET_IP),
-        move(CARRIED_MAC, _SENDER_MAC),
-        move(REMOTE, _SENDER_IP),
-        push_vlan(local.local_vlan),
-        BACK_TO_SENDER,
-    ]
+    answer = [*arp.REPLY, push_vlan(local.local_vlan), BACK_TO_SENDER]
     askers: list[Fields] = (
         [{}] if local.arp_askers is None else [{"eth_src": mac} for mac in local.arp_askers]
     )
@@ -148,6 +133,6 @@ def remote_port(remote: RemotePort) -> Iterator[Flow]:
     here = SEGMENT.holds(remote.local_vlan)
     location = [load(FOUND), _aim_at(remote.tunnel_ip)]
     yield Flow(TUN_KNOWN_MACS, Priority.RESOURCE, match(here, eth_dst=remote.mac_address), location)
-    owner = [load(FOUND), load(CARRIED_MAC.holds(int(remote.mac_address.replace(":", ""), 16)))]
+    owner = [load(FOUND), arp.carry(remote.mac_address)]
     for address in remote.arp_addresses:
         yield Flow(TUN_ARP_OWNERS, Priority.RESOURCE, match(here, REMOTE.holds(int(address))), owner)

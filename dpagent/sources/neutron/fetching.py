@@ -9,10 +9,11 @@ from msgspec import Struct
 from dpagent.common.errors import Failure
 from dpagent.model import values
 from dpagent.model.resources import INTERFACE_OWNERS, TUNNEL_TYPES, Address
-from dpagent.sources.neutron import records
+from dpagent.sources.neutron import distribution, records
 from dpagent.sources.neutron.mirror import DELETED, Mirror
 from dpagent.sources.neutron.records import Port, PortHead, sift
 from dpagent.sources.neutron.rpc import Refused, Rpc, checked
+from dpagent.sources.neutron.settings import NeutronSettings
 
 _R = TypeVar("_R", bound=records.Record)
 
@@ -29,12 +30,13 @@ def _holds(network: records.Network | None, address: Address) -> bool:
 
 
 class Fetch:
-    """Its methods block. A network that holds `metadata_address` serves all the networks of its router."""
+    """Its methods block."""
 
-    def __init__(self, mirror: Mirror, rpc: Rpc, metadata_address: Address | None = None) -> None:
+    def __init__(self, mirror: Mirror, rpc: Rpc, settings: NeutronSettings | None = None) -> None:
         self._mirror = mirror
         self._rpc = rpc
-        self._metadata_address = metadata_address
+        self._metadata_address = settings.metadata_network_address if settings else None
+        self._is_distributed = bool(settings and settings.is_distributed)
 
     def afresh(self, previous: Mirror, plugged: Set[str], *, for_dhcp: bool) -> None:
         """Fill a new mirror. Raises Failure if anything would be missing, and then it must be thrown away."""
@@ -87,13 +89,19 @@ class Fetch:
             self._fetch_dhcp_networks(mirror.dhcp_networks)
         self._fetch_ports("id")
         local = [port for port in mirror.ports.values() if mirror.is_local(port)]
-        named = [mirror.ports[name] for name in mirror.named & mirror.ports.keys()]
+        named = [
+            port for port in mirror.ports.values() if port.id in mirror.named or mirror.is_of_a_router(port)
+        ]
         self._fetch_networks({port.network_id for port in local + named} | mirror.dhcp_networks)
         self._fetch_groups({group for port in local for group in port.groups})
         for port in [port for port in mirror.ports.values() if not mirror.is_needed(port)]:
             mirror.forget_port(port.id, port.revision)
         if mirror.dhcp_networks and not mirror.knows_dns_domain:
             self._fetch_dns_domain(local)
+        if self._is_distributed and not mirror.knows_routing_macs:
+            with self._failing_alone("hosts' routing MACs"):
+                mirror.routing_macs = distribution.fetch_routing_macs(self._rpc, mirror.host)
+                mirror.knows_routing_macs = mirror.has_changed = True
         if mirror.stale_hosts:
             with self._failing_alone("hosts' tunnel addresses"):
                 # A host with no L2 agent is noted too, so that it is asked after only once.

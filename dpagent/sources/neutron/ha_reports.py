@@ -2,14 +2,25 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 
+from dpagent.model.resources import HA_OWNER
 from dpagent.model.share import HaReport, HaState
 from dpagent.sources.neutron.mirror import Mirror
 from dpagent.sources.neutron.rpc import Rpc
 
 # The push that shows the ports as bound here takes a moment.
 _SECONDS_BETWEEN_CLAIMS = 5
+
+
+def ha_ports(mirror: Mirror) -> dict[str, frozenset[str]]:
+    """The ids of the HA ports of each router here."""
+    found: defaultdict[str, set[str]] = defaultdict(set)
+    for port in list(mirror.ports.values()):
+        if port.device_owner == HA_OWNER and port.device_id in mirror.routers:
+            found[port.device_id].add(port.id)
+    return {name: frozenset(ids) for name, ids in found.items()}
 
 
 class HaReports:
@@ -31,7 +42,7 @@ class HaReports:
     def _is_bound_elsewhere(self, router_id: str) -> bool:
         mirror = self._mirror()
         router = mirror.routers.get(router_id)
-        ports = map(mirror.ports.get, filter(None, (*router.interfaces, router.gateway)) if router else ())
+        ports = map(mirror.ports.get, router.masters_ports if router else ())
         return any(port and port.active_host != mirror.host for port in ports)
 
     def _due(self, states: Mapping[str, HaReport]) -> dict[str, str]:
@@ -55,7 +66,7 @@ class HaReports:
     async def send(self, rpc: Rpc, states: Mapping[str, HaReport]) -> None:
         self._reported = {name: last for name, last in self._reported.items() if name in states}
         # The server takes a router's floating IPs down when the router leaves any of its hosts.
-        peers = self._mirror().ha_ports() if states else {}
+        peers = ha_ports(self._mirror()) if states else {}
         shrunk = [
             name
             for name, earlier in self._peers.items()

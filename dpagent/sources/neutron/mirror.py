@@ -6,14 +6,13 @@ fetch again, so its order does not matter.
 
 import logging
 import math
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Set
 
 from msgspec import convert, structs
 
 from dpagent.common.errors import explain
-from dpagent.model.resources import HA_OWNER
-from dpagent.sources.neutron import records, routers
+from dpagent.sources.neutron import distribution, records
 from dpagent.sources.neutron.records import Fields, Port
 from dpagent.sources.neutron.rpc import Notice, Refused
 from dpagent.sources.neutron.saved_cloud import Cloud
@@ -36,6 +35,9 @@ class Mirror:
         self.groups: dict[str, records.SecurityGroup] = {}
         self.address_groups: dict[str, records.AddressGroup] = {}
         self.tunnel_ips: dict[str, str | None] = {}
+        # By host. Empty unless this one takes part in distributed routing.
+        self.routing_macs: dict[str, str] = {}
+        self.knows_routing_macs = False
         self.dhcp_networks: set[str] = set()
         # For routed ones, the segments bound to this host. None if the server binds only whole networks.
         self.dhcp_segments: dict[str, list[str] | None] = {}
@@ -87,6 +89,7 @@ class Mirror:
                 name for name in self.ports.keys() & self.plugged if self.host not in self.ports[name].hosts
             ),
             self.dns_domain,
+            dict(self.routing_macs),
         )
 
     @classmethod
@@ -101,29 +104,28 @@ class Mirror:
         self.networks, self.groups = dict(earlier.networks), dict(earlier.groups)
         self.address_groups = dict(earlier.address_groups)
         self.routers, self.knows_routers = dict(earlier.routers), earlier.knows_routers
-        self.dns_domain = earlier.dns_domain
+        self.dns_domain, self.routing_macs = earlier.dns_domain, dict(earlier.routing_macs)
         self.stale = {*self.networks, *self.groups, *self.address_groups}
 
     def is_local(self, port: Port) -> bool:
-        return port.id in self.plugged or self.host in port.hosts or self.is_replicated_here(port)
+        return port.id in self.plugged or self.host in port.hosts or self._is_copied_here(port)
 
-    def is_replicated_here(self, port: Port) -> bool:
-        """A standby wires its router's ports too, though they are bound to the master."""
-        router = self.routers.get(port.device_id)
-        return bool(router and router.ha and port.id in (*router.interfaces, router.gateway))
+    def _is_copied_here(self, port: Port) -> bool:
+        """A standby wires its router's ports too, and each host a distributed router's interfaces."""
+        if not (router := self.routers.get(port.device_id)):
+            return False
+        return bool(router.ha and port.id in router.masters_ports) or bool(
+            router.distribution and port.id in router.interfaces
+        )
 
-    def ha_ports(self) -> dict[str, frozenset[str]]:
-        """The ids of the HA ports of each router here."""
-        found: defaultdict[str, set[str]] = defaultdict(set)
-        for port in list(self.ports.values()):
-            if port.device_owner == HA_OWNER and port.device_id in self.routers:
-                found[port.device_id].add(port.id)
-        return {name: frozenset(ids) for name, ids in found.items()}
+    def is_of_a_router(self, port: Port) -> bool:
+        return port.device_id in self.routers and port.id in self.routers[port.device_id].port_ids
 
     def is_needed(self, port: Port) -> bool:
         return (
             self.is_local(port)
             or port.id in self.named
+            or self.is_of_a_router(port)
             or port.network_id in self.networks_with_all_ports
             or port.device_id in self.routers_with_all_ports
             or not self.groups_with_all_members.isdisjoint(port.groups)
@@ -147,7 +149,7 @@ class Mirror:
         self.has_changed |= merged != self.routers or (knows_all and not self.knows_routers)
         self.routers, self.knows_routers = merged, self.knows_routers or knows_all
         # The server has just bound them here, and its pushes may not have come yet.
-        for name in (name for record in fetched.values() if record for name in routers.port_ids(record)):
+        for name in (name for record in fetched.values() if record for name in record.port_ids):
             if name not in self.ports or self.host not in self.ports[name].hosts:
                 self.refetch_ports([name])
 
@@ -193,7 +195,7 @@ class Mirror:
     def take(self, notice: Notice) -> None:
         try:
             self._take(*notice)
-        except records.MALFORMED as error:
+        except (*records.MALFORMED, Refused) as error:
             LOG.warning("neutron: a malformed %s came, so all is fetched: %s", notice[0], explain(error))
             self.needs_resync = True
 
@@ -208,6 +210,10 @@ class Mirror:
         elif method in ("tunnel_update", "tunnel_delete"):
             is_known = arguments["tunnel_ip"] in self.tunnel_ips.values()
             self.stale_hosts |= is_known == (method == "tunnel_delete")
+        elif method == "dvr_mac_address_update":
+            # A host keeps its MAC, so the order of these does not matter.
+            self.routing_macs = self.routing_macs | distribution.routing_macs(arguments["dvr_macs"])
+            self.has_changed = True
         elif method == "recheck":
             self.refetch_ports(arguments["port_ids"])
             self.has_changed = True

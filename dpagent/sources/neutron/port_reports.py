@@ -4,18 +4,24 @@ Each report can become an event for Nova, which acts on it, so only real changes
 """
 
 import asyncio
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from msgspec import Struct
 
-from dpagent.model.resources import GATEWAY_OWNER, HA_INTERFACE_OWNER
+from dpagent.model.resources import (
+    AGENT_GATEWAY_OWNER,
+    DISTRIBUTED_OWNER,
+    GATEWAY_OWNER,
+    HA_INTERFACE_OWNER,
+    SNAT_OWNER,
+)
 from dpagent.sources.neutron.records import ACTIVE, Port
 from dpagent.sources.neutron.rpc import Refused, Rpc, checked
 from dpagent.sources.source import HostReport
 
 # The server takes up to a third of a second for each, and a newly plugged port should not wait for many.
 _PORTS_PER_CALL = 5
-_REPLICATED_OWNERS = HA_INTERFACE_OWNER, GATEWAY_OWNER
+_REPLICATED_OWNERS = HA_INTERFACE_OWNER, GATEWAY_OWNER, SNAT_OWNER, DISTRIBUTED_OWNER
 
 
 class _Reply(Struct):
@@ -24,7 +30,15 @@ class _Reply(Struct):
 
 
 class PortReports:
-    def __init__(self, host: str, report: HostReport, ports: Callable[[], Mapping[str, Port]]) -> None:
+    def __init__(
+        self,
+        host: str,
+        report: HostReport,
+        ports: Callable[[], Mapping[str, Port]],
+        stand_ins: Callable[[str], Iterable[str]] = lambda port_id: (),
+    ) -> None:
+        """`stand_ins` gives the ports that carry the traffic of an agent gateway, which has no device."""
+        self._stand_ins = stand_ins
         self._host = host
         self._report = report
         self._ports = ports
@@ -36,6 +50,8 @@ class PortReports:
         self._arrived: set[str] = set()
         # An HA router's ports that are bound to another host, and have been reported.
         self._replicas: set[str] = set()
+        # Neutron keeps this host's binding of a distributed interface until it has been reported down.
+        self._distributed: set[str] = set()
         self._is_starting = True
         self._due: dict[str, bool] = {}
 
@@ -75,19 +91,25 @@ class PortReports:
         """A standby's report is what makes l2population have other hosts flood to this one."""
         return is_up and port.device_owner in _REPLICATED_OWNERS and port.id not in self._replicas
 
+    def _passes_traffic(self, port: Port) -> bool | None:
+        if port.device_owner == AGENT_GATEWAY_OWNER and port.id not in self._report.plugged_ids():
+            return any(map(self._report.passes_traffic, self._stand_ins(port.id))) or None
+        return self._report.passes_traffic(port.id)
+
     def _next_batch(self, failed: Collection[str]) -> dict[str, bool]:
         ports = dict(self._ports())
         self._forget_departed(ports)
         due = {
             name: is_up
             for name, port in ports.items()
-            if (is_up := self._report.passes_traffic(name)) is not None
+            if (is_up := self._passes_traffic(port)) is not None
             and (
                 self._needs_report(port, is_up)
                 if self._host in port.hosts
                 else self._needs_flooding(port, is_up)
             )
         }
+        due |= dict.fromkeys(self._distributed - self._report.plugged_ids(), False)
         # The newest come first.
         self._due = {
             name: due[name] for name in [*(due.keys() - self._due.keys()), *self._due] if name in due
@@ -107,7 +129,7 @@ class PortReports:
 
     async def _send_batch(self, rpc: Rpc, batch: dict[str, bool]) -> set[str]:
         """Returns the ports whose state the server could not record."""
-        ports = filter(None, map(self._ports().get, batch))
+        ports = list(filter(None, map(self._ports().get, batch)))
         revisions = {port.id: port.revision for port in ports if port.active_host == self._host}
         answer = await asyncio.to_thread(
             rpc.plugin,
@@ -124,4 +146,6 @@ class PortReports:
         self._reported |= {name: (batch[name], revisions[name]) for name in revisions.keys() - failed}
         self._arrived |= batch.keys() - revisions.keys() - failed
         self._replicas |= batch.keys() - revisions.keys() - failed
+        self._distributed |= {port.id for port in ports if port.device_owner == DISTRIBUTED_OWNER}
+        self._distributed -= {name for name, is_up in batch.items() if not is_up}
         return failed

@@ -165,9 +165,20 @@ class Ha(Struct, frozen=True):
     is_port_active: bool
 
 
+class Distribution(Struct, frozen=True):
+    # Of an HA router, any one of those that it is scheduled to.
+    snat_host: str | None
+    is_ha: bool
+    # As the model has them.
+    snat_ports: tuple[tuple[str, str], ...]
+    central_floating_ips: tuple[str, ...]
+    agent_gateway: str | None
+    external_network: str | None
+
+
 class Router(Record, frozen=True):
     project_id: str | None
-    # Set for the kinds that are not supported.
+    # Set by release 20a255e for the kinds that it did not support, and of which it saved too little.
     kind: str | None
     interfaces: tuple[str, ...]
     gateway: str | None
@@ -182,6 +193,23 @@ class Router(Record, frozen=True):
     qos_policy_id: str | None = None
     floating_ip_policies: tuple[tuple[str, str], ...] = ()
     conntrack_helpers: tuple[tuple[str, str, int], ...] = ()
+    distribution: Distribution | None = None
+
+    @property
+    def is_ha(self) -> bool:
+        return bool(self.ha or (self.distribution and self.distribution.is_ha))
+
+    @property
+    def masters_ports(self) -> list[str]:
+        """Those that are bound to the host that runs it, or its SNAT part."""
+        inner = dict(self.distribution.snat_ports).values() if self.distribution else self.interfaces
+        return list(filter(None, [*inner, self.gateway]))
+
+    @property
+    def port_ids(self) -> list[str]:
+        others = [self.ha and self.ha.port_id, self.distribution and self.distribution.agent_gateway]
+        named = [*self.interfaces, *self.masters_ports, *others]
+        return [] if self.kind else list(dict.fromkeys(name for name in named if isinstance(name, str)))
 
 
 class Agent(Struct, frozen=True):

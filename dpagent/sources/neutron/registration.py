@@ -46,7 +46,8 @@ class Registration:
                 "datapath_type": settings.datapath_type,
                 "ovs_hybrid_plug": settings.asks_for_hybrid_plugs,
                 "implementation": OUR_BINARY,
-                "enable_distributed_routing": False,
+                "enable_distributed_routing": settings.is_distributed,
+                "in_distributed_mode": settings.is_distributed,
                 "extensions": list(settings.extensions),
             },
         }
@@ -64,7 +65,7 @@ class Registration:
             "topic": L3_TOPIC,
             "availability_zone": settings.availability_zone,
             "configurations": {
-                "agent_mode": "legacy",
+                "agent_mode": settings.agent_mode,
                 "handle_internal_only_routers": settings.handles_internal_only_routers,
                 "routers": len(mirror.routers),
                 "extensions": list(settings.extensions),

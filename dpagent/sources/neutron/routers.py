@@ -4,6 +4,7 @@ They are fetched on a thread of their own, since the server binds their ports as
 """
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping
 from ipaddress import IPv4Interface
@@ -21,7 +22,7 @@ from dpagent.model.resources import (
     Router,
     RouterInterface,
 )
-from dpagent.sources.neutron import records, unbuilt
+from dpagent.sources.neutron import distribution, records, unbuilt
 from dpagent.sources.neutron.records import ACTIVE, Fields
 from dpagent.sources.neutron.rpc import Refused, Rpc, checked
 
@@ -46,7 +47,7 @@ def record_of(fields: Fields) -> records.Router:
     derived = {
         "id": fields["id"],
         "project_id": fields.get("project_id"),
-        "kind": "distributed (DVR)" if fields.get("distributed") else None,
+        "kind": None,
         "interfaces": sorted(port["id"] for port in fields.get("_interfaces", ())),
         "gateway": (fields.get("gw_port") or {}).get("id"),
         "enable_snat": bool(fields.get("enable_snat", True)),
@@ -56,7 +57,8 @@ def record_of(fields: Fields) -> records.Router:
         ),
         "routes": sorted([route["destination"], route["nexthop"]] for route in fields.get("routes") or ()),
         "unbuilt": unbuilt.asked_of_router(fields),
-        "ha": ha if fields.get("ha") else None,
+        "ha": ha if fields.get("ha") and (own or not fields.get("distributed")) else None,
+        "distribution": distribution.fields_of(fields) if fields.get("distributed") else None,
         "scopes": sorted(
             [port["id"], int(version), scope]
             for port in filter(None, [*fields.get("_interfaces", ()), fields.get("gw_port")])
@@ -85,11 +87,6 @@ def _with_statuses(fields: Fields) -> tuple[records.Router, _Statuses]:
     return record_of(fields), {each["id"]: each.get("status") for each in fields.get("_floatingips", ())}
 
 
-def port_ids(record: records.Router) -> list[str]:
-    own = record.ha.port_id if record.ha else None
-    return [] if record.kind else list(filter(None, [*record.interfaces, record.gateway, own]))
-
-
 def ha_group(ha: records.Ha, host: str, ports: Collection[Port], networks: Mapping[str, Network]) -> HaGroup:
     """`ports` are the router's HA ports. Until this host's is among them, the group has no member."""
     members = []
@@ -106,7 +103,10 @@ def ha_group(ha: records.Ha, host: str, ports: Collection[Port], networks: Mappi
 
 
 def router(record: records.Router, host: str, ha: HaGroup | None = None) -> Router:
-    problem = f"{record.kind} routers are not supported; move it to another agent, or make it a legacy one"
+    problem = f"an earlier release saved too little of this {record.kind} router, so it waits for Neutron"
+    if (spread := record.distribution) and not ha:
+        # An HA router's SNAT part may run only where it has an HA port.
+        host = "" if spread.is_ha else spread.snat_host or ""
     return Router(
         values.identifier(record.id),
         host,
@@ -125,6 +125,7 @@ def router(record: records.Router, host: str, ha: HaGroup | None = None) -> Rout
         record.qos_policy_id,
         record.floating_ip_policies,
         record.conntrack_helpers,
+        distribution.distribution(record.id, spread) if spread else None,
     )
 
 
@@ -223,6 +224,13 @@ class Routers:
                 self._owed.add(record.id)
         self._in_flight.difference_update(router_ids)
         self._deliver((dict.fromkeys(router_ids) | {record.id: record for record, _ in sound}, False))
+        for record in filter(distribution.lacks_agent_gateway, (record for record, _ in sound)):
+            # Without one, the router serves its floating IPs from a MAC of its own.
+            with contextlib.suppress(Refused):
+                completed = await asyncio.to_thread(
+                    distribution.with_agent_gateway, self._rpc, self._host, record
+                )
+                self._deliver(({record.id: completed}, False))
         return []
 
     async def report(self, states: Iterable[tuple[str, Mapping[str, bool]]]) -> None:
@@ -230,7 +238,7 @@ class Routers:
         for router_id, working in list(states):
             known = self._statuses.get(router_id)
             # The host may not have caught up with what was fetched.
-            if known is None or known.keys() != working.keys():
+            if known is None or not working.keys() <= known.keys():
                 continue
             statuses = {name: ACTIVE if works else "ERROR" for name, works in working.items()}
             changed = {name: status for name, status in statuses.items() if known[name] != status}

@@ -15,7 +15,7 @@ from dpagent.common.state_file import StateFile
 from dpagent.sources import cache
 from dpagent.sources.neutron import records
 
-_TABLES = "ports", "networks", "groups", "address_groups", "routers", "tunnel_ips"
+_TABLES = "ports", "networks", "groups", "address_groups", "routers", "tunnel_ips", "routing_macs"
 # Replacing a file at all costs about as much as writing this many records.
 _COST_OF_A_FILE = 32
 
@@ -32,6 +32,7 @@ class Cloud(Struct, frozen=True):
     dhcp_networks: list[str]
     plugged: list[str]
     dns_domain: str | None = None
+    routing_macs: dict[str, str] = {}
 
 
 class _Whole(Struct):

@@ -24,3 +24,5 @@ class NeutronSettings:
     longest_timeout: float
     # Set if a network that holds this address is to serve metadata to all the networks of its router.
     metadata_network_address: Address | None = None
+    agent_mode: str = "legacy"
+    is_distributed: bool = False

@@ -17,7 +17,7 @@ from dpagent.model.resources import Model
 from dpagent.model.store import Delta, difference
 from dpagent.sources import cache
 from dpagent.sources.feed import Feed
-from dpagent.sources.neutron import dhcp_ports
+from dpagent.sources.neutron import dhcp_ports, distribution
 from dpagent.sources.neutron.connection import SharedConnection
 from dpagent.sources.neutron.fetching import Fetch
 from dpagent.sources.neutron.ha_reports import HaReports
@@ -79,7 +79,7 @@ class NeutronSource:
         self._disk_warning: str | None = None
         self._dhcp_warnings: list[str] = []
 
-        self._port_reports = PortReports(host, report, lambda: self._mirror.ports)
+        self._port_reports = PortReports(host, report, lambda: self._mirror.ports, self._stand_ins)
         leases_path = cache.lease_reports_path(state_path)
         leases = LeaseReports(host, report, lambda: self._mirror.ports, leases_path, on_idle)
         # Either report can make a port ACTIVE, and two at once could tell Nova twice.
@@ -104,6 +104,8 @@ class NeutronSource:
         self.connection = SharedConnection(rpc, lambda: self.is_connected, self._request_sync)
         for topic in _ROUTER_TOPICS if settings.serves_routers else ():
             rpc.route(topic, CORE, self._routers.take)
+        if settings.is_distributed:
+            rpc.route(distribution.TOPIC, CORE, lambda method, arguments: self._deliver((method, arguments)))
 
     @property
     def has_model(self) -> bool:
@@ -176,6 +178,13 @@ class NeutronSource:
 
         return Feed(harm, if_connected, self._on_idle)
 
+    def _stand_ins(self, port_id: str) -> list[str]:
+        routers = self._mirror.routers.values()
+        served = (
+            each for each in routers if each.distribution and each.distribution.agent_gateway == port_id
+        )
+        return [distribution.outside_port_id(router.id) for router in served]
+
     def _request_sync(self) -> None:
         # During an outage, attempts keep to their growing pauses.
         if not self._outage:
@@ -219,6 +228,8 @@ class NeutronSource:
         mirror = self._mirror = Mirror.from_saved(saved)
         if not self._settings.serves_routers:
             mirror.routers, mirror.knows_routers = {}, False
+        if not self._settings.is_distributed:
+            mirror.routing_macs = {}
         self._routers.remember(mirror.routers.values())
         await self._adopt(await asyncio.to_thread(Translation, mirror, None, self._settings.extensions))
 
@@ -319,7 +330,7 @@ class NeutronSource:
         if is_resync:
             mirror = Mirror(mirror.host)
             mirror.named = self._named_ports
-        fetch = Fetch(mirror, rpc, self._settings.metadata_network_address)
+        fetch = Fetch(mirror, rpc, self._settings)
         if is_resync:
             fetch.afresh(self._mirror, plugged, for_dhcp=locality.serves_dhcp)
         mirror.set_plugged(plugged)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from dpagent.common.errors import Failure
 from dpagent.common.names import DHCP_BINARY, L3_BINARY, OVS_BINARY
-from dpagent.model.resources import GATEWAY_OWNER, HA_OWNER, ROUTER_OWNER
+from dpagent.model.resources import DISTRIBUTED_OWNER, GATEWAY_OWNER, HA_OWNER, ROUTER_OWNER
 from dpagent.sources.neutron import records, routers
 from dpagent.sources.neutron.fetching import Fetch
 from dpagent.sources.neutron.mirror import Mirror
@@ -47,7 +47,9 @@ def survey(rpc: Rpc, settings: NeutronSettings, host: str, plugged: Set[str]) ->
         return {port.device_id for port in bound if port.device_owner in owners and settings.serves_routers}
 
     # Only routers whose ports are bound here already are fetched, since fetching one binds them.
-    if hosted := sorted(routers_with(ROUTER_OWNER, GATEWAY_OWNER, HA_OWNER)):
+    copies = (mirror.ports[name] for name in plugged & mirror.ports.keys() if settings.serves_routers)
+    distributed = {port.device_id for port in copies if port.device_owner == DISTRIBUTED_OWNER}
+    if hosted := sorted(distributed | routers_with(ROUTER_OWNER, GATEWAY_OWNER, HA_OWNER)):
         fetched, skipped = records.sift("router", routers.fetch_routers(rpc, host, hosted), routers.record_of)
         mirror.routers = {each.id: each for each in fetched}
         mirror.skipped |= skipped

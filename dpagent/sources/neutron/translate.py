@@ -11,9 +11,11 @@ from dpagent.model import protocols, values
 from dpagent.model.resources import (
     ANY_HOST,
     DHCP_OWNER,
+    DISTRIBUTED_OWNER,
     GATEWAY_OWNER,
     HA_INTERFACE_OWNER,
     HIGHEST_SEGMENTATION_ID,
+    SNAT_OWNER,
     AddressGroup,
     AddressPair,
     DhcpOption,
@@ -34,7 +36,8 @@ from dpagent.model.resources import (
     Service,
     Subnet,
 )
-from dpagent.sources.neutron import records, routers, unbuilt
+from dpagent.sources.neutron import distribution, records, routers, unbuilt
+from dpagent.sources.neutron.ha_reports import ha_ports
 from dpagent.sources.neutron.mirror import Mirror
 
 _T = TypeVar("_T")
@@ -44,7 +47,7 @@ _Ports = dict[str, tuple[records.Port, Port]]
 
 _OTHERS_DHCP = "network:dhcp_elsewhere"
 # These answer from whichever host has the router at the moment.
-_ROAMING_OWNERS = (HA_INTERFACE_OWNER, "network:router_interface_distributed")
+_ROAMING_OWNERS = (HA_INTERFACE_OWNER, DISTRIBUTED_OWNER)
 
 
 def segment(record: records.Segment) -> Segment | None:
@@ -81,23 +84,30 @@ class Translation:
             mirror.plugged,
             mirror.dns_domain,
             set(mirror.routers),
-            {name: routers.port_ids(router) for name, router in mirror.routers.items() if router.ha},
+            {
+                name: (each.is_ha, each.port_ids)
+                for name, each in mirror.routers.items()
+                if each.is_ha or each.distribution
+            },
         )
         self._earlier: _Ports = earlier._sound_ports if earlier and earlier._basis == self._basis else {}
         self._sound_ports: _Ports = {}
         ports = self._by_id("port", on_known_networks, self._port_once)
         self._earlier = {}
-        peers = [records.Record(name) for name, address in mirror.tunnel_ips.items() if address]
+        reachable = {name for name, address in mirror.tunnel_ips.items() if address}
+        peers = map(records.Record, sorted(reachable.union(mirror.routing_macs)))
         hosts = self._by_id("host", peers, self._host)
         self._add_members()
-        ha_ports = mirror.ha_ports()
+        of_ha = ha_ports(mirror)
 
         def router(record: records.Router) -> Router:
-            members = [ports[name] for name in ha_ports.get(record.id, ()) if name in ports]
+            members = [ports[name] for name in of_ha.get(record.id, ()) if name in ports]
             group = routers.ha_group(record.ha, mirror.host, members, self._networks) if record.ha else None
             return routers.router(record, mirror.host, group)
 
         own = self._by_id("router", mirror.routers.values(), router)
+        outside = (distribution.outside_port(mirror.routers[name], ports) for name in own)
+        ports |= {port.id: port for port in list(outside) if port}
         self.has_routers = mirror.knows_routers
         self.model = Model(hosts, self._with_dhcp_servers(), ports, self._groups, self._address_groups, own)
         self.warnings += [f"router {each.id}: {each.problem}" for each in own.values() if each.problem]
@@ -115,7 +125,8 @@ class Translation:
         return usable
 
     def _host(self, record: records.Record) -> Host:
-        return Host(record.id, values.address(self._mirror.tunnel_ips[record.id] or ""))
+        address, mac = self._mirror.tunnel_ips.get(record.id), self._mirror.routing_macs.get(record.id)
+        return Host(record.id, values.address(address) if address else None, values.mac(mac) if mac else None)
 
     def _network(self, record: records.Network) -> Network:
         segments = tuple(filter(None, map(segment, record.segments)))
@@ -238,10 +249,10 @@ class Translation:
         return values.dns_domain(domain) if domain else None
 
     def _may_fail_over(self, record: records.Port) -> bool:
-        if record.device_owner == GATEWAY_OWNER:
+        if record.device_owner in (GATEWAY_OWNER, SNAT_OWNER):
             # The port does not say whether its router is an HA one. Ours are plain until they are fetched.
             if router := self._mirror.routers.get(record.device_id):
-                return bool(router.ha)
+                return router.is_ha
             return record.active_host != self._mirror.host
         return record.device_owner in _ROAMING_OWNERS
 
