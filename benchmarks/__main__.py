@@ -7,6 +7,7 @@ from pathlib import Path
 from benchmarks import report
 from benchmarks.beside_ovn import ovn
 from benchmarks.dhcp import dhcp, dhcp_under_neutron
+from benchmarks.distributed import distributed, distributed_under_neutron
 from benchmarks.evpn import evpn
 from benchmarks.failover import failover, failover_under_neutron
 from benchmarks.figure import Figure
@@ -33,11 +34,13 @@ ALL = {
         dhcp,
         routers,
         failover,
+        distributed,
         packets,
         neutron,
         dhcp_under_neutron,
         routers_under_neutron,
         failover_under_neutron,
+        distributed_under_neutron,
         scheduling,
     )
 }

@@ -1,14 +1,12 @@
 """A hundred HA routers: from a model file, and under a real Neutron beside its own L3 agent."""
 
 import contextlib
-import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import NamedTuple
 
 import yaml
 
+from benchmarks.cold_start import Costs, cold_start, count_running
 from benchmarks.figure import Figure, Peer
 from benchmarks.routers import has_address
 from dpagent.lab.cloud import Cloud
@@ -25,49 +23,13 @@ _SECONDS = 1800
 _NICS = "nic1", "nic2"
 
 
-class _Costs(NamedTuple):
-    seconds: float
-    cpu_seconds: float
-    megabytes: float
-
-
 def _gateway(number: int) -> str:
     return f"198.18.{number}.1"
 
 
-def _processes(host: Host) -> set[Path]:
-    """All that run on the host, in its routers' namespaces too."""
-    spaces = {os.stat(path).st_ino for path in (Path(host.netns), *host.path("/run/netns").glob("*"))}
-    found = set()
-    for process in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            if os.stat(process / "ns/net").st_ino in spaces:
-                found.add(process)
-    return found
-
-
-def _read(path: Path) -> str:
-    with contextlib.suppress(OSError):
-        return path.read_text()
-    return ""
-
-
-def _cold_start(start: Callable[[], object], host: Host) -> _Costs:
-    """Until every router's keepalived runs. The CPU includes that of commands which have ended."""
-
-    def elect() -> bool:
-        return sum(_read(each / "comm") == "keepalived\n" for each in _processes(host)) >= 2 * _ROUTERS
-
-    earlier, started = _processes(host), time.monotonic()
-    start()
-    wait_for("every keepalived", elect, _SECONDS, 1)
-    seconds, new = time.monotonic() - started, _processes(host) - earlier
-    ticks = sum(
-        int(field) for each in new for field in _read(each / "stat").rpartition(")")[2].split()[11:15]
-    )
-    lines = (line.split() for each in new for line in _read(each / "smaps_rollup").splitlines())
-    kilobytes = sum(int(line[1]) for line in lines if line[0] == "Pss:")
-    return _Costs(seconds, ticks / os.sysconf("SC_CLK_TCK"), kilobytes / 1024)
+def _cold_start(start: Callable[[], object], host: Host) -> Costs:
+    """Until every router's keepalived runs."""
+    return cold_start(start, host, lambda: count_running(host, "keepalived") >= 2 * _ROUTERS)
 
 
 def _masters(host: Host, routers: Sequence[str]) -> int:

@@ -48,7 +48,7 @@ def _await_firewall(name: str, client: Guest, server: Guest) -> None:
     wait_for(f"traffic through the firewall of {name}", is_tracked, 300, 0.5)
 
 
-def _throughput(client: Guest, server: Guest) -> float:
+def throughput(client: Guest, server: Guest) -> float:
     listener = server.spawn("iperf3", "--server", "--one-off", "--forceflush")
     assert listener.stdout
     next(line for line in listener.stdout if "listening" in line)
@@ -85,7 +85,7 @@ def _datapath_flows(client: Guest, server: Guest) -> float:
 _MEASURES: dict[str, tuple[str, Callable[[Guest, Guest], float]]] = {
     "new connections": ("a second", _connections_per_second),
     "datapath flows for them": ("", _datapath_flows),
-    "TCP throughput": ("Mbit/s", _throughput),
+    "TCP throughput": ("Mbit/s", throughput),
 }
 
 

@@ -83,9 +83,6 @@ class Distributed(Failover, WithExtensions, Scenario):
         world.ip("route add 2001:db8::/32 via 2001:db8:ffff::2")
         return *guests, world
 
-    def namespaces(self, host):
-        return sorted(path.name for path in host.path("/run/netns").glob("*"))
-
     def connections(self, host, namespace="qrouter-r"):
         return host.run("ip", "netns", "exec", namespace, "conntrack", "-L", "-p", "tcp")
 
@@ -97,7 +94,7 @@ class TestDistributed(Distributed):
         idle = self.create_host("idle", tunnels=True)
         self.router["floating_ips"] = {FLOATING_A: "a", FLOATING_B: "b"}
         a, b, c, d, world = self.boot_distributed_site()
-        assert [self.namespaces(host) for host in (self.snat, self.h1, self.h2, idle)] == [
+        assert [host.namespaces() for host in (self.snat, self.h1, self.h2, idle)] == [
             ["qrouter-r", "snat-r"],
             ["qrouter-r"],
             ["qrouter-r"],
@@ -211,7 +208,7 @@ class TestDistributed(Distributed):
             )
 
         assert works()
-        plain = [self.namespaces(each) for each in hosts]
+        plain = [each.namespaces() for each in hosts]
         self.router["distributed"] = True
         assert works()
         status = self.router_status(host=self.h1)
@@ -254,7 +251,7 @@ class TestDistributed(Distributed):
         self.apply()
         self.resolve_underlay()
         assert works()
-        assert [self.namespaces(each) for each in hosts] == plain
+        assert [each.namespaces() for each in hosts] == plain
         assert not any(
             f"table={table}," in str(each.switch.all_flows()) for each in hosts for table in (6, 44, 45, 51)
         )

@@ -34,9 +34,11 @@ class NovaScenario(RouterScenario):
         for service in self.cloud.nova("GET", "/os-services?binary=nova-compute")["services"]:
             self.cloud.nova("DELETE", f"/os-services/{service['id']}")
 
-    def add_compute(self, firewall="openvswitch", *, is_stock=False, services="l2", **options):
+    def add_compute(
+        self, firewall="openvswitch", *, is_stock=False, services="l2", agent_mode="legacy", **options
+    ):
         host = self.add_host(start=False, **({"tunnels": True} | options))
-        host.agent.options["DEFAULT"] |= METADATA_OPTIONS | {"services": services}
+        host.agent.options["DEFAULT"] |= METADATA_OPTIONS | {"services": services, "agent_mode": agent_mode}
         host.agent.options["securitygroup"]["firewall_driver"] = firewall
         if is_stock:
             self.stock.append(StockAgents(host, self.cloud.venv))

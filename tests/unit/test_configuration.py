@@ -96,7 +96,7 @@ enable_security_group = True
 @pytest.mark.parametrize(
     ("extra", "complaint"),
     [
-        ("[agent]\nenable_distributed_routing = True", "1.conf:2: .*enable_distributed_routing.*DVR"),
+        ("[agent]\nbaremetal_smartnic = True", "1.conf:2: .*baremetal_smartnic.*smart NICs"),
         ("[securitygroup]\nfirewall_driver = iptables", "firewall_driver: 'iptables' is not supported"),
         ("[ovs]\nresource_provider_bandwidths = br-p1:1:1", "resource_provider_bandwidths.*not supported"),
         ("[DEFAULT]\nmin_rtr_adv_interval = 90", "min_rtr_adv_interval: may be at most"),

@@ -137,7 +137,12 @@ class Host:
             SimpleNamespace(physnet_bridges=dict, physnet_patch_ofports=dict, problem_of=lambda name: None),
             {"br-int": self.bridge},
             Zones(),
-            SimpleNamespace(routers=self.routers, with_namespace=self._infos.copy, awaits_namespaces=False),
+            SimpleNamespace(
+                resources=self.routers,
+                with_namespace=self._infos.copy,
+                awaits_namespaces=False,
+                set_extension_input=lambda name, *given: self.routers[name].set_extension_input(*given),
+            ),
             self.server,
             self._wake,
         )

@@ -1,6 +1,7 @@
 """The dataplane's scenarios, on the kernel's datapath and with the first host under systemd."""
 
 from tests.functional import test_dhcp as dhcp
+from tests.functional import test_distributed as distributed
 from tests.functional import test_explaining as explaining
 from tests.functional import test_forwarding as forwarding
 from tests.functional import test_port_security as port_security
@@ -74,6 +75,10 @@ class TestRouters(
         "test_a_guest_takes_its_address_by_slaac_and_is_routed",
     ),
 ):
+    pass
+
+
+class TestDistributed(OnTheMachine, distributed.TestDistributed):
     pass
 
 

@@ -150,11 +150,11 @@ _ALLOWED = Register("reg2", 7, 1)
 DROP_CAUSE = Register("reg2", 8, 2)
 _IS_PLAIN_REPLY = Register("reg2", 10, 1)
 # Whether another host's copy of a distributed router has sent the frame.
-ROUTED_ELSEWHERE = Register("reg2", 11, 1).holds(1)
+_IS_ROUTED_ELSEWHERE = Register("reg2", 11, 1)
+# A distributed router goes by the lowest number of its ports.
+ROUTER = Register("reg2", 16, 16)
 # The port's profile, and while the rules are looked up each of its groups in turn.
 GROUP = Register("reg3", 0, 32)
-# Between the two firewalls, the same register numbers a distributed router.
-ROUTER = Register("reg3", 0, 16)
 # The far end that is being looked up: a kind of remote in the rules, or an address in an ARP request.
 REMOTE = Register("reg4", 0, 32)
 # The extension's table that the frame last entered, and a bit for each hook that it has been through.
@@ -167,6 +167,7 @@ CARRIED_MAC = Register("metadata", 0, 48)
 
 AUDIENCE = {audience: _AUDIENCE.holds(number) for number, audience in enumerate(Audience)}
 FILTERING = {filtering: _FILTERING.holds(number) for number, filtering in enumerate(Filtering, 1)}
+ROUTED_ELSEWHERE = _IS_ROUTED_ELSEWHERE.holds(1)
 NO_POLICY = _FILTERING.holds(0)
 
 NOT_FOUND, FOUND, BEYOND_UPLINK = map(_LOOKUP.holds, range(3))

@@ -8,6 +8,7 @@ import pytest
 
 from dpagent.lab import cloud
 from dpagent.lab.waiting import wait_for
+from dpagent.model.resources import INTERFACE_OWNERS
 from tests.functional.base import CIDR, Scenario
 from tests.functional.client import ModelClient
 from tests.lab.stock import StockAgents
@@ -85,11 +86,10 @@ class CloudScenario(Scenario):
         for floating in self.neutron.ips():
             self.neutron.delete_ip(floating)
         for router in self.neutron.routers():
+            if router.routes:
+                self.neutron.update_router(router, routes=[])
             for port in self.neutron.ports(device_id=router.id):
-                if port.device_owner in (
-                    "network:router_interface",
-                    "network:ha_router_replicated_interface",
-                ):
+                if port.device_owner in INTERFACE_OWNERS:
                     self.neutron.remove_interface_from_router(router, port=port.id)
             self.neutron.delete_router(router)
         for port in self.neutron.ports():

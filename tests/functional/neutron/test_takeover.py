@@ -151,7 +151,7 @@ class TestTakeover(CloudScenario):
             "add-port", "tbr-1234", tap, "--", "set", "Interface", tap, "external_ids:iface-id=parent"
         )
         host.agent.options["ovs"]["bridge_mappings"] = ""
-        host.agent.options["agent"] |= {"extensions": "sfc", "enable_distributed_routing": True}
+        host.agent.options["agent"] |= {"extensions": "sfc", "baremetal_smartnic": True}
         host.agent.write_config()
         before = untouched(host)
 
@@ -160,7 +160,7 @@ class TestTakeover(CloudScenario):
         assert "networking-sfc" in found["extensions"]
         assert "bridge_mappings" in found[f"port {self.ports['a'].id}"]
 
-        del host.agent.options["agent"]["enable_distributed_routing"]
+        del host.agent.options["agent"]["baremetal_smartnic"]
         assert host.agent.start("--takeover").wait(60) == 1
         assert "trunks are not supported" in host.agent.log()
         assert untouched(host) == before
