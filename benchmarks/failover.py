@@ -1,6 +1,7 @@
 """A hundred HA routers: from a model file, and under a real Neutron beside its own L3 agent."""
 
 import contextlib
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 
@@ -37,12 +38,13 @@ def _masters(host: Host, routers: Sequence[str]) -> int:
 
 
 def _settle(master: Host, standby: Host, routers: Sequence[str]) -> None:
-    wait_for(
-        "one master for all",
-        lambda: (_masters(master, routers), _masters(standby, routers)) == (_ROUTERS, 0),
-        _SECONDS,
-        1,
-    )
+    def is_settled() -> bool:
+        if (strays := _masters(standby, routers)) and standby.agent.is_running:
+            print(f"{strays} routers are handed back from {standby.name}", file=sys.stderr)
+            standby.agent.command("failover", "--all")
+        return (_masters(master, routers), strays) == (_ROUTERS, 0)
+
+    wait_for("one master for all", is_settled, _SECONDS, 2)
     # Announcements and reports go on for a few seconds.
     time.sleep(15)
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 from dpagent.agent import control, state
 from dpagent.agent.config.files import Configuration
@@ -25,6 +26,9 @@ from dpagent.ovs.wiring import SwitchSettings, Wiring, allows_openflow
 from dpagent.privileged import context, hybrid, namespaces
 from dpagent.sources import cache
 
+# keepalived takes a second to stop.
+_NAMESPACES_AT_ONCE = 8
+
 
 def cleanup(config: Configuration) -> list[str]:
     """Returns what was removed."""
@@ -36,9 +40,10 @@ def cleanup(config: Configuration) -> list[str]:
     context.start_helper(config.raw("agent", "root_helper"), config.arguments)
     removed = list(_clean_switch(switch, driver, is_under_neutron=config.messaging_ini() is not None))
     for kind in namespaces.KINDS:
-        for resource_id in sorted(ids_on_host(kind, state_path)):
-            Namespace(kind, resource_id, state_path).remove()
-            removed.append(f"namespace {kind.name_of(resource_id)}")
+        found = [Namespace(kind, name, state_path) for name in sorted(ids_on_host(kind, state_path))]
+        with ThreadPoolExecutor(_NAMESPACES_AT_ONCE) as pool:
+            list(pool.map(Namespace.remove, found))
+        removed += [f"namespace {each.name}" for each in found]
         with contextlib.suppress(OSError):
             (state_path / kind.folder).rmdir()
     if (state_path / STATE_FOLDER).is_dir():
