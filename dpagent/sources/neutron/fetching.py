@@ -54,7 +54,11 @@ class Fetch:
             self._fetch_dhcp_networks(previous.dhcp_networks)
         # Whole networks first: they hold most of the ports, which then need no fetch of their own.
         self._fetch_networks({port.network_id for port in bound} | mirror.dhcp_networks)
-        earlier = {name for name, port in previous.ports.items() if previous.is_local(port)}
+        earlier = {
+            name
+            for name, port in previous.ports.items()
+            if previous.is_local(port) or previous.is_of_a_router(port)
+        }
         mirror.refetch_ports(
             ({port.id for port in bound} | earlier | plugged | mirror.named) - mirror.ports.keys()
         )

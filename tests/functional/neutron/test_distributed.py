@@ -188,7 +188,7 @@ class TestDistributed(DistributedScenario):
         routing_mac = self.cloud.sql(
             f"select mac_address from neutron.dvr_host_macs where host = '{ours.name}'"
         ).split()[-1]
-        with Tap(ours, "nic1" if kind == "vxlan" else "nic3") as wire:
+        with Tap(theirs, "nic1" if kind == "vxlan" else "nic3") as wire:
             a.ip("neighbour flush all")
             assert a.reaches(b)
             self.drain()
