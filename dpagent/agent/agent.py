@@ -13,9 +13,10 @@ from dpagent.agent.components.namespaces import Namespaces
 from dpagent.agent.components.ports import WiredPorts
 from dpagent.agent.components.probe import Probe
 from dpagent.agent.components.switch import Switch
+from dpagent.agent.components.trunk_bridges import TrunkBridges
 from dpagent.agent.components.underlay import Underlay
 from dpagent.agent.config.settings import Settings
-from dpagent.agent.loop import Loop, Phase
+from dpagent.agent.loop import Component, Loop, Phase
 from dpagent.agent.snapshot import DhcpState, HostReporter, Snapshot, SourceState, final_verdict
 from dpagent.agent.source import make_source
 from dpagent.agent.takeover.adoption import Takeover
@@ -49,6 +50,7 @@ def feature_settings(settings: Settings) -> FeatureSettings:
         settings.metadata,
         settings.routing,
         settings.answers_arp,
+        settings.snooping,
     )
 
 
@@ -92,8 +94,10 @@ class Agent:
             self._extensions,
             self.dataplane,
             self.ports,
+            self._snooper() if settings.snooping else None,
             takeover if settings.takeover else None,
             HybridPorts(loop, inventory),
+            TrunkBridges(loop, inventory) if settings.neutron else None,
             self.database,
             self._underlay,
             Access(loop, lambda: not self.database.is_connected or self.dataplane.is_locked_out),
@@ -101,6 +105,13 @@ class Agent:
         loop.components = list(filter(None, components))
         loop.standing_warnings = settings.warnings
         loop.after_step = self.source.host_changed
+
+    def _snooper(self) -> Component:
+        # Its packet library is slow to import.
+        from dpagent.agent.components.snooping import Snooper
+
+        bridge, state_path = self.settings.switch.integration_bridge, self.settings.state_path
+        return Snooper(self.loop, self.view, self.dataplane, bridge, state_path, self.ports.committed)
 
     def _host_extensions(
         self, loaded: Sequence["Loaded"], connection: "SharedConnection | None"
@@ -185,7 +196,7 @@ class Agent:
             locality=view.locality,
             networks=dict(view.store.networks),
             segments=dict(view.local_segments),
-            plugs=dict(view.plugs),
+            plugs={name: plug for name in view.verdicts if (plug := view.plug_of(name))},
             ports=ports,
             own_ports={
                 name

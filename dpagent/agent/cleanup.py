@@ -15,7 +15,7 @@ from dpagent.common.errors import Failure, explain
 from dpagent.extensions.agent_api import STATE_FOLDER
 from dpagent.features.compute import BASE
 from dpagent.host.namespace import Namespace, ids_on_host
-from dpagent.ovs import conntrack, direct, messages
+from dpagent.ovs import conntrack, direct, messages, queues
 from dpagent.ovs.bridge import Bridge
 from dpagent.ovs.flow import Role
 from dpagent.ovs.inventory import Inventory
@@ -66,6 +66,7 @@ def cleanup(config: Configuration) -> list[str]:
         cache.lease_reports_path(state_path),
         control.socket_path(state_path),
         state.lock_path(state_path),
+        state.memberships_path(state_path),
     ):
         path.unlink(missing_ok=True)
     return removed
@@ -94,6 +95,7 @@ def _clean_switch(
                 yield f"{bridge.flow_mods_sent} flows of {name}"
             if bridge.foreign:
                 in_other_use.add(name)
+    queues.set_queues(remote, {})
     writes = wiring.plan_removal(in_other_use)
     ovsdb.write(writes)
     yield from (f"port {write.interface.name}" for write in writes if isinstance(write, DeletePort))

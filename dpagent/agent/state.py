@@ -27,3 +27,7 @@ def lock(state_path: Path) -> None:
         raise Failure(
             f"another dpagent is already running on state_path {str(state_path)!r}; stop it first"
         ) from None
+
+
+def memberships_path(state_path: Path) -> Path:
+    return state_path / "multicast-groups.json"

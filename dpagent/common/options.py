@@ -196,6 +196,55 @@ _DISTRIBUTED_ROUTING = _switch(
     "Under Neutron, exchange routed frames with hosts that run distributed routers. "
     "Any `agent_mode` but `legacy` implies it.",
 )
+_SNOOPING_OPTIONS = [
+    _switch(
+        "igmp_snooping_enable",
+        False,
+        "Give a [multicast stream](ports.md#multicast) only to the ports that have joined it.",
+    ),
+    _switch(
+        "igmp_flood_reports", True, "With snooping, pass guests' reports on to the physnet or the tunnels."
+    ),
+    _switch(
+        "igmp_flood_unregistered",
+        False,
+        "With snooping, flood the groups that no port of the segment here has joined.",
+    ),
+]
+_PLACEMENT_OPTIONS = [
+    _list(
+        "resource_provider_bandwidths",
+        "What Placement may promise on each bridge, as `bridge:egress:ingress` in kbit/s.",
+    ),
+    _list(
+        "resource_provider_hypervisors", "Nova's name for the provider above each bridge, as `bridge:name`."
+    ),
+    _text(
+        "resource_provider_default_hypervisor",
+        None,
+        "That name for the other bridges. The default is this host's name in DNS.",
+    ),
+    _list(
+        "resource_provider_packet_processing_without_direction",
+        "The packet rate that it may promise, as `hypervisor:kpps`.",
+    ),
+    _list(
+        "resource_provider_packet_processing_with_direction", "Or that rate as `hypervisor:egress:ingress`."
+    ),
+    *(
+        _list(
+            name,
+            f"For {what}: fields of Placement's inventory, such as `allocation_ratio:1.0`.",
+        )
+        for name, what in (
+            ("resource_provider_inventory_defaults", "bandwidth"),
+            ("resource_provider_packet_processing_inventory_defaults", "the packet rate"),
+        )
+    ),
+]
+_VHOST_USER_FOLDER = _text(
+    "vhostuser_socket_dir", "/var/run/openvswitch", "Where Nova is to put the sockets of vhost-user ports."
+)
 # An empty value of any other option means its default.
 MAY_BE_EMPTY = [
     _text(
@@ -219,6 +268,9 @@ LENIENT_OPTIONS = [
     _DROP_FLOWS,
     _AGENT_MODE,
     _DISTRIBUTED_ROUTING,
+    *_SNOOPING_OPTIONS,
+    *_PLACEMENT_OPTIONS,
+    _VHOST_USER_FOLDER,
 ]
 
 HELPER_OPTIONS: list[cfg.Opt] = [
@@ -343,6 +395,9 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
             "The patch port on the tunnel bridge that leads to the integration bridge.",
         ),
         *_CONTROLLER_OPTIONS,
+        *_SNOOPING_OPTIONS,
+        *_PLACEMENT_OPTIONS,
+        _VHOST_USER_FOLDER,
     ],
     "agent": [
         _list("tunnel_types", "Any of `vxlan`, `geneve` and `gre`."),

@@ -19,6 +19,8 @@ from dpagent.ovs.pipeline.hooks import Hook
 from dpagent.ovs.pipeline.layout import IS_COPY, PORT, SEGMENT, Priority
 
 _TO_EXTENSION = ovs.ToAgent(ovs.Meter("packets to the extension", pps=100))
+# As many as the switch has for HTB, less the default one.
+_QUEUES = range(1, 0xF000)
 _SENDING = flows.Redirect | flows.Forward | flows.Output
 _MOST_WAYS = 64
 _PORT_HOOKS = Hook.FROM_PORT_BEFORE_FIREWALL, Hook.FROM_PORT, Hook.TO_PORT_BEFORE_FIREWALL, Hook.TO_PORT
@@ -215,6 +217,8 @@ class Encoder:
             case flows.SetField(str(name), value):
                 width = self._writable(name).width
                 return switch.set_field(name, _TYPED.get(width, int)(fields.number(name, width, value)))
+            case flows.SetQueue(queue):
+                return switch.set_queue(queue_number(queue))
             case flows.Move(source, target):
                 if not isinstance(target, Register):
                     self._writable(target)
@@ -262,6 +266,12 @@ def _meter(meter: ovs.Meter) -> ovs.Meter:
         if not isinstance(limit, int) or not 0 <= limit < 1 << 32:
             raise FlowError(f"a meter's rate or burst can't be {quote(limit)}: it holds 32 bits")
     return meter
+
+
+def queue_number(value: object) -> int:
+    if not isinstance(value, int) or value not in _QUEUES:
+        raise FlowError(f"{quote(value)} is not a queue; use {_QUEUES[0]} to {_QUEUES[-1]}")
+    return value
 
 
 def _ofport(value: object) -> int:

@@ -120,6 +120,13 @@ class Pick:
 
 
 @dataclass(frozen=True, slots=True)
+class SetQueue:
+    """The queue that the frame waits in, on a NIC that has one of that number."""
+
+    queue: int
+
+
+@dataclass(frozen=True, slots=True)
 class SetField:
     field: str | Register
     value: Any
@@ -172,6 +179,7 @@ Action = (
     _Plain
     | Goto
     | Redirect
+    | SetQueue
     | Forward
     | Resume
     | Output

@@ -2,21 +2,24 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from dpagent.common.text import quote
+from dpagent.extensions import fields
 from dpagent.extensions.agent_api import AgentApi, Context
 from dpagent.extensions.claims import REGISTER_BITS
-from dpagent.extensions.encoding import Encoder, Scope
+from dpagent.extensions.encoding import Encoder, Scope, queue_number
 from dpagent.extensions.flows import Action, Flow, FlowError, OwnPort, Register, Table, Zone
 from dpagent.model import values
 from dpagent.model.resources import TUNNEL_TYPES, NetworkType
 from dpagent.ovs.flow import Role, cookie_prefix
 from dpagent.ovs.pipeline.hooks import STAGES, Hook
+from dpagent.ovs.queues import Queues
 from dpagent.ovs.wiring import SwitchSettings, tunnel_interface
 
 FLOWS, BRIDGE, WATCH, PACKET = "flows", "bridge", "watch", "packet"
+QUEUES = "queues"
 PACKETS_OUT_PER_SECOND = 1000
 _BRIDGE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,14}")
 _PACKET_BYTES = range(14, 60_000)
@@ -180,6 +183,16 @@ class L2AgentApi(AgentApi):
     def watch_floods(self, key: str, port_ids: Iterable[str]) -> None:
         """Have the frames that are flooded to these ports pass TO_PORT too."""
         self._runner.state((WATCH, str(key)), frozenset(map(str, port_ids)))
+
+    def set_queues(
+        self, physnet: str, minimum_kbps: Mapping[int, int], *, link_kbps: int | None = None
+    ) -> None:
+        """Guarantee a rate to each of these queues on the physnet's NICs. `SetQueue` puts frames into one."""
+        minimums = (
+            (queue_number(queue), fields.number("a rate", 31, kbps)) for queue, kbps in minimum_kbps.items()
+        )
+        link = None if link_kbps is None else fields.number("link_kbps", 31, link_kbps)
+        self._runner.state((QUEUES, str(physnet)), Queues(link, tuple(sorted(minimums))))
 
     def _next_packet(self) -> int | None:
         now = self._runner.clock()

@@ -16,7 +16,7 @@ from dpagent.extensions.encoding import Scope
 from dpagent.extensions.flows import FlowError
 from dpagent.extensions.hosted import EarlierFlows, Hosted
 from dpagent.extensions.installer import Installer
-from dpagent.extensions.l2_api import BRIDGE, FLOWS, PACKET, WATCH, L2AgentApi, Packet
+from dpagent.extensions.l2_api import BRIDGE, FLOWS, PACKET, QUEUES, WATCH, L2AgentApi, Packet
 from dpagent.extensions.l3_api import L3AgentApi
 from dpagent.extensions.neutron import NeutronConnection
 from dpagent.extensions.router_parts import RouterParts
@@ -30,6 +30,7 @@ from dpagent.ovs import messages
 from dpagent.ovs.bridge import Bridge
 from dpagent.ovs.conntrack import Zones
 from dpagent.ovs.inventory import Inventory
+from dpagent.ovs.queues import Queues
 from dpagent.ovs.wiring import SwitchSettings, Wiring
 
 LOG = logging.getLogger(__name__)
@@ -79,6 +80,7 @@ class Manager:
         core.wiring.additions = self._installer.additions
         self._changed_sections: set[str] = set()
         self._watches: dict[tuple[str, str], frozenset[str]] = {}
+        self._queues: dict[tuple[str, str], Queues] = {}
         self._packets: list[tuple[str, bytes]] = []
         self._hosted = {each.name: self._host(each) for each in extensions}
         self._l2 = [each for each in self._hosted.values() if isinstance(each.driver, L2Driver)]
@@ -197,6 +199,8 @@ class Manager:
                         self._packets.append((scope.bridge, messages.packet_out(value[0], actions)))
                     case (kind, name) if kind == BRIDGE:
                         self._installer.add_bridge(hosted.name, name)
+                    case (kind, name) if kind == QUEUES:
+                        self._queues[hosted.name, name] = value
                     case (kind, name) if kind == WATCH and value:
                         self._watches[hosted.name, name] = value
                     case (kind, name) if kind == WATCH:
@@ -231,6 +235,12 @@ class Manager:
         ports = self._viewer.view.ports.values() if bridge == self._core.switch.integration_bridge else ()
         sender = next((port.id for port in ports if port.ofport == packet.in_port), "")
         driver.take_packet(Packet(bridge, packet.in_port, packet.data), sender)
+
+    def queues(self) -> dict[str, Queues] | None:
+        """By physnet. None while an extension has yet to say, so that a restart keeps what is there."""
+        if not all(each.is_ready for each in self._l2):
+            return None
+        return {physnet: each for (_, physnet), each in sorted(self._queues.items()) if each.minimums}
 
     def held_ports(self) -> dict[str, Verdict]:
         ports = self._viewer.view.ports.keys()

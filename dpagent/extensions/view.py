@@ -19,6 +19,7 @@ class Port:
     """A port that is plugged and wired on this host."""
 
     id: str
+    # What flows name it by. A subport, which shares its parent's interface, has a number of its own.
     ofport: int
     mac_address: str
     fixed_ips: tuple[Address, ...]
@@ -130,7 +131,7 @@ def _port(local: object, host: str) -> Port | None:
     port = local.port
     return Port(
         id=port.id,
-        ofport=local.ofport,
+        ofport=local.number,
         mac_address=port.mac_address,
         fixed_ips=port.fixed_ips,
         network_id=port.network,

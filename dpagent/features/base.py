@@ -12,6 +12,7 @@ from dpagent.model.resources import Port
 from dpagent.model.share import Key, Verdict
 from dpagent.model.view import Changed, HostView
 from dpagent.ovs.flow import Flow, Table
+from dpagent.ovs.pipeline.multicast import Snooping
 from dpagent.ovs.trace import Hit
 
 V = TypeVar("V")
@@ -27,6 +28,7 @@ class FeatureSettings(NamedTuple):
     # None if this host serves no router.
     routing: RouterSettings | None = None
     answers_arp: bool = True
+    snooping: Snooping | None = None
 
 
 class Visit(NamedTuple):

@@ -6,6 +6,7 @@ from itertools import chain
 
 from dpagent.features.base import Feature, FeatureSettings, TraceStep, Visit
 from dpagent.features.limits import GroupSizes
+from dpagent.model.ids import Exhausted
 from dpagent.model.locality import Plug
 from dpagent.model.resources import AGENT_GATEWAY_OWNER, Port, Segment
 from dpagent.model.share import (
@@ -20,10 +21,10 @@ from dpagent.model.share import (
     PortState,
     Verdict,
 )
-from dpagent.model.view import Changed, HostView
+from dpagent.model.view import SUBPORT_NUMBERS, Changed, HostView
 from dpagent.model.vlans import LOCAL_VLANS
 from dpagent.ovs.flow import Flow
-from dpagent.ovs.pipeline import classify, drops, firewall, forwarding, layout, spoofing
+from dpagent.ovs.pipeline import classify, drops, firewall, forwarding, layout, multicast, spoofing
 
 _NO_VLAN_LEFT = Verdict(PortState.ERROR, f"this host already has {len(LOCAL_VLANS)} segments in use")
 _CHECKS = layout.CLASSIFY, layout.SOURCE_ADDRESS, layout.ADVERTS, layout.SENDER, layout.SENDER_MAC
@@ -43,7 +44,9 @@ class Ports(Feature[LocalPort]):
 
     def value(self, name: str) -> LocalPort | None:
         view = self.view
-        outcome = self._decide(view.store.ports.get(name), view.plugs.get(name))
+        outcome = self._decide(view.store.ports.get(name), view.plug_of(name))
+        if name in view.subport_numbers.allocations and name not in view.store.parents:
+            view.subport_numbers.release(name)
         if isinstance(outcome, LocalPort):
             view.verdicts[name] = ACTIVE
             return outcome
@@ -57,10 +60,6 @@ class Ports(Feature[LocalPort]):
     def _decide(self, port: Port | None, plug: Plug | None) -> LocalPort | Verdict | None:
         """The port as it runs here, or why it doesn't, or None if it is no concern of this host."""
         locality, blocked = self.view.locality, self.view.blocked
-        if plug and plug.is_on_a_trunk:
-            return Verdict(
-                PortState.ERROR, f"interface {plug.name} is on a trunk bridge; trunks are not supported"
-            )
         if port is None:
             return plug and Verdict(
                 PortState.UNKNOWN, f"interface {plug.name} carries an id that is not in the model"
@@ -85,10 +84,10 @@ class Ports(Feature[LocalPort]):
             return Verdict(PortState.DOWN, "its admin_state_up is false")
         if not network.admin_state_up:
             return Verdict(PortState.DOWN, f"admin_state_up of network {network.id} is false")
+        place = self.view.store.parents.get(port.id)
         if plug is None:
-            return Verdict(
-                PortState.WAITING, f"no interface on the integration bridge has iface-id={port.id}"
-            )
+            whose = f"{place.port_id}, its parent's" if place else port.id
+            return Verdict(PortState.WAITING, f"no interface on the integration bridge has iface-id={whose}")
         # Nova makes a migrating guest's device only after it has heard that the port is ready.
         ofport = plug.ofport or (plug.reserved_ofport if port.is_arriving_at(locality.host) else None)
         if ofport is None:
@@ -103,11 +102,21 @@ class Ports(Feature[LocalPort]):
             for key in (Key(Kind.PORT, port.id), Key(Kind.SEGMENT, segment.id), *needed):
                 if key in blocked:
                     return Verdict(PortState.ERROR, blocked[key])
-        # A port with an interface to itself is numbered after it. That is unique, and outlives the agent.
-        return self._wire(port, segment, ofport, Attachment(ofport))
+        if port.sub_ports and network.vlan_transparent:
+            return Verdict(PortState.ERROR, "a trunk's parent can't be on a VLAN-transparent network")
+        if not place:
+            # A port that owns its interface is numbered after it. That is unique, and outlives the agent.
+            return self._wire(port, segment, plug, ofport, Attachment(ofport, None, bool(port.sub_ports)))
+        try:
+            number = self.view.subport_numbers.take(port.id)
+        except Exhausted:
+            return Verdict(PortState.ERROR, f"this host already has {len(SUBPORT_NUMBERS):,} subports")
+        return self._wire(port, segment, plug, number, Attachment(ofport, place.segmentation_id, True))
 
-    def _wire(self, port: Port, segment: Segment, number: int, attachment: Attachment) -> LocalPort | Verdict:
-        view = self.view
+    def _wire(
+        self, port: Port, segment: Segment, plug: Plug, number: int, attachment: Attachment
+    ) -> LocalPort | Verdict:
+        view, place = self.view, self.view.store.parents.get(port.id)
         vlan = self.require_segment(port.id, segment.id)
         if vlan is None:
             return _NO_VLAN_LEFT if Key(self.kind, port.id) in view.vlans.refused else BEING_WIRED
@@ -124,9 +133,19 @@ class Ports(Feature[LocalPort]):
         roaming = frozenset(filter(view.neighbours_on(port.network).roaming_macs.__contains__, port.macs))
         groups = ",".join(port.security_groups or ())
         view.profiles.hold(port.id, [groups] if groups else ())
-        profile, plug_id = view.profiles.numbers.get(groups, 0), view.plugs[port.id].row_id
         return LocalPort(
-            port, segment.id, number, attachment, vlan, filtering, audience, profile, roaming, plug_id
+            port,
+            segment.id,
+            number,
+            attachment,
+            vlan,
+            filtering,
+            audience,
+            view.profiles.numbers.get(groups, 0),
+            roaming,
+            plug.row_id,
+            view.store.networks[port.network].vlan_transparent,
+            place.port_id if place else None,
         )
 
     def base_flows(self) -> Iterable[Flow]:
@@ -135,6 +154,7 @@ class Ports(Feature[LocalPort]):
     def flows(self, value: LocalPort) -> Iterable[Flow]:
         stages = [classify.admit, spoofing.own_addresses, firewall.policy, forwarding.locate]
         stages += [drops.counters] if self.settings.counts_drops else []
+        stages += [multicast.listen_to] if self.settings.snooping and not value.port.device_owner else []
         return chain.from_iterable(stage(value) for stage in stages)
 
     def describe(self, visit: Visit) -> TraceStep | None:

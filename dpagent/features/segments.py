@@ -5,18 +5,18 @@ from collections.abc import Iterable
 from itertools import chain
 
 from dpagent.features.base import Feature
-from dpagent.model.resources import ANY_HOST
+from dpagent.model.resources import ANY_HOST, Address
 from dpagent.model.share import Attachment, Audience, Key, Kind, LocalSegment
 from dpagent.model.view import Changed
 from dpagent.ovs.flow import Flow
-from dpagent.ovs.pipeline import classify, flooding, forwarding, layout, tunnels
+from dpagent.ovs.pipeline import classify, flooding, forwarding, layout, multicast, tunnels
 
 
 class Segments(Feature[LocalSegment]):
     """A segment is in use while a port, or a key of any other feature, requires it."""
 
     kind = Kind.SEGMENT
-    tables = layout.SWITCHING_TABLES
+    tables = (*layout.SWITCHING_TABLES, layout.MULTICAST, layout.MULTICAST_ROUTERS, layout.REPORTS)
     noun = "segment"
 
     def stale(self, changed: Changed) -> Iterable[str]:
@@ -30,9 +30,12 @@ class Segments(Feature[LocalSegment]):
         network, segment = found
         ports: defaultdict[Audience, dict[int, Attachment]] = defaultdict(dict)
         roaming: defaultdict[str, list[int]] = defaultdict(list)
+        listeners: defaultdict[Address, set[int]] = defaultdict(set)
         local_ports = (view.local_ports[user.id] for user in users if user.kind is Kind.PORT)
         for port in sorted(local_ports, key=lambda port: port.number):
             ports[port.audience][port.number] = port.attachment
+            for group in view.memberships.get(port.port.id, ()):
+                listeners[group].add(port.number)
             for mac in port.roaming_macs:
                 roaming[mac].append(port.number)
         neighbours = view.neighbours_on(network.id)
@@ -55,12 +58,21 @@ class Segments(Feature[LocalSegment]):
             {mac: tuple(numbers) for mac, numbers in roaming.items()},
             tuple(cidr.broadcast_address for cidr in cidrs if cidr.version == 4 and cidr.prefixlen < 31),
             peers[: flooding.MOST_PEERS],
-            neighbours.trusting_macs,
+            # Behind a guest's own tag, an address may be anyone's.
+            () if network.vlan_transparent else neighbours.trusting_macs,
+            is_transparent=network.vlan_transparent,
+            listeners={group: frozenset(numbers) for group, numbers in listeners.items()},
         )
 
     def base_flows(self) -> Iterable[Flow]:
-        return chain(forwarding.base(), forwarding.physnet_bridge())
+        snooping = multicast.base(self.settings.snooping) if self.settings.snooping else ()
+        return chain(forwarding.base(), forwarding.physnet_bridge(), snooping)
 
     def flows(self, value: LocalSegment) -> Iterable[Flow]:
         on_the_tunnel_bridge = tunnels.segment(value, self.settings.underlay_version)
-        return chain(classify.admit_uplink(value), forwarding.segment(value), on_the_tunnel_bridge)
+        return chain(
+            classify.admit_uplink(value),
+            forwarding.segment(value),
+            multicast.segment(value),
+            on_the_tunnel_bridge,
+        )

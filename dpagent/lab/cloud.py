@@ -83,7 +83,7 @@ class Cloud(Node):
         return {
             "DEFAULT": {
                 "core_plugin": "ml2",
-                "service_plugins": "router,segments,qos,port_forwarding,firewall_v2,conntrack_helper",
+                "service_plugins": "router,segments,qos,port_forwarding,firewall_v2,conntrack_helper,trunk",
                 "auth_strategy": "noauth",
                 "api_paste_config": self.venv / "etc/neutron/api-paste.ini",
                 "transport_url": TRANSPORT_URL,

@@ -23,12 +23,11 @@ class Uplink(NamedTuple):
 
 
 class Plug(NamedTuple):
-    """The interface on the integration bridge that carries a port's id."""
+    """The interface that carries a port's id. On a trunk's bridge, it goes by the ofport of the patch."""
 
     name: str
     ofport: int | None
     problem: str | None = None
-    is_on_a_trunk: bool = False
     # The ofport that it will get once its device exists.
     reserved_ofport: int | None = None
     # Tells an interface from an earlier one of the same name and ofport.
@@ -65,6 +64,7 @@ class Locality:
     physnets: Mapping[str, Uplink] = field(default_factory=dict)
     tunnels: Mapping[NetworkType, Uplink] = field(default_factory=dict)
     enforces_groups: bool = True
+    interface_types: tuple[str, ...] = ()
 
     def uplink(self, segment: Segment) -> Uplink:
         """A segment is served here if its uplink has no problem."""

@@ -5,6 +5,7 @@ from dpagent.model import values
 
 ANY = 0
 ICMP = 1
+IGMP = 2
 TCP = 6
 UDP = 17
 ICMPV6 = 58

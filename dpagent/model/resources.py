@@ -137,6 +137,7 @@ class Network:
     admin_state_up: bool = True
     # False for one that Neutron has disabled, which stops its DHCP and nothing else.
     wants_dhcp: bool = True
+    vlan_transparent: bool = False
 
     @property
     def is_routed(self) -> bool:
@@ -162,6 +163,13 @@ class DhcpOption(NamedTuple):
     opt_name: str
     opt_value: str
     ip_version: int = 4
+
+
+class SubPort(NamedTuple):
+    """A port, and the VLAN tag under which it shares a trunk's interface."""
+
+    port_id: str
+    segmentation_id: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -193,6 +201,7 @@ class Port:
     project_id: str = ""
     # Under Neutron: the domain of its `dns_assignment`.
     dns_domain: str | None = None
+    sub_ports: tuple[SubPort, ...] = ()
 
     @property
     def macs(self) -> set[str]:

@@ -1,8 +1,9 @@
 """This host's share of the model, as values that each compile to flows or files on their own."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
+from ipaddress import IPv4Address
 from typing import Any, NamedTuple
 
 from dpagent.model.locality import Uplink
@@ -18,6 +19,9 @@ from dpagent.model.resources import (
     Segment,
 )
 from dpagent.model.routers import RouterInfo
+
+# What a multicast router listens to.
+EVERY_GROUP = IPv4Address(0)
 
 
 class Kind(StrEnum):
@@ -69,6 +73,7 @@ class Attachment(NamedTuple):
 
     ofport: int
     vlan_tag: int | None = None
+    is_shared: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +94,9 @@ class LocalPort:
     roaming_macs: frozenset[str]
     # Differs each time that the port is plugged.
     plug_id: object = None
+    # Whether its frames may carry tags of its own.
+    is_transparent: bool = False
+    parent_id: str | None = None
 
     @property
     def zone(self) -> int:
@@ -125,6 +133,9 @@ class LocalSegment:
     arp_askers: tuple[str, ...] | None = None
     # The numbers of the ports whose flooded frames pass the extensions' hook.
     watched: frozenset[int] = frozenset()
+    is_transparent: bool = False
+    # With snooping: the numbers of the ports that have joined each multicast group.
+    listeners: Mapping[Address, frozenset[int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,6 +19,7 @@ from dpagent.model.resources import (
     Router,
     SecurityGroup,
     Segment,
+    SubPort,
 )
 
 _Resource = TypeVar("_Resource")
@@ -77,6 +78,8 @@ class Store:
         self.address_groups: dict[str, AddressGroup] = {}
         self.routers: dict[str, Router] = {}
         self.extensions: dict[str, ExtensionSection] = {}
+        # For each subport: its parent's id, with its own tag.
+        self.parents: dict[str, SubPort] = {}
         self._network_of_segment: dict[str, Network] = {}
         self._ports_by_network: defaultdict[str, dict[str, Port]] = defaultdict(dict)
         self._ports_by_group: defaultdict[str, dict[str, Port]] = defaultdict(dict)
@@ -94,6 +97,11 @@ class Store:
             del self._network_of_segment[segment.id]
         self._network_of_segment |= {
             each.id: now for *_, now in delta.networks if now for each in now.segments
+        }
+        for subport in (each for _, old, _ in delta.ports if old for each in old.sub_ports):
+            self.parents.pop(subport.port_id, None)
+        self.parents |= {
+            name: SubPort(parent, tag) for parent, _, new in delta.ports if new for name, tag in new.sub_ports
         }
         for port_id, old, new in delta.ports:
             for index, key in self._index_entries(old):

@@ -4,13 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
-from dpagent.model.ids import SharedIds
+from dpagent.model.ids import IdPool, SharedIds
 from dpagent.model.locality import Locality, Plug
 from dpagent.model.neighbours import Neighbours
-from dpagent.model.resources import Address, Network, NetworkType
+from dpagent.model.resources import Address, Network, NetworkType, Port
 from dpagent.model.share import Key, Kind, LocalPort, LocalSegment, Verdict
 from dpagent.model.store import Change, Delta, Store
 from dpagent.model.vlans import LocalVlans
+
+# Between the ofports that are reserved for arriving guests, and those of extensions.
+SUBPORT_NUMBERS = range(40_000, 60_000)
 
 
 class Changed:
@@ -30,6 +33,12 @@ class Changed:
         self.keys: defaultdict[str, set[str]] = defaultdict(set)
         # By kind: the values that earlier features have changed in this computation.
         self.values: defaultdict[str, list[Change[Any]]] = defaultdict(list)
+
+
+def _affected_subports(change: Change[Port]) -> set[str]:
+    old, new = (set(side.sub_ports if side else ()) for side in (change.old, change.new))
+    is_moved = len({(side.host, side.other_hosts) for side in change.sides}) > 1
+    return {each.port_id for each in (old | new if is_moved else old ^ new)}
 
 
 class HostView:
@@ -55,6 +64,10 @@ class HostView:
         self.verdicts: dict[str, Verdict] = {}
         # The distributed routers whose extensions' rules must see both directions of a connection.
         self.stateful_routers: Set[str] = frozenset()
+        # With snooping: the multicast groups that each port has joined.
+        self.memberships: dict[str, frozenset[Address]] = {}
+        # A subport has no ofport to be numbered after.
+        self.subport_numbers = IdPool(SUBPORT_NUMBERS)
         self._neighbours: dict[str, Neighbours] = {}
 
     def awaits_uplink(self, port: LocalPort) -> bool:
@@ -69,6 +82,11 @@ class HostView:
             self._neighbours[network_id] = Neighbours(self.store.ports_on(network_id).values())
         return self._neighbours[network_id]
 
+    def plug_of(self, port_id: str) -> Plug | None:
+        """A subport has its parent's."""
+        place = self.store.parents.get(port_id)
+        return self.plugs.get(place.port_id if place else port_id)
+
     def peer_address(self, host_id: str) -> Address | None:
         """The tunnel address of another host, if ours can reach it."""
         host = self.store.hosts.get(host_id)
@@ -81,6 +99,7 @@ class HostView:
         networks, with_shared_addresses = set(), set()
         for change in delta.ports:
             changed.ports.add(change.id)
+            changed.ports.update(_affected_subports(change))
             if change.old and change.old.network in self._neighbours:
                 self._neighbours[change.old.network].remove(change.old)
             if change.new and change.new.network in self._neighbours:
@@ -114,11 +133,19 @@ class HostView:
     def set_plug(self, port_id: str, plug: Plug | None) -> None:
         if plug == self.plugs.get(port_id):
             return
-        self._mark([Key(Kind.PORT, port_id)])
+        subports = self.store.ports[port_id].sub_ports if port_id in self.store.ports else ()
+        self._mark(Key(Kind.PORT, name) for name in (port_id, *(each.port_id for each in subports)))
         if plug:
             self.plugs[port_id] = plug
         else:
             del self.plugs[port_id]
+
+    def set_memberships(self, port_id: str, groups: frozenset[Address]) -> None:
+        self.memberships.pop(port_id, None)
+        if groups:
+            self.memberships[port_id] = groups
+        if local := self.local_ports.get(port_id):
+            self._mark([Key(Kind.SEGMENT, local.segment_id)])
 
     def set_stateful_routers(self, router_ids: Set[str]) -> bool:
         """Says whether that is news."""

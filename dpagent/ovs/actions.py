@@ -96,6 +96,11 @@ def output_to(register: Register) -> bytes:
     return _encode(parser.NXActionOutputReg(_span(register), register.field, max_len=0xFFFF))
 
 
+@_cached
+def set_queue(queue: int) -> bytes:
+    return _encode(parser.OFPActionSetQueue(queue))
+
+
 def push_vlan(vlan: int) -> bytes:
     return _PUSH_VLAN + set_field("vlan_vid", tagged(vlan))
 
@@ -202,3 +207,5 @@ POP_VLAN = _encode(parser.OFPActionPopVlan())
 NORMAL = output(ofp.OFPP_NORMAL)
 BACK_TO_SENDER = output(ofp.OFPP_IN_PORT)
 DECREMENT_TTL = _encode(parser.OFPActionDecNwTtl())
+# OVS sends no frame back through the port that it came from.
+FORGET_ARRIVAL = load(whole("in_port_nxm").holds(0))

@@ -11,9 +11,9 @@ from dpagent.ovs.endpoints import Endpoint
 from dpagent.ovs.inventory import MADE_BY_US, MARKS_VERSION
 
 _MILLISECONDS_TO_CONNECT = 5000
-_MARK = ["map", [[MADE_BY_US, MARKS_VERSION]]]
+MARK = ["map", [[MADE_BY_US, MARKS_VERSION]]]
 # Neutron's agent drops this VLAN, and takes a port off it once it has filtered the port.
-_DEAD_VLAN = 4095
+DEAD_VLAN = 4095
 
 
 def _call(remote: str, method: str, *parameters: object) -> Any:
@@ -31,7 +31,7 @@ def echo(remote: str) -> None:
     _call(remote, "echo")
 
 
-def _transact(remote: str, *operations: dict[str, Any]) -> list[dict[str, Any]]:
+def transact(remote: str, *operations: dict[str, Any]) -> list[dict[str, Any]]:
     reply = _call(remote, "transact", "Open_vSwitch", *operations)
     results: list[dict[str, Any]] = reply.result or [{"error": reply.error}]
     if refusal := next((each for each in results if each and "error" in each), None):
@@ -41,7 +41,7 @@ def _transact(remote: str, *operations: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _managers(remote: str, *condition: object) -> list[dict[str, Any]]:
     query = {"op": "select", "table": "Manager", "where": [condition], "columns": ["_uuid", "target"]}
-    return list(_transact(remote, query)[0]["rows"])
+    return list(transact(remote, query)[0]["rows"])
 
 
 def _changing_managers(verb: str, row: object) -> dict[str, Any]:
@@ -57,24 +57,24 @@ def add_listener(remote: str, endpoint: Endpoint) -> None:
     address, port = endpoint
     target = f"ptcp:{port}:[{address}]" if ":" in address else f"ptcp:{port}:{address}"
     if not _managers(remote, "target", "==", target):
-        row = {"target": target, "external_ids": _MARK}
+        row = {"target": target, "external_ids": MARK}
         insertion = {"op": "insert", "table": "Manager", "row": row, "uuid-name": "new"}
-        _transact(remote, insertion, _changing_managers("insert", ["named-uuid", "new"]))
+        transact(remote, insertion, _changing_managers("insert", ["named-uuid", "new"]))
 
 
 def remove_listeners(remote: str) -> list[str]:
     """Only those that `add_listener` made. Returns their targets."""
-    rows = _managers(remote, "external_ids", "includes", _MARK)
+    rows = _managers(remote, "external_ids", "includes", MARK)
     if rows:
-        _transact(remote, *(_changing_managers("delete", row["_uuid"]) for row in rows))
+        transact(remote, *(_changing_managers("delete", row["_uuid"]) for row in rows))
     return [row["target"] for row in rows]
 
 
 def park_ports(remote: str, names: Iterable[str]) -> None:
     """Under plain switching, as Neutron's agent starts with, these ports then pass nothing."""
-    row = {"tag": _DEAD_VLAN, "vlan_mode": "trunk", "trunks": _DEAD_VLAN}
+    row = {"tag": DEAD_VLAN, "vlan_mode": "trunk", "trunks": DEAD_VLAN}
     updates = [
         {"op": "update", "table": "Port", "where": [["name", "==", name]], "row": row} for name in names
     ]
     if updates:
-        _transact(remote, *updates)
+        transact(remote, *updates)

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Set
 
 from dpagent.model.locality import Plug
+from dpagent.model.view import SUBPORT_NUMBERS
+from dpagent.ovs import trunks
 from dpagent.ovs.conntrack import ZoneOwner
 from dpagent.ovs.rows import BridgeRow, InterfaceRow, Update
 
@@ -22,9 +24,10 @@ LOCAL_VLAN = "dpagent-vlan-"
 MADE_FOR = "dpagent-extension"
 # On the integration bridge, followed by what an extension was given the number for.
 EXTENSION_ID = "dpagent-id-"
-# Open vSwitch gives these out only on request. Extensions' ports are above them.
-RESERVED_OFPORTS = range(32_768, 60_000)
-_TRUNK_BRIDGE = "tbr-"
+# On a parent's interface, followed by a subport's number, with the value "<port id>:<network id>".
+SUBPORT = "dpagent-subport-"
+# Open vSwitch gives these out only on request. The numbers of subports are above them.
+RESERVED_OFPORTS = range(32_768, SUBPORT_NUMBERS.start)
 
 
 class Inventory:
@@ -33,6 +36,7 @@ class Inventory:
         self.interfaces: dict[str, InterfaceRow] = {}
         self.made_by_us: set[str] = set()
         self.on_trunks: set[str] = set()
+        self.interface_types: tuple[str, ...] = ()
         self.stored_vlans: dict[str, int] = {}
         self.stored_ids: dict[str, int] = {}
         # Ours, and those on the integration bridge, that ovs-vswitchd has not dealt with yet.
@@ -44,7 +48,7 @@ class Inventory:
 
     def apply(self, update: Update) -> tuple[set[str], set[str]]:
         """Returns the names of the interfaces that changed, and the port ids that they carry or carried."""
-        interfaces = dict(update.interfaces)
+        interfaces, self.interface_types = dict(update.interfaces), update.interface_types
         if update.is_whole:
             self.bridges.clear()
             interfaces = dict.fromkeys(self.interfaces) | interfaces
@@ -80,10 +84,16 @@ class Inventory:
                 self.made_by_us.add(name)
             if row.ofport is None and (port_id or name in self.made_by_us):
                 self.without_ofport.add(name)
+        guests = map(self.interfaces.__getitem__, self.on_trunks)
+        port_ids.update(
+            row.external_ids[PORT_ID] for row in guests if trunks.patch_names(row.bridge)[0] in interfaces
+        )
         return set(interfaces), port_ids
 
     def port_id(self, row: InterfaceRow | None) -> str | None:
-        if row and (row.bridge == self._integration_bridge or row.bridge.startswith(_TRUNK_BRIDGE)):
+        if not row or trunks.is_stock_patch(row):
+            return None
+        if row.bridge == self._integration_bridge or row.bridge.startswith(trunks.BRIDGE_PREFIX):
             return row.external_ids.get(PORT_ID)
         return None
 
@@ -107,8 +117,12 @@ class Inventory:
         row = self.winner(port_id)
         if row is None:
             return None
+        if row.name in self.on_trunks:
+            patch = self.interfaces.get(trunks.patch_names(row.bridge)[0])
+            ofport = patch.valid_ofport if patch else None
+            return Plug(row.name, ofport if row.valid_ofport else None, row.error, ofport, row.uuid)
         reserved = row.ofport_request if not row.valid_ofport and self._has_reservation(row) else None
-        return Plug(row.name, row.valid_ofport, row.error, row.name in self.on_trunks, reserved, row.uuid)
+        return Plug(row.name, row.valid_ofport, row.error, reserved, row.uuid)
 
     def _has_reservation(self, row: InterfaceRow) -> bool:
         return (row.ofport_request or 0) in RESERVED_OFPORTS and not any(
@@ -130,7 +144,20 @@ class Inventory:
             zone, _, port_id = row.external_ids.get(ZONE_OWNER, "").partition(":")
             if _is_number(zone) and 0 < int(zone) < 2**16:
                 owners[int(zone)] = ZoneOwner(port_id, row.external_ids.get(ZONE_NETWORK), row.uuid)
-        return owners
+        return owners | self.subports()
+
+    def subports(self) -> dict[int, ZoneOwner]:
+        """By their numbers."""
+        marks = (
+            (row, key, value) for row in self.interfaces.values() for key, value in row.external_ids.items()
+        )
+        return {
+            int(number): ZoneOwner(*value.partition(":")[::2], row.uuid)
+            for row, key, value in marks
+            if key.startswith(SUBPORT)
+            and _is_number(number := key.removeprefix(SUBPORT))
+            and int(number) in SUBPORT_NUMBERS
+        }
 
 
 def _is_number(text: str) -> bool:

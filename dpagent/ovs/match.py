@@ -69,13 +69,25 @@ def match(*bits: Bits, **fields: FieldValue) -> bytes:
     return _in_order(entries)
 
 
-def canonical(encoded: bytes) -> bytes:
+def _entries(encoded: bytes) -> list[bytes]:
     entries, start = [], 0
     while start < len(encoded):
         end = start + _HEADER.size + encoded[start + 3]
         entries.append(encoded[start:end])
         start = end
-    return _in_order(entries)
+    return entries
+
+
+def canonical(encoded: bytes) -> bytes:
+    return _in_order(_entries(encoded))
+
+
+def value_in(encoded: bytes, name: str) -> int:
+    """A packet-in leaves out the fields that are 0."""
+    header = field_header(name)
+    return next(
+        (int.from_bytes(each[len(header) :]) for each in _entries(encoded) if each.startswith(header)), 0
+    )
 
 
 def _in_order(entries: Iterable[bytes]) -> bytes:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from dpagent.ovs.actions import split_meter
 from dpagent.ovs.codec import PROTOCOL, ofp, ofproto_common, parser
 from dpagent.ovs.flow import Family, Owner, cookie, identity, is_learnt, split_identity
-from dpagent.ovs.match import canonical
+from dpagent.ovs.match import canonical, value_in
 
 HEADER = struct.Struct(ofp.OFP_HEADER_PACK_STR)
 _MULTIPART_BODY = HEADER.size + 8
@@ -56,6 +56,8 @@ class PacketIn(NamedTuple):
     table: int
     in_port: int
     data: bytes
+    # The register `PORT`.
+    port_number: int = 0
 
 
 def frame(kind: int, body: bytes, xid: int = 0) -> bytes:
@@ -124,9 +126,9 @@ def packet_out(data: bytes, actions: bytes) -> bytes:
 def packet_in(message: Message) -> PacketIn:
     table, flow_cookie, _, match_length = _PACKET_IN.unpack_from(message.data)
     match_end = _PACKET_IN.size - 4 + match_length
-    # in_port sorts first.
-    in_port = int.from_bytes(canonical(message.data[_PACKET_IN.size : match_end])[4:8])
-    return PacketIn(flow_cookie, table, in_port, message.data[match_end + -match_length % 8 + 2 :])
+    fields = message.data[_PACKET_IN.size : match_end]
+    data = message.data[match_end + -match_length % 8 + 2 :]
+    return PacketIn(flow_cookie, table, value_in(fields, "in_port"), data, value_in(fields, "reg1") & 0xFFFF)
 
 
 def bundled_flow_mod(xid: int, flow_identity: bytes, actions: bytes | None, owner: int = Owner.CORE) -> bytes:

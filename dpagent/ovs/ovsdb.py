@@ -83,11 +83,13 @@ class _Apply(command.BaseCommand):  # type: ignore[misc]
                     self._root().addvalue("bridges", bridges[name])
                 case DeleteBridge(bridge) if bridge.name in bridges:
                     self._root().delvalue("bridges", bridges.pop(bridge.name))
-                case AddPort(bridge_name, name, kind, options, ids, ofport) if bridge_name in bridges:
+                case AddPort(bridge_name, name, kind, options, ids, ofport, tag) if bridge_name in bridges:
                     asked = {"ofport_request": ofport} if ofport else {}
                     port = self._insert_port(
                         txn, name, type=kind, options=dict(options), external_ids=dict(ids), **asked
                     )
+                    if tag:
+                        port.tag = tag
                     bridges[bridge_name].addvalue("ports", port)
                 case DeletePort(interface) if interface.bridge in bridges:
                     if (port := self._tables["Port"].rows.get(interface.port_uuid)) is not None:

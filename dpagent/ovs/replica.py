@@ -10,7 +10,7 @@ from dpagent.ovs.rows import BridgeRow, ControllerRow, InterfaceRow, Update
 
 # Only what we read: every further column slows each start, and `statistics` never stops changing.
 COLUMNS = {
-    "Open_vSwitch": ["bridges"],
+    "Open_vSwitch": ["bridges", "iface_types"],
     "Bridge": [
         "name",
         "ports",
@@ -22,7 +22,7 @@ COLUMNS = {
         "external_ids",
     ],
     "Controller": ["target"],
-    "Port": ["name", "interfaces"],
+    "Port": ["name", "interfaces", "tag"],
     "Interface": ["name", "type", "ofport", "ofport_request", "error", "options", "external_ids"],
 }
 _RECONNECT_MILLISECONDS = 100, 400
@@ -120,7 +120,14 @@ class Replica(idl.Idl):  # type: ignore[misc]
         if not self._session.is_connected():
             self._lost()
         elif self.state == self.IDL_S_MONITORING and changed:
-            self._publish(Update(not self._is_live, self._bridges, self._changed_interfaces()))
+            types = (
+                atom.value
+                for row in self.tables["Open_vSwitch"].rows.values()
+                for atom in _atoms(row, "iface_types")
+            )
+            self._publish(
+                Update(not self._is_live, self._bridges, self._changed_interfaces(), tuple(sorted(types)))
+            )
             self._is_live, self._bridges = True, {}
         return changed
 

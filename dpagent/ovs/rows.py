@@ -50,6 +50,7 @@ class Update:
     is_whole: bool
     bridges: Mapping[str, BridgeRow | None]
     interfaces: Mapping[str, InterfaceRow | None]
+    interface_types: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +74,8 @@ class AddPort:
     options: Mapping[str, str]
     external_ids: Mapping[str, str]
     ofport: int | None = None
+    # Only plain switching heeds it.
+    tag: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

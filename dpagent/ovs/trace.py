@@ -6,6 +6,7 @@ from pathlib import Path
 
 from dpagent.model import protocols
 from dpagent.model.packet import Packet
+from dpagent.model.share import Attachment
 from dpagent.ovs import appctl
 
 _BRIDGE = re.compile(r'( *)bridge\("(.*)"\)')
@@ -35,11 +36,14 @@ class Exit:
     peer: str | None
 
 
-def ask(rundir: Path, pid: int, bridge: str, in_port: int, macs: tuple[str, str], packet: Packet) -> str:
+def ask(
+    rundir: Path, pid: int, bridge: str, arrival: Attachment, macs: tuple[str, str], packet: Packet
+) -> str:
     """Blocks. Given no real packet, the switch sends and learns nothing."""
     kind, prefix = ("ip", "nw") if packet.source.version == 4 else ("ipv6", "ipv6")
     fields = [
-        f"in_port={in_port}",
+        f"in_port={arrival.ofport}",
+        *([f"dl_vlan={arrival.vlan_tag}"] if arrival.vlan_tag else []),
         f"dl_src={macs[0]}",
         f"dl_dst={macs[1]}",
         kind,

@@ -1,11 +1,14 @@
 """The bridges, patch ports and tunnel ports that this host should have. Pure."""
 
+import dataclasses
 from collections.abc import Container, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from dpagent.model.locality import TunnelPath, Uplink
 from dpagent.model.resources import Address, NetworkType
+from dpagent.ovs import trunks
+from dpagent.ovs.direct import DEAD_VLAN
 from dpagent.ovs.endpoints import Endpoint
 from dpagent.ovs.flow import Role
 from dpagent.ovs.inventory import (
@@ -318,6 +321,10 @@ class Wiring:
             yield from self._tunnel_patches()
             yield from map(self._tunnel_port, self._settings.tunnel_types)
         yield from filter(self._has_bridge, self.additions.ports.values())
+        for bridge in {self.inventory.interfaces[name].bridge for name in self.inventory.on_trunks}:
+            near, far = self._patches(trunks.patch_names(bridge)[0], bridge, trunks.patch_names(bridge)[1])
+            # In a takeover, the old flows would otherwise take the guest's tags for local VLANs.
+            yield from (dataclasses.replace(near, tag=DEAD_VLAN), far)
         for port_id, device in devices.items():
             if device:
                 yield AddPort(self._settings.integration_bridge, device, "", {}, _MARK | {PORT_ID: port_id})

@@ -9,7 +9,7 @@ logging.getLogger("scapy").setLevel(logging.ERROR)
 
 from scapy.layers.inet import IP, UDP  # noqa: E402
 from scapy.layers.inet6 import IPv6  # noqa: E402
-from scapy.layers.l2 import Ether  # noqa: E402
+from scapy.layers.l2 import Dot1Q, Ether  # noqa: E402
 
 BROADCAST = "ff:ff:ff:ff:ff:ff"
 
@@ -26,6 +26,13 @@ def ip(source, destination, **fields):
 def udp(sender, receiver, dport=9, *, sport=4000, src=None, dst=None, src_mac=None, dst_mac=None):
     link = Ether(src=src_mac or sender.mac, dst=dst_mac or receiver.mac)
     return link / ip(src or sender.address, dst or receiver.address) / UDP(sport=sport, dport=dport)
+
+
+def tagged(frame, *tags):
+    head = Ether(src=frame.src, dst=frame.dst)
+    for tag in tags:
+        head /= Dot1Q(vlan=tag)
+    return head / frame.payload
 
 
 def broadcast(sender, **fields):

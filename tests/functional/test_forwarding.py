@@ -298,15 +298,10 @@ class TestTunnels(Scenario):
             wait_for("the warning", is_named, 120)
         assert a.reaches(r)
 
-    def test_multicast_is_always_delivered_and_snooping_is_reported_as_not_in_effect(self):
-        h1, _ = self.two_hosts()
-        h1.agent.options["ovs"]["igmp_snooping_enable"] = "True"
+    def test_multicast_is_flooded_without_snooping(self):
+        self.two_hosts()
         a, _ = self.boot("a", "r")
-        h1.switch.vsctl("set", "Bridge", "br-int", "mcast_snooping_enable=true")
         assert self.receivers(a, udp(a, None, dst="233.252.0.1", dst_mac="01:00:5e:7c:00:01")) == ["r"]
-        [warning] = h1.agent.status()["warnings"]
-        assert "igmp_snooping_enable" in warning
-        assert "not in effect" in warning
 
     @pytest.mark.parametrize(("underlay", "largest"), [("192.0.2.{}/24", 1450), ("2001:db8::{}/64", 1430)])
     def test_underlay_too_small_for_a_networks_mtu_is_reported(self, underlay, largest):

@@ -1,14 +1,19 @@
 """The dataplane's scenarios, on the kernel's datapath and with the first host under systemd."""
 
+import socket
+from collections import Counter
+
 from tests.functional import test_dhcp as dhcp
 from tests.functional import test_distributed as distributed
 from tests.functional import test_explaining as explaining
 from tests.functional import test_forwarding as forwarding
+from tests.functional import test_multicast as multicast
 from tests.functional import test_port_security as port_security
 from tests.functional import test_restart as restart
 from tests.functional import test_routers as routers
 from tests.functional import test_security_groups as groups
 from tests.functional import test_sizes as sizes
+from tests.functional import test_trunks as trunks
 from tests.functional.base import borrowing
 from tests.functional.extensions import test_qos_and_mirror as qos_and_mirror
 from tests.vm.machine import OnTheMachine
@@ -84,6 +89,39 @@ class TestDistributed(OnTheMachine, distributed.TestDistributed):
 
 class TestQos(
     OnTheMachine, borrowing(qos_and_mirror.TestQos, "test_iperf3_stays_near_the_limit_in_each_direction")
+):
+    pass
+
+
+class TestGuarantee(OnTheMachine, borrowing(qos_and_mirror.TestQos)):
+    def test_the_guest_with_a_guarantee_wins_a_slow_uplink(self):
+        a, b, world, _ = self.guarantee()
+        assert a.reaches(world)
+        assert b.reaches(world)
+        floods = [
+            each.spawn("ping", "-q", "-i", 0.002, "-l", 50, "-s", 1400, "-w", 30, world.address)
+            for each in (a, b)
+        ]
+        with world.open_socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_ICMP) as listener:
+            listener.settimeout(20)
+            senders = Counter(listener.recvfrom(100)[1][0] for _ in range(3000))
+        for flood in floods:
+            flood.kill()
+        print(senders)
+        assert senders[a.address] > 0.7 * senders.total()
+        assert senders[b.address]
+
+
+class TestTrunks(OnTheMachine, trunks.TestTrunks):
+    pass
+
+
+class TestTransparency(OnTheMachine, trunks.TestTransparency):
+    pass
+
+
+class TestSnooping(
+    OnTheMachine, borrowing(multicast.TestSnooping, "test_a_stream_reaches_only_those_who_joined")
 ):
     pass
 

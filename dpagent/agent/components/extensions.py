@@ -5,6 +5,7 @@ from typing import Any
 
 from dpagent.agent.held_ports import HeldPorts
 from dpagent.agent.loop import Component, Step
+from dpagent.agent.uplink_queues import UplinkQueues
 from dpagent.extensions.manager import Core, Loaded, Manager
 from dpagent.model.share import Kind
 from dpagent.model.store import Delta
@@ -14,6 +15,7 @@ from dpagent.sources.source import Source
 class Extensions(Component):
     def __init__(self, loaded: Sequence[Loaded], core: Core, source: Source) -> None:
         self.held = HeldPorts(core.view)
+        self._queues = UplinkQueues(core.switch, core.wiring, lambda: core.wake(0))
         self._loaded = loaded
         self._core = core
         self._source = source
@@ -22,10 +24,10 @@ class Extensions(Component):
 
     @property
     def is_idle(self) -> bool:
-        return not self._manager or self._manager.is_idle
+        return (not self._manager or self._manager.is_idle) and self._queues.worker.is_idle
 
     def warnings(self) -> Iterable[str]:
-        return self.held.warnings()
+        return [*self.held.warnings(), *self._queues.warnings()]
 
     def status(self) -> list[dict[str, Any]]:
         if self._manager:
@@ -56,3 +58,5 @@ class Extensions(Component):
                 self._manager.refused_by_switch(key, why)
         if step.is_committed:
             await self._manager.after_commit()
+            if (queues := self._manager.queues()) is not None:
+                self._queues.want(queues)

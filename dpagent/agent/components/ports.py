@@ -2,14 +2,15 @@
 
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from dpagent.agent.loop import Component, Loop, Phase, Step
 from dpagent.model.share import Filtering, Kind, LocalPort, Verdict
 from dpagent.model.view import HostView
 from dpagent.ovs.conntrack import ZoneOwner, Zones
-from dpagent.ovs.inventory import INSTALLED, RESERVED_OFPORTS, ZONE_NETWORK, ZONE_OWNER, Inventory
-from dpagent.ovs.rows import Edit, Write, edit_ids
+from dpagent.ovs.inventory import INSTALLED, RESERVED_OFPORTS, SUBPORT, ZONE_NETWORK, ZONE_OWNER, Inventory
+from dpagent.ovs.rows import Edit, InterfaceRow, Write, edit_ids
 
 LOG = logging.getLogger(__name__)
 
@@ -38,6 +39,8 @@ class WiredPorts(Component):
         self._verdict_of = verdict_of
         self._waiting_since: dict[str, float] = {}
         self._unchecked: set[str] = set()
+        # Those that are committed, by their parents.
+        self._subports: defaultdict[str, dict[str, LocalPort]] = defaultdict(dict)
 
     @property
     def is_idle(self) -> bool:
@@ -76,8 +79,16 @@ class WiredPorts(Component):
             if local and self._view.awaits_uplink(local):
                 continue
             del self.pending[port_id]
-            self._unchecked.update(self._inventory.carriers(port_id))
             was_wired = self.committed.pop(port_id, None)
+            for name in (
+                port_id,
+                *(each.parent_id for each in (was_wired, local) if each and each.parent_id),
+            ):
+                self._unchecked.update(self._inventory.carriers(name))
+            if was_wired and was_wired.parent_id:
+                self._subports[was_wired.parent_id].pop(port_id)
+            if local and local.parent_id:
+                self._subports[local.parent_id][port_id] = local
             if local:
                 self.committed[port_id] = local
             if local and self.on_wired and port_id in self._waiting_since:
@@ -98,7 +109,15 @@ class WiredPorts(Component):
             row = self._inventory.interfaces.get(name)
             local = self.committed.get(self._inventory.port_id(row) or "")
             marks: dict[str, str | None] = dict.fromkeys((INSTALLED, ZONE_OWNER, ZONE_NETWORK))
-            if row and local and (row.ofport, row.uuid) == (local.ofport, local.plug_id):
+            if row:
+                marks |= self._subport_marks(row)
+            if (
+                row
+                and local
+                and row.uuid == local.plug_id
+                and row.valid_ofport
+                and self._ofport(local) == local.ofport
+            ):
                 marks[INSTALLED] = "true"
                 if _zone_of(local):
                     marks |= {ZONE_OWNER: f"{local.zone}:{local.port.id}", ZONE_NETWORK: local.port.network}
@@ -108,12 +127,25 @@ class WiredPorts(Component):
                 self._unchecked.remove(name)
         return writes
 
+    def _ofport(self, local: LocalPort) -> int | None:
+        return plug.ofport if (plug := self._inventory.plug(local.port.id)) else None
+
+    def _subport_marks(self, row: InterfaceRow) -> dict[str, str | None]:
+        parent_id = self._inventory.port_id(row) or ""
+        if not (subports := self._subports.get(parent_id)):
+            self._subports.pop(parent_id, None)
+        own = (each for each in (subports or {}).values() if each.plug_id == row.uuid)
+        earlier = dict.fromkeys(key for key in row.external_ids if key.startswith(SUBPORT))
+        return earlier | {f"{SUBPORT}{each.number}": f"{each.port.id}:{each.port.network}" for each in own}
+
     def _reservations(self) -> list[Write]:
         """An arriving guest's interface gets its ofport before its device, so that its flows come first."""
         inventory, view = self._inventory, self._view
         arriving = [
             row
-            for row in map(inventory.interfaces.__getitem__, sorted(inventory.without_device))
+            for row in map(
+                inventory.interfaces.__getitem__, sorted(inventory.without_device - inventory.on_trunks)
+            )
             if (port := view.store.ports.get(inventory.port_id(row) or ""))
             and port.is_arriving_at(view.locality.host)
             and (plug := inventory.plug(port.id))

@@ -1,6 +1,6 @@
 """What OVSDB says of the host, and the bridges and ports that the agent keeps there."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from dpagent.agent.components.dataplane import Dataplane
@@ -47,11 +47,6 @@ class Switch(Component):
     def obstacle(self) -> str | None:
         return self._guard.problem
 
-    def warnings(self) -> Iterator[str | None]:
-        yield self.obstacle
-        for name in self._inventory.on_trunks:
-            yield f"interface {name} is on a trunk bridge; trunks are not supported"
-
     def update(self, update: Update) -> tuple[set[str], set[str]]:
         """Returns the names of the interfaces that changed, and the port ids that they carry or carried."""
         names, port_ids = self._inventory.apply(update)
@@ -61,6 +56,9 @@ class Switch(Component):
         if self._loop.phase is Phase.AWAITING_SWITCH:
             self._loop.reach(Phase.AWAITING_MODEL)
             self._view.vlans.restore(self._inventory.stored_vlans)
+            self._view.subport_numbers.restore(
+                {each.name: number for number, each in self._inventory.subports().items()}
+            )
         if update.bridges:
             self._view.confirm_vlans(self._inventory.stored_vlans)
         return names, port_ids
@@ -79,6 +77,7 @@ class Switch(Component):
                 settings.serves_dhcp,
                 *uplinks,
                 settings.enforces_groups,
+                self._inventory.interface_types,
             )
         )
         step.may_commit &= wiring.own_bridges_are_ready()

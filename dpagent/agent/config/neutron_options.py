@@ -46,18 +46,6 @@ ENTRIES = (
         ),
     ),
     Entry("DEFAULT", "dhcp_driver", Refused("only dnsmasq is supported; remove it", _other_than("dnsmasq"))),
-    Entry(
-        "ovs",
-        "resource_provider_bandwidths resource_provider_packet_processing_with_direction "
-        "resource_provider_packet_processing_without_direction",
-        Refused("minimum bandwidth and packet rate are not supported; remove it", bool),
-    ),
-    Entry(
-        "ovs",
-        "resource_provider_hypervisors resource_provider_default_hypervisor "
-        "resource_provider_inventory_defaults resource_provider_packet_processing_inventory_defaults",
-        NoMeaning("it matters only for minimum bandwidth and packet rate, which are refused"),
-    ),
     # The switch.
     Entry(
         "ovs",
@@ -75,18 +63,16 @@ ENTRIES = (
     ),
     Entry("ovs", "openflow_processed_per_port", NoMeaning("every change is one atomic bundle")),
     Entry("ovs", "qos_meter_bandwidth", NoMeaning("the qos extension always uses meters")),
-    Entry("ovs", "trunk_enabled", NoMeaning("a trunk's port is refused by name, whatever this says")),
-    Entry("ovs", "vhostuser_socket_dir", NoMeaning("vhost-user ports are not offered to the server")),
+    Entry("ovs", "trunk_enabled", NoMeaning("trunks cost a host nothing until it has one")),
     Entry(
         "ovs",
         "bridge_mac_table_size",
         NoMeaning("the agent's bridges learn by flows, and a physnet bridge keeps the size that it has"),
     ),
-    Entry("ovs", "igmp_snooping_enable", NoMeaning("multicast is always flooded within its segment", _on)),
     Entry(
         "ovs",
-        "igmp_flood igmp_flood_reports igmp_flood_unregistered",
-        NoMeaning("multicast is always flooded within its segment"),
+        "igmp_flood",
+        NoMeaning("a stream always goes to the physnet or the tunnels, and each host filters it"),
     ),
     Entry(
         "agent",

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from dpagent.agent.config.files import Configuration
+from dpagent.agent.config.placement import read_resources
 from dpagent.extensions import registry
 from dpagent.host.metadata_settings import MetadataSettings, RateLimit
 from dpagent.l3.ha.render import HaIntervals
@@ -19,6 +20,7 @@ from dpagent.l3.render import RouterSettings
 from dpagent.model import values
 from dpagent.model.resources import TUNNEL_TYPES, NetworkType
 from dpagent.ovs.endpoints import Endpoint, endpoint_of
+from dpagent.ovs.pipeline.multicast import Snooping
 from dpagent.ovs.wiring import SwitchSettings
 from dpagent.sources.neutron.settings import NeutronSettings
 
@@ -71,6 +73,7 @@ class Settings:
     removes_routers_at_stop: bool
     drops_foreign_flows: bool
     log_file: Path | None
+    snooping: Snooping | None
 
 
 def read_settings(config: Configuration, *, takeover: bool = False) -> Settings:
@@ -103,6 +106,7 @@ def draft_settings(config: Configuration, *, takeover: bool = False) -> Settings
         config.raw("securitygroup", "enable_security_group") and driver is not FirewallDriver.NONE
     )
     metadata = _read_metadata_settings(config) if messaging else None
+    host = config.get("DEFAULT", "host", values.identifier) or socket.gethostname()
     neutron = None
     if messaging:
         neutron = NeutronSettings(
@@ -122,6 +126,8 @@ def draft_settings(config: Configuration, *, takeover: bool = False) -> Settings
             metadata.address if metadata and metadata.on_metadata_networks else None,
             mode := config.raw("DEFAULT", "agent_mode").lower(),
             mode != "legacy" or config.raw("agent", "enable_distributed_routing"),
+            config.raw("ovs", "vhostuser_socket_dir"),
+            read_resources(config, host, switch.bridge_mappings.values()),
         )
     routing = _read_router_settings(config, metadata)
     unused = [
@@ -137,7 +143,7 @@ def draft_settings(config: Configuration, *, takeover: bool = False) -> Settings
     if messaging and not model_file:
         unused += undriven_extensions(extensions, ())
     return Settings(
-        config.get("DEFAULT", "host", values.identifier) or socket.gethostname(),
+        host,
         config.state_path,
         Path(model_file).absolute() if model_file else None,
         neutron,
@@ -162,6 +168,9 @@ def draft_settings(config: Configuration, *, takeover: bool = False) -> Settings
         config.raw("DEFAULT", "cleanup_on_shutdown"),
         config.raw("agent", "drop_flows_on_start"),
         _log_file(config),
+        Snooping(config.raw("ovs", "igmp_flood_reports"), config.raw("ovs", "igmp_flood_unregistered"))
+        if config.raw("ovs", "igmp_snooping_enable")
+        else None,
     )
 
 

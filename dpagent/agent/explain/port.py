@@ -46,10 +46,13 @@ def answer(agent: Agent, snapshot: Snapshot, port_id: str) -> dict[str, Any]:
     }
     if port is None:
         return facts
+    place = view.store.parents.get(port_id)
     subnets = filter(None, map(view.store.networks[port.network].subnet_of, port.fixed_ips))
     return facts | {
         "host": port.host,
         "network": port.network,
+        **({"parent": place.port_id, "segmentation_id": place.segmentation_id} if place else {}),
+        **({"sub_ports": [f"{name} (VLAN {tag})" for name, tag in port.sub_ports]} if port.sub_ports else {}),
         "segment": local.segment_id if local else port.segment,
         "local_vlan": local and local.local_vlan,
         "mac_address": port.mac_address,

@@ -160,7 +160,7 @@ class _Tracer:
                 switch.rundir,
                 channel.switch_pid,
                 switch.integration_bridge,
-                local.ofport,
+                local.attachment,
                 macs,
                 packet,
             )

@@ -12,6 +12,7 @@ from dpagent.agent.takeover.other_agents import controllers
 from dpagent.host.worker import Worker
 from dpagent.model.resources import AGENT_GATEWAY_OWNER
 from dpagent.model.view import HostView
+from dpagent.ovs import trunks
 from dpagent.ovs.inventory import MADE_BY_US, Inventory
 from dpagent.ovs.rows import DeletePort, Edit, InterfaceRow, Write
 from dpagent.privileged import takeover as verbs
@@ -63,9 +64,15 @@ class Takeover(Component):
             if MADE_BY_US not in (row := self._inventory.interfaces[name]).external_ids
         ]
 
+    def _awaits_trunks(self) -> bool:
+        guests = map(self._inventory.interfaces.__getitem__, self._inventory.on_trunks)
+        patches = (self._inventory.interfaces.get(trunks.patch_names(row.bridge)[0]) for row in guests)
+        return any(patch is None or patch.ofport is None for patch in patches)
+
     async def prepare(self, step: Step) -> None:
         # The old flows carry the traffic until ours can carry all of it.
-        step.may_commit &= self._loop.phase >= Phase.COMMITTED or not self._ports.awaits_switch
+        is_ready = not (self._ports.awaits_switch or self._awaits_trunks())
+        step.may_commit &= self._loop.phase >= Phase.COMMITTED or is_ready
 
     async def follow(self, step: Step) -> None:
         """Once a device of ours is the one that gets its port's traffic, the stock one can go."""
@@ -108,6 +115,7 @@ class Takeover(Component):
             DeletePort(row)
             for row in self._inventory.interfaces.values()
             if row.name in self._evicted
+            or trunks.is_stock_patch(row)
             or (
                 row.bridge == self._settings.tunnel_bridge
                 and row.type in _TUNNEL_PORT_TYPES

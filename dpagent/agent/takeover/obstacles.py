@@ -75,11 +75,6 @@ def in_the_files(config: Configuration, settings: Settings) -> Iterator[Finding]
 
 
 def on_the_switch(settings: Settings, inventory: Inventory) -> Iterator[Finding]:
-    for name in sorted(inventory.on_trunks):
-        bridge = inventory.interfaces[name].bridge
-        if inventory.interfaces[name].type != "patch":
-            detail = f"{name} is a trunk's port, on {bridge}, and trunks are not supported"
-            yield Finding("trunk", FAILED, f"{detail}; migrate its guest away, {_STAY}")
     if settings.routing and not (settings.neutron and settings.neutron.agent_mode != "legacy"):
         present = [*inventory.interfaces, *(path.name for path in netns.FOLDER.glob("*"))]
         for name in [name for name in present if name.startswith(("fg-", "sg-", "fip-", "snat-"))][:1]:
@@ -102,7 +97,7 @@ def in_the_model(
     locality = Locality(settings.host, physnets=wiring.physnets(), tunnels=wiring.tunnels())
     for port_id in sorted(working):
         port, plug = model.ports.get(port_id), inventory.plug(port_id)
-        if not plug or not plug.ofport or plug.is_on_a_trunk:
+        if not plug or not plug.ofport:
             continue
         if port is None:
             problem = f"it is not in the model; add it, or unplug {plug.name}"

@@ -1,4 +1,4 @@
-"""Rate limits and DSCP marks, from the model file and from Neutron's QoS policies."""
+"""Rate limits, guaranteed rates and DSCP marks, from the model file and from Neutron's QoS policies."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -16,7 +16,9 @@ from dpagent.extensions.api import (
     Port,
     Section,
     SetField,
+    SetQueue,
     Timer,
+    View,
 )
 
 _POLICY = "QosPolicy", "1.10"
@@ -34,6 +36,7 @@ _SMALLEST_BURST_KBITS = 80
 _SHORTEST_BURST_SECONDS = 0.01
 # A meter counts packets in 32 bits.
 _HIGHEST = {"kbps": 2**31 - 1, "kpps": 2**32 // 1000}
+_MINIMUM = "egress_min_kbps"
 _NEUTRON_RULES = {"QosBandwidthLimitRule": "kbps", "QosPacketRateLimitRule": "kpps"}
 
 # By the model file's keys, such as egress_kbps.
@@ -44,10 +47,13 @@ Limits = Mapping[str, int]
 class Policies:
     by_port: dict[str, Limits] = field(default_factory=dict)
     by_network: dict[str, Limits] = field(default_factory=dict)
+    # The rate of each physnet's link, where it is below that of the NIC.
+    link_kbps: dict[str, int] = field(default_factory=dict)
 
 
 def _read_limits(policy: Section) -> Limits:
     limits = {"dscp_mark": policy.get("dscp_mark", policy.number(0, 63))}
+    limits[_MINIMUM] = policy.get(_MINIMUM, policy.number(1, _HIGHEST["kbps"]))
     for direction in _DIRECTIONS:
         for unit, highest in _HIGHEST.items():
             rate, burst = f"{direction}_{unit}", f"{direction}_burst_{unit}"
@@ -66,7 +72,11 @@ def _from_neutron(policy: Mapping[str, Any]) -> dict[str, Any]:
                 limits[f"{rule['direction']}_{key}"] = min(rule[f"max_{key}"] or 0, _HIGHEST[unit])
         elif rule["object_name"] == "QosDscpMarkingRule":
             limits["dscp_mark"] = rule["dscp_mark"]
-        else:
+        elif rule["object_name"] == "QosMinimumBandwidthRule":
+            # Ingress, like the packet rate, is kept by where Nova places guests.
+            if rule["direction"] == "egress":
+                limits[_MINIMUM] = min(rule["min_kbps"] or 0, _HIGHEST["kbps"])
+        elif rule["object_name"] != "QosMinimumPacketRateRule":
             ignored.append(rule["object_name"])
     return {"limits": limits, "ignored": sorted(set(ignored))}
 
@@ -100,6 +110,9 @@ class Qos(L2Extension):
                     assigned[target] = limits
                     if (other := holders.setdefault((key, target), name)) != name:
                         policy.fail(f"{target!r} has the policy {other!r} already; keep one", key)
+        for physnet, link in section.entries("uplinks").items():
+            if kbps := link.need("egress_kbps", link.number(1, _HIGHEST["kbps"])):
+                policies.link_kbps[physnet] = kbps
         return policies
 
     def consume_api(self, api: L2AgentApi) -> None:
@@ -111,6 +124,9 @@ class Qos(L2Extension):
             for unit in _HIGHEST
         }
         self._marks = self._bridge.request_table("dscp", Hook.FROM_PORT)
+        self._queueing = self._bridge.request_table("queue", Hook.FROM_PORT)
+        # By port: its physnet, its queue and its guaranteed rate.
+        self._guarantees: dict[str, tuple[str, int, int]] = {}
         self._policies = Policies()
         self._with_policy: set[str] = set()
         # Neutron's policies by id. They are saved, so that limits return when a host starts without it.
@@ -173,12 +189,26 @@ class Qos(L2Extension):
 
     def delete_port(self, port: Port) -> None:
         self._with_policy.discard(port.id)
+        self._guarantees.pop(port.id, None)
         self._bridge.set_flows(port.id, [])
         self._api.set_status(port.id, None)
 
     def _limit_all(self) -> None:
         for port in self._api.view.ports.values():
             self._limit(port)
+        self.handle_view(self._api.view)
+
+    def handle_view(self, view: View) -> None:
+        for physnet in view.physnets:
+            minimums = {queue: kbps for where, queue, kbps in self._guarantees.values() if where == physnet}
+            self._api.set_queues(physnet, minimums, link_kbps=self._policies.link_kbps.get(physnet))
+
+    def _guaranteeing(self, port: Port, limits: Limits) -> Iterator[Flow]:
+        self._guarantees.pop(port.id, None)
+        segment = self._api.view.segments.get(port.segment_id)
+        if limits.get(_MINIMUM) and segment and segment.physical_network:
+            self._guarantees[port.id] = segment.physical_network, port.ofport, limits[_MINIMUM]
+            yield Flow(self._queueing, match={"port": port.ofport}, actions=[SetQueue(port.ofport), CONTINUE])
 
     def _limit(self, port: Port) -> None:
         limits, problem = self._policies.by_port.get(port.id), None
@@ -201,12 +231,15 @@ class Qos(L2Extension):
             Flow(self._tables[key], match=own, actions=[meter, CONTINUE])
             for key, (meter, _) in meters.items()
         ]
-        self._bridge.set_flows(port.id, [*limiting, *self._marking(port, limits)])
+        self._bridge.set_flows(
+            port.id, [*limiting, *self._marking(port, limits), *self._guaranteeing(port, limits)]
+        )
+        if limits.get(_MINIMUM) and port.id not in self._guarantees:
+            problem = problem or "guarantees a rate, which is enforced only on physnets"
         raised = ", ".join(_burst_key(key) for key, (_, is_raised) in meters.items() if is_raised)
         if problem:
-            self._api.set_status(
-                port.id, f"policy {port.qos_policy_id} of port {port.id} {problem}", is_problem=True
-            )
+            whose = f"policy {port.qos_policy_id}" if port.qos_policy_id else "the policy"
+            self._api.set_status(port.id, f"{whose} of port {port.id} {problem}", is_problem=True)
         else:
             note = (
                 f"port {port.id}: {raised} is too small to pass traffic, so the smallest that works is used"

@@ -63,6 +63,7 @@ def _network(network: Network) -> _Data:
         dns_domain=network.dns_domain,
         project_id=network.project_id,
         admin_state_up=network.admin_state_up,
+        vlan_transparent=network.vlan_transparent or None,
     )
 
 
@@ -91,6 +92,7 @@ def _port(port: Port) -> _Data:
         admin_state_up=port.admin_state_up,
         dns_name=port.dns_name,
         extra_dhcp_opts=[option._asdict() for option in port.extra_dhcp_opts],
+        sub_ports=[{"port": name, "segmentation_id": tag} for name, tag in port.sub_ports] or None,
     )
 
 

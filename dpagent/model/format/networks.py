@@ -22,7 +22,15 @@ from dpagent.model.resources import (
     encapsulation_bytes,
 )
 
-_NETWORK_KEYS = ("segments", "subnets", "mtu", "dns_domain", "project_id", "admin_state_up")
+_NETWORK_KEYS = (
+    "segments",
+    "subnets",
+    "mtu",
+    "dns_domain",
+    "project_id",
+    "admin_state_up",
+    "vlan_transparent",
+)
 _SEGMENT_KEYS = ("network_type", "physical_network", "segmentation_id")
 _SUBNET_KEYS = (
     "cidr",
@@ -34,7 +42,7 @@ _SUBNET_KEYS = (
     "ipv6_address_mode",
     "address_scope",
 )
-_ETHERNET_MTU = 1500
+_ETHERNET_MTU, _TAG_BYTES = 1500, 4
 
 
 def is_host_address(address: Address, cidr: Prefix) -> bool:
@@ -64,6 +72,13 @@ def read_network(
 
     lowest_mtu = LOWEST_IPV6_MTU if any(subnet.cidr.version == 6 for subnet in subnets) else 68
     overhead = max((encapsulation_bytes(s.network_type, underlay_version) for s in segments), default=0)
+    if is_transparent := bool(record.get("vlan_transparent", values.boolean)):
+        overhead += _TAG_BYTES if overhead else 0
+        for segment in (each for each in segments if each.physical_network):
+            record.fail(
+                record.at("vlan_transparent"),
+                f"vlan_transparent needs overlays, and segment {quote(segment.id)} is {segment.network_type}",
+            )
     network = Network(
         network_id,
         tuple(segments),
@@ -72,6 +87,7 @@ def read_network(
         dns_domain=record.get("dns_domain", values.dns_domain),
         project_id=record.get("project_id", values.printable),
         admin_state_up=record.switch("admin_state_up"),
+        vlan_transparent=is_transparent,
     )
     whole = segments and len(segments) == len(segment_nodes) and len(subnets) == len(subnet_nodes)
     return network if whole else None

@@ -9,6 +9,7 @@ from dpagent.model.format.document import Node
 from dpagent.model.format.networks import is_host_address
 from dpagent.model.format.problems import Problems
 from dpagent.model.format.record import Claims, Record, reference
+from dpagent.model.format.trunks import read_sub_ports
 from dpagent.model.resources import (
     DHCP_OWNER,
     Address,
@@ -31,6 +32,7 @@ _PORT_KEYS = (
     "admin_state_up",
     "dns_name",
     "extra_dhcp_opts",
+    "sub_ports",
 )
 
 
@@ -73,6 +75,7 @@ def read_port(
         record.get("dns_name", values.dns_name),
         _read_dhcp_options(record),
         segment,
+        sub_ports=read_sub_ports(record, claims),
     )
     return port if network and record.sound else None
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from dpagent.common.text import quote
 from dpagent.model import values
+from dpagent.model.format import trunks
 from dpagent.model.format.document import DocumentParser, Node, Nothing
 from dpagent.model.format.groups import read_address_group, read_security_group
 from dpagent.model.format.networks import read_network
@@ -76,6 +77,9 @@ def read_whole(files: Files, find_reader: FindReader) -> Whole:
         {name: ports.get(name) for name in sections["ports"]},
         hosts,
     )
+    for port in ports.values():
+        for fault in trunks.faults(port, known.ports, sound_networks) if port.sub_ports else ():
+            problems.error(sections["ports"][port.id], f"port {quote(port.id)}: {fault}")
     routers = {
         name: read_router(name, node, known, claims, problems) for name, node in sections["routers"].items()
     }

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import TypeVar
 
 from dpagent.common.text import NotText, decode
+from dpagent.model.format import trunks
 from dpagent.model.format.document import DocumentParser, Node
 from dpagent.model.format.entries import (
     Block,
@@ -71,6 +72,7 @@ class _LastReading:
             raise NeedsWhole
         self._model, self._claims, self._values = whole.reading.model, whole.claims, whole.parser.values
         self._ids = {section: set(nodes) for section, nodes in whole.sections.items()}
+        self._parents = {name for name, port in self._model.ports.items() if port.sub_ports}
         # These are read again whenever what they name changes.
         self._nodes = {section: whole.sections[section] for section in ("routers", "extensions")}
         self._files: dict[str, list[Block]] = {}
@@ -171,7 +173,11 @@ class _LastReading:
             if (port := read_port(name, node, model.networks, model.security_groups, self._claims, problems))
         }
         problems.raise_if_any()
-        return dataclasses.replace(model, ports=_replaced(model.ports, edited, ports))
+        merged = _replaced(model.ports, edited, ports)
+        self._parents = (self._parents - edited) | {name for name, port in ports.items() if port.sub_ports}
+        if any(any(trunks.faults(merged[name], merged, model.networks)) for name in self._parents):
+            raise NeedsWhole
+        return dataclasses.replace(model, ports=merged)
 
     def _with_routers(self, model: Model, edits: _Edits, problems: Problems) -> Model:
         stale = edits["routers"].keys() | {

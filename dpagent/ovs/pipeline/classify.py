@@ -33,8 +33,10 @@ def base() -> Iterator[Flow]:
 
 def admit(local: LocalPort) -> Iterator[Flow]:
     """Mark what a port sends with its segment. Other tags miss, and so do a secured port's forged frames."""
-    ofport, tag = local.attachment
-    arrival = {"in_port": ofport, "vlan_vid": tagged(tag) if tag else UNTAGGED}
+    ofport, tag, _ = local.attachment
+    arrival = {"in_port": ofport}
+    if tag or not local.is_transparent:
+        arrival["vlan_vid"] = tagged(tag) if tag else UNTAGGED
     marks = [POP_VLAN] if tag else []
     marks += [load(SEGMENT.holds(local.local_vlan)), load(PORT.holds(local.number))]
     if local.port.port_security_enabled:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from dpagent.model.resources import Address, Prefix, derived_mac, link_local_of
-from dpagent.ovs.actions import BACK_TO_SENDER, clone, goto, load, move, set_field, whole
+from dpagent.ovs.actions import BACK_TO_SENDER, FORGET_ARRIVAL, clone, goto, load, move, set_field
 from dpagent.ovs.flow import Flow
 from dpagent.ovs.match import Masked, match
 from dpagent.ovs.pipeline import arp
@@ -16,10 +16,10 @@ from dpagent.ovs.pipeline.headers import (
     ARP,
     ARP_REQUEST,
     GROUP_MAC,
-    IP,
     NEIGHBOUR_ADVERT,
     NEIGHBOUR_SOLICIT,
     Fields,
+    addressed,
 )
 from dpagent.ovs.pipeline.layout import (
     FORWARD,
@@ -36,8 +36,6 @@ from dpagent.ovs.pipeline.layout import (
 
 # The routing MACs of all hosts that no Neutron has given one.
 _DERIVED_PREFIX, DERIVED_ROUTING_MACS = "0e:da", Masked(0x0EDA << 32, 0xFFFF << 32)
-# OVS sends no frame back through the port that it came from.
-FORGET_ARRIVAL = load(whole("in_port_nxm").holds(0))
 
 
 class Interface(NamedTuple):
@@ -70,11 +68,6 @@ def derived_routing_mac(host: str) -> str:
 def leave(*changes: bytes) -> list[bytes]:
     """Change the copy for the uplink alone. Its new source MAC makes it meet the segment's own flow."""
     return [clone([*changes, goto(TO_UPLINK)])]
-
-
-def addressed(end: str, prefix: Prefix | Address) -> Fields:
-    """`end` is `src` or `dst`."""
-    return IP[prefix.version] | {f"ipv{prefix.version}_{end}": prefix}
 
 
 def from_peer(routing_mac: str | Masked) -> Iterator[Flow]:

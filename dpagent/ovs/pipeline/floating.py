@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dpagent.model.resources import Address
-from dpagent.ovs.actions import goto, load, move, set_field
+from dpagent.ovs.actions import FORGET_ARRIVAL, goto, load, move, set_field
 from dpagent.ovs.flow import Flow
 from dpagent.ovs.match import match
 from dpagent.ovs.pipeline import arp
-from dpagent.ovs.pipeline.distributed import FORGET_ARRIVAL, addressed, leave
-from dpagent.ovs.pipeline.headers import ARP, ARP_REQUEST, ETH_DST, ETH_SRC
+from dpagent.ovs.pipeline.distributed import leave
+from dpagent.ovs.pipeline.headers import ARP, ARP_REQUEST, ETH_DST, ETH_SRC, addressed
 from dpagent.ovs.pipeline.layout import FORWARD, FROM_UPLINK, PORT, REMOTE, SEGMENT, TO_UPLINK, Priority
 
 

@@ -8,18 +8,29 @@ from collections.abc import Iterable, Iterator
 from ipaddress import IPv4Address, IPv4Network, IPv6Network
 
 from dpagent.model.share import Attachment, Audience, LocalPort, LocalSegment
-from dpagent.ovs.actions import NORMAL, POP_VLAN, clone, goto, load, output, output_to, push_vlan
+from dpagent.ovs.actions import (
+    FORGET_ARRIVAL,
+    NORMAL,
+    POP_VLAN,
+    clone,
+    goto,
+    load,
+    output,
+    output_to,
+    push_vlan,
+)
 from dpagent.ovs.flow import Flow
 from dpagent.ovs.match import match
 from dpagent.ovs.pipeline.classify import uplink_vlan
 from dpagent.ovs.pipeline.flooding import flood_chain, start_flood
-from dpagent.ovs.pipeline.headers import ESSENTIAL_INGRESS, GROUP_MAC, IP, Fields
+from dpagent.ovs.pipeline.headers import ESSENTIAL_INGRESS, GROUP_MAC, IP, VLAN_TAGS, Fields
 from dpagent.ovs.pipeline.layout import (
     AUDIENCE,
     BEYOND_UPLINK,
     DELIVER,
     DISPATCH,
     FLOOD,
+    FLOOD_ONE,
     FORWARD,
     FOUND,
     KNOWN_MACS,
@@ -27,6 +38,7 @@ from dpagent.ovs.pipeline.layout import (
     NOT_FOUND,
     PHYSNET_SWITCHING,
     PORT,
+    RECEIVER,
     SEGMENT,
     TO_PORT,
     TO_UPLINK,
@@ -47,7 +59,7 @@ def _flood(audiences: Iterable[Audience]) -> list[bytes]:
 # A known location overwrites a learnt one.
 LOOK_UP = goto(LEARNT_MACS), goto(KNOWN_MACS), goto(DISPATCH)
 _TO_ALL = _flood(Audience)
-_TO_ALL_OPEN = _flood([Audience.PROMISCUOUS, Audience.UNFILTERED, Audience.FILTERED])
+TO_ALL_OPEN = _flood([Audience.PROMISCUOUS, Audience.UNFILTERED, Audience.FILTERED])
 _TO_UNFILTERED = _flood([Audience.PROMISCUOUS, Audience.UNFILTERED])
 _TO_POSSIBLE_OWNERS = _flood([Audience.PROMISCUOUS])
 
@@ -57,11 +69,11 @@ def base() -> Iterator[Flow]:
     for kind in ESSENTIAL_INGRESS:
         yield Flow(FORWARD, Priority.OVERRIDE, match(eth_dst=GROUP_MAC, **kind), _TO_ALL)
     for kind in _GROUP_DESTINATIONS:
-        yield Flow(FORWARD, Priority.EXCEPTION, match(eth_dst=GROUP_MAC, **kind), _TO_ALL_OPEN)
+        yield Flow(FORWARD, Priority.EXCEPTION, match(eth_dst=GROUP_MAC, **kind), TO_ALL_OPEN)
     # Guests accept a packet for their own address under a broadcast MAC, which would get round their rules.
     for ip in IP.values():
         yield Flow(FORWARD, Priority.RESOURCE, match(eth_dst=GROUP_MAC, **ip), _TO_UNFILTERED)
-    yield Flow(FORWARD, Priority.CLASS, match(eth_dst=GROUP_MAC), _TO_ALL_OPEN)
+    yield Flow(FORWARD, Priority.CLASS, match(eth_dst=GROUP_MAC), TO_ALL_OPEN)
 
     yield Flow(DISPATCH, Priority.CLASS, match(FOUND), [goto(TO_PORT.entry)])
     yield Flow(DISPATCH, Priority.CLASS, match(BEYOND_UPLINK), [goto(TO_UPLINK)])
@@ -74,29 +86,56 @@ def locate(local: LocalPort) -> Iterator[Flow]:
         destination = match(SEGMENT.holds(local.local_vlan), eth_dst=local.port.mac_address)
         yield Flow(KNOWN_MACS, Priority.RESOURCE, destination, [load(FOUND), load(PORT.holds(local.number))])
     # Delivery takes a port's number for its ofport, unless a flow says otherwise.
-    if local.attachment != Attachment(local.number):
-        yield Flow(DELIVER, Priority.RESOURCE, match(PORT.holds(local.number)), [_send(local.attachment)])
+    if local.attachment.is_shared:
+        own, receiving = PORT.holds(local.number), RECEIVER.holds(local.number)
+        sending = clone([FORGET_ARRIVAL, _send(local.attachment)])
+        yield Flow(DELIVER, Priority.RESOURCE, match(own), [sending])
+        yield Flow(FLOOD_ONE, Priority.RESOURCE, match(receiving), [sending])
+        yield Flow(FLOOD_ONE, Priority.OVERRIDE, match(receiving, own), [])
 
 
 def _send(attachment: Attachment) -> bytes:
-    ofport, tag = attachment
+    ofport, tag, _ = attachment
     return push_vlan(tag) + output(ofport) + POP_VLAN if tag else output(ofport)
+
+
+def _past_the_extensions(number: int) -> bytes:
+    return clone([load(PORT.holds(number)), goto(DELIVER)])
+
+
+def flood_output(local: LocalSegment, number: int, attachment: Attachment) -> bytes:
+    """OVS skips the interface that a frame came from. If ports share it, a lookup skips only the sender."""
+    if attachment.is_shared:
+        return load(RECEIVER.holds(number)) + goto(FLOOD_ONE)
+    return _past_the_extensions(number) if number in local.watched else _send(attachment)
 
 
 def segment(local: LocalSegment) -> Iterator[Flow]:
     here = SEGMENT.holds(local.local_vlan)
     for audience, ports in local.ports.items():
-        outputs = [
-            clone([load(PORT.holds(number)), goto(DELIVER)]) if number in local.watched else _send(attachment)
-            for number, attachment in ports.items()
-        ]
+        outputs = [flood_output(local, *port) for port in ports.items()]
         yield from flood_chain(FLOOD, [here, AUDIENCE[audience]], outputs)
         for number in local.watched & ports.keys():
-            to_the_sender = match(PORT.holds(number), in_port=ports[number].ofport)
-            yield Flow(DELIVER, Priority.HOOK_OVERRIDE, to_the_sender, [])
+            if ports[number].is_shared:
+                yield Flow(
+                    FLOOD_ONE,
+                    Priority.EXCEPTION,
+                    match(RECEIVER.holds(number)),
+                    [_past_the_extensions(number)],
+                )
+            else:
+                yield Flow(
+                    DELIVER,
+                    Priority.HOOK_OVERRIDE,
+                    match(PORT.holds(number), in_port=ports[number].ofport),
+                    [],
+                )
+    # The switch can't look behind a second tag, so no rule could judge what is there.
+    for tag in VLAN_TAGS if local.is_transparent else ():
+        yield Flow(FORWARD, Priority.RESOURCE, match(here, eth_dst=GROUP_MAC, **tag), _TO_UNFILTERED)
     for address in local.broadcast_addresses:
         broadcast = match(here, eth_dst=GROUP_MAC, **IP[4], ipv4_dst=address)
-        yield Flow(FORWARD, Priority.EXCEPTION, broadcast, _TO_ALL_OPEN)
+        yield Flow(FORWARD, Priority.EXCEPTION, broadcast, TO_ALL_OPEN)
     for mac, numbers in local.roaming_macs.items():
         to_each = [load(PORT.holds(number)) + goto(TO_PORT.entry) for number in numbers]
         yield Flow(

@@ -1,6 +1,7 @@
 """Names for the kinds of packet that stages tell apart, as arguments to `match`."""
 
 from dpagent.model import protocols
+from dpagent.model.resources import Addresses
 from dpagent.ovs.actions import whole
 from dpagent.ovs.match import FieldValue, Masked
 
@@ -14,11 +15,17 @@ IP: dict[int, Fields] = {4: {"eth_type": 0x0800}, 6: {"eth_type": 0x86DD}}
 ARP: Fields = {"eth_type": 0x0806}
 ARP_REQUEST: Fields = ARP | {"arp_op": 1}
 ARP_REPLY_OP = 2
+VLAN_TAGS: list[Fields] = [{"eth_type": 0x8100}, {"eth_type": 0x88A8}]
 RARP: Fields = {"eth_type": 0x8035}
 
 FRAGMENT: Fields = {"ip_frag": Masked(1, 1)}
 NO_FRAGMENT: Fields = {"ip_frag": 0}
 LATER_FRAGMENT: Fields = {"ip_frag": 3}
+
+
+def addressed(end: str, prefix: Addresses) -> Fields:
+    """`end` is `src` or `dst`."""
+    return IP[prefix.version] | {f"ipv{prefix.version}_{end}": prefix}
 
 
 def _icmpv6(icmp_type: int) -> Fields:
@@ -30,6 +37,8 @@ def _udp(version: int, **ports: int) -> Fields:
 
 
 MULTICAST_REPORTS = [_icmpv6(131), _icmpv6(132), _icmpv6(143)]
+MULTICAST_QUERY = _icmpv6(130)
+IGMP: Fields = IP[4] | {"ip_proto": protocols.IGMP}
 ROUTER_SOLICIT, ROUTER_ADVERT = _icmpv6(133), _icmpv6(134)
 ANY_NEIGHBOUR_ADVERT = _icmpv6(136)
 NEIGHBOUR_SOLICIT: Fields = _icmpv6(135) | {"icmpv6_code": 0}

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
-from dpagent.ovs.actions import clone, goto, load, whole
+from dpagent.ovs.actions import FORGET_ARRIVAL, clone, goto, load, whole
 from dpagent.ovs.flow import Flow, Role, Table
 from dpagent.ovs.match import Register, match
 from dpagent.ovs.pipeline.layout import (
@@ -74,10 +74,8 @@ def redirect(ofport: int) -> bytes:
     return clone([load(PORT.holds(ofport)), _AFRESH_TO_PORT, goto(TO_PORT.entry)])
 
 
-# OVS never sends a frame back where it came from, so it must forget where that was.
 _IN_PORT = whole("in_port_nxm")
-_FROM_NOWHERE = load(_IN_PORT.holds(0))
-REPLY = clone([_FROM_NOWHERE, goto(TO_PORT.entry)])
+REPLY = clone([FORGET_ARRIVAL, goto(TO_PORT.entry)])
 
 
 def forward(local_vlan: int, *, stays_on_host: bool) -> bytes:
@@ -100,7 +98,7 @@ def resume(after: Table, ofport: int, local_vlan: int) -> bytes:
 
 
 def hairpin(sending: bytes) -> bytes:
-    return clone([_FROM_NOWHERE, sending])
+    return clone([FORGET_ARRIVAL, sending])
 
 
 class OwnEntry(NamedTuple):

@@ -56,9 +56,13 @@ LEARN = _int(30, "learn")
 FORWARD = _int(40, "forward")
 DISPATCH = _int(41, "dispatch")
 FLOOD = _int(42, "flood")
+FLOOD_ONE = _int(43, "flood-one")
 STEER = _int(44, "steer")
 TO_SNAT = _int(45, "to-snat")
 REROUTE = _int(46, "reroute")
+MULTICAST = _int(47, "multicast")
+MULTICAST_ROUTERS = _int(48, "multicast-routers")
+REPORTS = _int(49, "reports")
 TO_UPLINK = _int(50, "to-uplink")
 NEIGHBOURS = _int(51, "neighbours")
 NEIGHBOUR_ANSWER = _int(52, "neighbour-answer")
@@ -117,6 +121,7 @@ SWITCHING_TABLES = (
     FORWARD,
     DISPATCH,
     FLOOD,
+    FLOOD_ONE,
     TO_UPLINK,
     DELIVER,
     LEARNT_MACS,
@@ -143,6 +148,8 @@ FLOOD_CHUNK = Register("reg0", 12, 12)
 _AUDIENCE = Register("reg0", 24, 3)
 # The number of the port that the frame is from, and later of the one that it is for.
 PORT = Register("reg1", 0, 16)
+# In a flood, the number of the port that is next.
+RECEIVER = Register("reg1", 16, 16)
 _FILTERING = Register("reg2", 0, 3)
 _LOOKUP = Register("reg2", 3, 2)
 _BY_CONNECTION = Register("reg2", 5, 1)

@@ -61,6 +61,9 @@ def own_addresses(local: LocalPort) -> Iterator[Flow]:
     if not local.port.port_security_enabled:
         return
     sender, onward = PORT.holds(local.number), [goto(ADVERTS)]
+    # The checks see behind one tag, and no further.
+    for tag in headers.VLAN_TAGS if local.is_transparent or local.attachment.vlan_tag else ():
+        yield Flow(SOURCE_ADDRESS, Priority.RESOURCE, match(sender, **tag), [])
     for mac in local.port.macs:
         carried = CARRIED_MAC.holds(int(mac.replace(":", ""), 16))
         yield Flow(SENDER_MAC, Priority.RESOURCE, match(sender, carried), [_PASS])

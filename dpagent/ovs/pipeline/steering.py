@@ -8,9 +8,8 @@ from dpagent.model.resources import Address, Prefix
 from dpagent.ovs.actions import goto, load, set_field
 from dpagent.ovs.flow import Flow
 from dpagent.ovs.match import Bits, match
-from dpagent.ovs.pipeline.distributed import addressed
 from dpagent.ovs.pipeline.forwarding import LOOK_UP
-from dpagent.ovs.pipeline.headers import IP
+from dpagent.ovs.pipeline.headers import IP, addressed
 from dpagent.ovs.pipeline.layout import (
     DISPATCH,
     FORWARD,

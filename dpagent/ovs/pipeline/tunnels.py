@@ -88,7 +88,12 @@ def peer(address: Address) -> Iterator[Flow]:
 
 
 def from_tunnel(local: OnSegment, path: TunnelPath) -> Fields:
-    return {"in_port": path.tunnel, "tunnel_id": local.segment.segmentation_id or 0, "vlan_vid": UNTAGGED}
+    arrival: Fields = {"in_port": path.tunnel, "tunnel_id": local.segment.segmentation_id or 0}
+    return (
+        arrival
+        if isinstance(local, LocalSegment) and local.is_transparent
+        else arrival | {"vlan_vid": UNTAGGED}
+    )
 
 
 def enter_from_tunnel(local: OnSegment, path: TunnelPath, learning: list[bytes]) -> list[bytes]:

@@ -92,6 +92,7 @@ class Fetch:
         if mirror.stale_dhcp:
             self._fetch_dhcp_networks(mirror.dhcp_networks)
         self._fetch_ports("id")
+        self._fetch_trunks()
         local = [port for port in mirror.ports.values() if mirror.is_local(port)]
         named = [
             port for port in mirror.ports.values() if port.id in mirror.named or mirror.is_of_a_router(port)
@@ -112,7 +113,7 @@ class Fetch:
                 hosts = {host for port in mirror.ports.values() for host in port.hosts}
                 mirror.tunnel_ips = dict.fromkeys(hosts) | (self._rpc.tunnel_ips() or mirror.tunnel_ips)
                 mirror.stale_hosts, mirror.has_changed = False, True
-        held = {*mirror.networks, *mirror.groups, *mirror.address_groups}
+        held = {*mirror.networks, *mirror.groups, *mirror.address_groups, *mirror.trunks}
         mirror.stale &= held
         mirror.absent &= held
 
@@ -138,6 +139,17 @@ class Fetch:
             is_doubted = earlier and not mirror.dhcp_segments and not self._rpc.is_dhcp_agent_disabled()
             mirror.dhcp_networks = mirror.dhcp_networks & earlier if is_doubted else set(mirror.dhcp_segments)
             mirror.stale_dhcp = False
+
+    def _fetch_trunks(self) -> None:
+        def fetch(ids: list[str]) -> tuple[list[records.Trunk], dict[str, str]]:
+            return sift("trunk", self._rpc.pull("Trunk", port_id=ids), records.trunk)
+
+        mirror = self._mirror
+        parents = {port.id for port in mirror.ports.values() if port.is_parent_on(mirror.host)}
+        if parents or mirror.trunks:
+            self._refresh("trunks", mirror.trunks, parents, fetch)
+            mirror.index_trunks()
+            self._fetch_ports("id")
 
     def _fetch_dns_domain(self, local: list[Port]) -> None:
         """Pushed ports lack their `dns_assignment`. One without a name of its own shows the domain."""

@@ -38,6 +38,9 @@ class Mirror:
         # By host. Empty unless this one takes part in distributed routing.
         self.routing_macs: dict[str, str] = {}
         self.knows_routing_macs = False
+        # By their parents' ids, and for each subport its parent's id.
+        self.trunks: dict[str, records.Trunk] = {}
+        self.parents: dict[str, str] = {}
         self.dhcp_networks: set[str] = set()
         # For routed ones, the segments bound to this host. None if the server binds only whole networks.
         self.dhcp_segments: dict[str, list[str] | None] = {}
@@ -90,13 +93,14 @@ class Mirror:
             ),
             self.dns_domain,
             dict(self.routing_macs),
+            dict(self.trunks),
         )
 
     @classmethod
     def from_saved(cls, saved: Cloud) -> "Mirror":
         mirror = cls(saved.host)
-        mirror.inherit(saved)
         mirror.ports, mirror.tunnel_ips = dict(saved.ports), dict(saved.tunnel_ips)
+        mirror.inherit(saved)
         mirror.dhcp_networks, mirror.plugged = set(saved.dhcp_networks), set(saved.plugged)
         return mirror
 
@@ -105,10 +109,18 @@ class Mirror:
         self.address_groups = dict(earlier.address_groups)
         self.routers, self.knows_routers = dict(earlier.routers), earlier.knows_routers
         self.dns_domain, self.routing_macs = earlier.dns_domain, dict(earlier.routing_macs)
-        self.stale = {*self.networks, *self.groups, *self.address_groups}
+        self.trunks = dict(earlier.trunks)
+        self.index_trunks()
+        self.stale = {*self.networks, *self.groups, *self.address_groups, *self.trunks}
+
+    def index_trunks(self) -> None:
+        parents = {name: trunk.id for trunk in self.trunks.values() for name, _ in trunk.sub_ports}
+        self.refetch_ports(parents.keys() - self.parents.keys() - self.ports.keys())
+        self.parents = parents
 
     def is_local(self, port: Port) -> bool:
-        return port.id in self.plugged or self.host in port.hosts or self._is_copied_here(port)
+        is_attached = port.id in self.plugged or port.id in self.parents
+        return is_attached or self.host in port.hosts or self._is_copied_here(port)
 
     def _is_copied_here(self, port: Port) -> bool:
         """A standby wires its router's ports too, and each host a distributed router's interfaces."""
@@ -157,7 +169,7 @@ class Mirror:
         self.stale_ports["id"].update(port_ids)
 
     def refetch(self, resource_id: str | None) -> None:
-        held = self.networks, self.groups, self.address_groups, self.skipped
+        held = self.networks, self.groups, self.address_groups, self.trunks, self.skipped
         if resource_id and any(resource_id in each for each in held):
             self.stale.add(resource_id)
 
@@ -234,6 +246,10 @@ class Mirror:
         self.has_changed |= len(self.dhcp_networks) != before
 
     def _take_push(self, kind: str, fields: Fields, is_deleted: bool) -> None:
+        if kind in ("Trunk", "SubPort"):
+            trunk_id = fields["id" if kind == "Trunk" else "trunk_id"]
+            self.stale.update(name for name, each in self.trunks.items() if each.trunk_id == trunk_id)
+            return
         resource_id = convert(fields["id"], str)
         if is_deleted:
             self.has_changed |= self.skipped.pop(resource_id, None) is not None
@@ -264,6 +280,9 @@ class Mirror:
             self.forget_port(port.id, port.revision)
             return
         self.ports[port.id] = port
+        # The server may change a trunk's status with its parent, and pushes nothing then.
+        if is_pushed and port.id in self.trunks:
+            self.stale.add(port.id)
         if old is None or _without_status(old) != _without_status(port):
             self.has_changed = True
             self.stale_hosts |= not port.hosts <= self.tunnel_ips.keys()

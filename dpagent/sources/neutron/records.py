@@ -93,6 +93,10 @@ class Port(PortHead, frozen=True):
         """The host that Nova says it is moving the port to."""
         return self.bindings.get(self.active_host, Binding()).migrating_to
 
+    def is_parent_on(self, host: str) -> bool:
+        """A migration's target may be known by name before it has a binding."""
+        return host in self.hosts and any(each.is_trunk for each in self.bindings.values())
+
     def qos_policy_on(self, network: "Network") -> str | None:
         owner = self.device_owner
         inherits = not owner.startswith(("network:", "neutron:")) or owner == GATEWAY_OWNER
@@ -156,6 +160,15 @@ class SecurityGroup(Record, frozen=True):
 
 class AddressGroup(Record, frozen=True):
     addresses: tuple[str, ...]
+
+
+class Trunk(Record, frozen=True):
+    """Its id is that of its parent port."""
+
+    trunk_id: str
+    # Each port's id with its tag.
+    sub_ports: tuple[tuple[str, int], ...]
+    status: str | None = None
 
 
 class Ha(Struct, frozen=True):
@@ -308,6 +321,15 @@ def security_group(fields: Fields) -> SecurityGroup:
 def address_group(fields: Fields) -> AddressGroup:
     addresses = [address for [address] in _rows(fields, "addresses", "address")]
     return convert(fields | {"addresses": addresses}, AddressGroup)
+
+
+def trunk(fields: Fields) -> Trunk:
+    derived = {
+        "id": fields["port_id"],
+        "trunk_id": fields["id"],
+        "sub_ports": _rows(fields, "sub_ports", "port_id", "segmentation_id"),
+    }
+    return convert(fields | derived, Trunk)
 
 
 def agent(fields: Fields) -> Agent:

@@ -25,6 +25,8 @@ class Registration:
             },
             "tunnel_types": [str(kind) for kind, uplink in locality.tunnels.items() if not uplink.problem],
             "tunneling_ip": locality.local_ip and str(locality.local_ip),
+            # With a vhost-user type among them, the server binds ports on a userspace switch to that.
+            "ovs_capabilities": {"iface_types": list(locality.interface_types)},
         }
 
     def send_heartbeats(self, rpc: Rpc, locality: Locality, mirror: Mirror, pins: Mapping[str, str]) -> bool:
@@ -44,6 +46,8 @@ class Registration:
             | {
                 "integration_bridge": settings.integration_bridge,
                 "datapath_type": settings.datapath_type,
+                "vhostuser_socket_dir": settings.vhost_user_folder,
+                **settings.resources,
                 "ovs_hybrid_plug": settings.asks_for_hybrid_plugs,
                 "implementation": OUR_BINARY,
                 "enable_distributed_routing": settings.is_distributed,

@@ -30,12 +30,17 @@ L3_AGENT, L3_TOPIC = "L3 agent", "l3_agent"
 # With an empty context, the server would answer every question with an empty list.
 _CONTEXT = {"is_admin": True, "roles": ["admin"]}
 _NOTIFIER_TOPICS = ("tunnel-update", "tunnel-delete", "port_binding-activate", "port_binding-deactivate")
+_NAMESPACES = {"trunk": "trunk"}
 _SECONDS_FOR_A_HEARTBEAT = 10
 # A lost heartbeat delays the return from an outage by this much at most.
 _MOST_SECONDS_FOR_A_HEARTBEAT = 60
 # Only a network's newest version shows pvlan, which bears on security. An older server gets the pinned one.
 _METRICS = "oslo_messaging_metrics"
-_PULLED_VERSIONS = records.PINNED_VERSIONS | {"Agent": "1.1", "Network": records.VERSIONS["Network"][-1]}
+_PULLED_VERSIONS = records.PINNED_VERSIONS | {
+    "Agent": "1.1",
+    "Trunk": "1.1",
+    "Network": records.VERSIONS["Network"][-1],
+}
 
 # The core's handler, which sorts before any extension's.
 CORE = ""
@@ -145,6 +150,7 @@ class Rpc:
             for kind, versions in records.VERSIONS.items()
             for version in versions
         ]
+        topics += ["neutron-vo-Trunk-1.1", "neutron-vo-SubPort-1.0"]
         topics += [f"q-agent-notifier-{name}" for name in _NOTIFIER_TOPICS] + (
             [DHCP_TOPIC] if for_dhcp else []
         )
@@ -221,7 +227,9 @@ class Rpc:
         host: str | None = None,
     ) -> Any:
         self.calls_made += 1
-        target = oslo_messaging.Target(topic=topic, version=version, server=host)
+        target = oslo_messaging.Target(
+            topic=topic, version=version, server=host, namespace=_NAMESPACES.get(topic)
+        )
         client = oslo_messaging.get_rpc_client(self._transport, target, timeout=seconds, retry=0)
         return self._guarded(lambda: client.call(dict(_CONTEXT), method, **arguments))
 

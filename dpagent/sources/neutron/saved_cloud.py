@@ -15,7 +15,7 @@ from dpagent.common.state_file import StateFile
 from dpagent.sources import cache
 from dpagent.sources.neutron import records
 
-_TABLES = "ports", "networks", "groups", "address_groups", "routers", "tunnel_ips", "routing_macs"
+_TABLES = "ports", "networks", "groups", "address_groups", "routers", "tunnel_ips", "routing_macs", "trunks"
 # Replacing a file at all costs about as much as writing this many records.
 _COST_OF_A_FILE = 32
 
@@ -33,6 +33,7 @@ class Cloud(Struct, frozen=True):
     plugged: list[str]
     dns_domain: str | None = None
     routing_macs: dict[str, str] = {}
+    trunks: dict[str, records.Trunk] = {}
 
 
 class _Whole(Struct):

@@ -26,3 +26,6 @@ class NeutronSettings:
     metadata_network_address: Address | None = None
     agent_mode: str = "legacy"
     is_distributed: bool = False
+    vhost_user_folder: str = ""
+    # What Placement may promise, by the keys of an agent's report.
+    resources: Mapping[str, object] = field(default_factory=dict)

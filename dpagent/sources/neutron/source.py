@@ -31,6 +31,7 @@ from dpagent.sources.neutron.rpc import CORE, L3_TOPIC, Notice, Rpc, Unreachable
 from dpagent.sources.neutron.saved_cloud import Cloud, SavedCloud
 from dpagent.sources.neutron.settings import NeutronSettings
 from dpagent.sources.neutron.translate import Translation
+from dpagent.sources.neutron.trunk_reports import TrunkReports
 from dpagent.sources.source import HostReport
 
 LOG = logging.getLogger(__name__)
@@ -80,6 +81,7 @@ class NeutronSource:
         self._dhcp_warnings: list[str] = []
 
         self._port_reports = PortReports(host, report, lambda: self._mirror.ports, self._stand_ins)
+        self._trunk_reports = TrunkReports(lambda: self._mirror, report, self._recheck)
         leases_path = cache.lease_reports_path(state_path)
         leases = LeaseReports(host, report, lambda: self._mirror.ports, leases_path, on_idle)
         # Either report can make a port ACTIVE, and two at once could tell Nova twice.
@@ -93,6 +95,7 @@ class NeutronSource:
         self._reports = (
             ha_feed,
             self._online_feed("ports' states are not reported", lambda: self._port_reports.send(rpc, turn)),
+            self._online_feed("trunks' states are not reported", lambda: self._trunk_reports.send(rpc)),
             self._online_feed("leases are not reported", lambda: leases.send(rpc, turn)),
             self._online_feed("floating IPs' states are not reported", self._report_floating_ips),
         )
@@ -255,7 +258,10 @@ class NeutronSource:
         # Nothing tells us when a migration is called off, or an address comes free for a DHCP port.
         migrating = [name for name, port in dict(mirror.ports).items() if len(port.hosts) > 1]
         if migrating or self._dhcp_warnings:
-            self._deliver(("recheck", {"port_ids": migrating}))
+            self._recheck(migrating)
+
+    def _recheck(self, port_ids: list[str]) -> None:
+        self._deliver(("recheck", {"port_ids": port_ids}))
 
     async def _announce_tunnels(self) -> None:
         """Stock agents without l2population learn of this host from it."""
@@ -295,6 +301,7 @@ class NeutronSource:
             self._outage, self._confirmed_at, self._has_synced = None, None, True
             self._port_reports.forget()
             self._ha_reports.forget()
+            self._trunk_reports.forget()
         if is_resync or announced != self._announced:
             self._tunnels.request()
             # Fetching a router also binds a port of it that could not be bound before.

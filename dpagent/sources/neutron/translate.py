@@ -35,6 +35,7 @@ from dpagent.model.resources import (
     Segment,
     Service,
     Subnet,
+    SubPort,
 )
 from dpagent.sources.neutron import distribution, records, routers, unbuilt
 from dpagent.sources.neutron.ha_reports import ha_ports
@@ -42,9 +43,11 @@ from dpagent.sources.neutron.mirror import Mirror
 
 _T = TypeVar("_T")
 _R = TypeVar("_R", bound=records.Record)
-_Ports = dict[str, tuple[records.Port, Port]]
+_Ports = dict[str, tuple[records.Port, Port, bool]]
 
 
+# The last two are switchdev representors, which are interfaces like any other.
+_VNIC_TYPES = None, "normal", "direct", "vdpa"
 _OTHERS_DHCP = "network:dhcp_elsewhere"
 # These answer from whichever host has the router at the moment.
 _ROAMING_OWNERS = (HA_INTERFACE_OWNER, DISTRIBUTED_OWNER)
@@ -94,6 +97,7 @@ class Translation:
         self._sound_ports: _Ports = {}
         ports = self._by_id("port", on_known_networks, self._port_once)
         self._earlier = {}
+        self._add_trunks(ports)
         reachable = {name for name, address in mirror.tunnel_ips.items() if address}
         peers = map(records.Record, sorted(reachable.union(mirror.routing_macs)))
         hosts = self._by_id("host", peers, self._host)
@@ -139,6 +143,7 @@ class Translation:
             _number(record.mtu or 1500, 65535),
             project_id=record.project_id,
             wants_dhcp=bool(record.admin_state_up),
+            vlan_transparent=unbuilt.carries_tags(record),
         )
 
     def _with_dhcp_servers(self) -> dict[str, Network]:
@@ -183,11 +188,27 @@ class Translation:
                 members[group].update(prefixes)
         self._address_groups |= {name: AddressGroup(name, frozenset(each)) for name, each in members.items()}
 
+    def _add_trunks(self, ports: dict[str, Port]) -> None:
+        """A subport is where its parent is, even before Neutron has bound it there."""
+        for trunk in self._mirror.trunks.values():
+            if not (parent := ports.get(trunk.id)):
+                continue
+            subports = tuple(
+                SubPort(name, tag) for name, tag in trunk.sub_ports if name in ports and 0 < tag < 4095
+            )
+            ports[trunk.id] = dataclasses.replace(parent, sub_ports=subports)
+            for name, _ in subports:
+                if (ports[name].host, ports[name].other_hosts) != (parent.host, parent.other_hosts):
+                    ports[name] = dataclasses.replace(
+                        ports[name], host=parent.host, other_hosts=parent.other_hosts
+                    )
+
     def _port_once(self, record: records.Port) -> Port:
         known, warnings = self._earlier.get(record.id), len(self.warnings)
-        port = known[1] if known and known[0] is record else self._port(record)
+        is_subport = record.id in self._mirror.parents
+        port = known[1] if known and known[0] is record and known[2] == is_subport else self._port(record)
         if len(self.warnings) == warnings:
-            self._sound_ports[port.id] = record, port
+            self._sound_ports[port.id] = record, port, is_subport
         return port
 
     def _port(self, record: records.Port) -> Port:
@@ -257,10 +278,8 @@ class Translation:
         return record.device_owner in _ROAMING_OWNERS
 
     def _problem(self, binding: records.Binding, groups: tuple[str, ...], is_service: bool) -> str | None:
-        if binding.is_trunk:
-            return "trunk ports are not supported; remove the trunk, or use a host with Neutron's agent"
-        if binding.vnic_type not in (None, "normal"):
-            return f"vnic_type {quote(binding.vnic_type)} (hardware offload) is not supported"
+        if binding.vnic_type not in _VNIC_TYPES:
+            return f"vnic_type {quote(binding.vnic_type)} is not supported"
         if binding.vif_type == "binding_failed" and not is_service:
             return "Neutron failed to bind it; check that this host reaches a segment of its network"
         if missing := [group for group in groups if group not in self._groups]:

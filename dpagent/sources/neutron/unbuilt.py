@@ -59,6 +59,12 @@ def network_problem(network: Network) -> str | None:
     return None
 
 
+def carries_tags(network: Network) -> bool:
+    return "vlan_transparent" in network.unbuilt and not any(
+        each.physical_network for each in network.segments
+    )
+
+
 def gaps(
     local_ports: Collection[Port],
     networks: Mapping[str, Network],
@@ -66,7 +72,8 @@ def gaps(
     extensions: Collection[str],
 ) -> Iterator[Gap]:
     for name in sorted({port.network_id for port in local_ports} & networks.keys()):
-        yield from _listed("network", networks[name], _NETWORK_GAPS)
+        if not carries_tags(networks[name]):
+            yield from _listed("network", networks[name], _NETWORK_GAPS)
     for port in local_ports:
         if "hints" in port.unbuilt:
             yield Gap(f"port {port.id}: hints is not supported, and has no effect", False)

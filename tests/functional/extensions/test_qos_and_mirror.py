@@ -44,6 +44,30 @@ class TestQos(ExtensionScenario):
         assert 250 <= got <= 250 + 1000 * seconds + 10
         assert share_passed(free, limited)[0] == 6000
 
+    def guarantee(self):
+        """`a` is guaranteed 3 of the uplink's 4 Mbit/s, and competes with `b`."""
+        self.host = self.create_host(physnets=["p1"])
+        self.switch_on(self.host, "qos")
+        self.create_network("n", "flat", physnet="p1")
+        for name, last in (("a", 11), ("b", 12)):
+            self.client.create_port(name, "n", "h1", address(last))
+        policies = {"gold": {"ports": ["a"], "egress_min_kbps": 3000}}
+        self.set_section("qos", {"policies": policies, "uplinks": {"p1": {"egress_kbps": 4000}}})
+        world = self.create_outsider(self.host, "br-p1", "world", address(200))
+        return *self.boot("a", "b"), world, policies
+
+    def test_a_guaranteed_rate_gets_a_queue_that_a_restart_keeps_and_that_goes_with_it(self):
+        a, _, world, policies = self.guarantee()
+        assert a.reaches(world)
+        assert "rate 3Mbit ceil 4Mbit" in self.host.run("tc", "class", "show", "dev", world.tap)
+        rows = self.host.switch.vsctl("list", "QoS")
+        status = self.host.agent.kill_and_restart()
+        assert (status["flow_mods_sent"], self.host.switch.vsctl("list", "QoS")) == (0, rows)
+        assert ["only the kernel's datapath" in each for each in status["warnings"]] == [True]
+        policies.clear()
+        assert self.apply()["warnings"] == []
+        assert self.host.switch.vsctl("list", "QoS") + self.host.switch.vsctl("list", "Queue") == ""
+
     def test_a_ports_policy_beats_its_networks_and_marks_go_with_the_policy(self):
         policies = {"all": {"networks": "n", "dscp_mark": 10}, "special": {"ports": "b", "dscp_mark": 46}}
         self.set_section("qos", {"policies": policies})

@@ -92,6 +92,9 @@ class CloudScenario(Scenario):
                 if port.device_owner in INTERFACE_OWNERS:
                     self.neutron.remove_interface_from_router(router, port=port.id)
             self.neutron.delete_router(router)
+        for trunk in self.neutron.trunks():
+            self.neutron.update_port(trunk.port_id, binding_host_id="")
+            self.neutron.delete_trunk(trunk)
         for port in self.neutron.ports():
             self.neutron.delete_port(port)
         for network in self.neutron.networks():

@@ -145,25 +145,8 @@ class TestPorts(CloudScenario):
         self.eventually("the source to let go", lambda: self.local_state(source, "a") is None)
         assert b.reaches(moved)
 
-    def test_trunks_and_offloaded_ports_are_refused_visibly(self):
+    def test_a_representor_is_wired_like_any_interface(self):
         host = self.add_host(physnets=["p1"], dhcp=False)
-        network = self.add_network("p1", 101)
-        parent = self.add_port("parent", network, host)
-        self.add_port(
-            "offloaded",
-            network,
-            host,
-            binding_vnic_type="direct",
-            binding_profile={"capabilities": ["switchdev"]},
-        )
-        host.switch.add_bridge("tbr-1234")
-        tap = host.add_guest("parent", parent.mac_address).tap
-        host.switch.vsctl(
-            "add-port", "tbr-1234", tap, "--", "set", "Interface", tap, f"external_ids:iface-id={parent.id}"
-        )
-        self.eventually(
-            "both", lambda: [port["state"] for port in host.agent.status()["ports"]] == ["error"] * 2
-        )
-        for word in ("trunks are not supported", "hardware offload"):
-            assert word in str(host.agent.status()["ports"])
-            assert word in host.agent.log()
+        network, switchdev = self.add_network("p1", 101), {"capabilities": ["switchdev"]}
+        offloaded = self.add_server("a", network, host, binding_vnic_type="direct", binding_profile=switchdev)
+        assert self.add_server("b", network, host).reaches(offloaded)

@@ -145,24 +145,19 @@ class TestTakeover(CloudScenario):
         self.add_server("a", self.add_network("p1", 101), host)
         host.agent.stop()
         host.switch.vsctl("set-controller", "br-int", "tcp:127.0.0.1:6633")
-        host.switch.add_bridge("tbr-1234")
-        tap = host.add_guest("parent", "02:00:00:00:00:01").tap
-        host.switch.vsctl(
-            "add-port", "tbr-1234", tap, "--", "set", "Interface", tap, "external_ids:iface-id=parent"
-        )
         host.agent.options["ovs"]["bridge_mappings"] = ""
         host.agent.options["agent"] |= {"extensions": "sfc", "baremetal_smartnic": True}
         host.agent.write_config()
         before = untouched(host)
 
         found = obstacles(host, "--takeover")
-        assert set(found) == {"configuration", "extensions", "trunk", f"port {self.ports['a'].id}"}
+        assert set(found) == {"configuration", "extensions", f"port {self.ports['a'].id}"}
         assert "networking-sfc" in found["extensions"]
         assert "bridge_mappings" in found[f"port {self.ports['a'].id}"]
 
         del host.agent.options["agent"]["baremetal_smartnic"]
         assert host.agent.start("--takeover").wait(60) == 1
-        assert "trunks are not supported" in host.agent.log()
+        assert "networking-sfc" in host.agent.log()
         assert untouched(host) == before
 
     def test_doctor_tries_the_broker_and_the_agent_logs_why_it_is_refused(self):
