@@ -53,6 +53,11 @@ class DistributedScenario(Failover, RouterScenario):
         self.router = self.neutron.create_router(is_distributed=True, external_gateway_info=outside, **fields)
         self.gateway = self.router.external_gateway_info["external_fixed_ips"][0]["ip_address"]
         for n, network in enumerate(self.networks, 1):
+            # The SNAT part's ports must not take the addresses that the guests are given.
+            pool = {"start": f"198.18.{n}.100", "end": f"198.18.{n}.200"}
+            self.neutron.update_subnet(
+                self.neutron.subnets(network_id=network.id)[0], allocation_pools=[pool]
+            )
             self.neutron.create_subnet(
                 network_id=network.id,
                 cidr=f"2001:db8:{n}::/64",
@@ -224,6 +229,7 @@ class TestDistributed(DistributedScenario):
             "the roles", lambda: {self.ha_state(each, name) for each in pair} == {"active", "standby"}
         )
         master, standby = sorted(pair, key=lambda host: self.ha_state(host, name))
+        self.eventually("the router on the guest's host", compute.namespaces)
         b = self.add_routed_guest("b", 2, standby)
         self.await_routed(a, b)
         for guest in (a, b):
