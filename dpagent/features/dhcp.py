@@ -26,7 +26,9 @@ class DhcpServers(Feature[DhcpSegment]):
         ports, is_routed = store.ports_on(network.id).values(), network.is_routed
         servers = [
             port
-            for port in ports
+            for port in map(
+                store.ports.__getitem__, sorted(self.view.neighbours_on(network.id).service_ports)
+            )
             if port.device_owner == DHCP_OWNER and port.host == locality.host and port.fixed_ips
             if locality.first_served(network.segments_for(port)) == segment
         ]

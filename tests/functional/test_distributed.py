@@ -118,7 +118,7 @@ class TestDistributed(Distributed):
         for host in (self.snat, self.h1, self.h2):
             assert host.agent.kill_and_restart()["flow_mods_sent"] == 0
             assert host.agent.command("verify").returncode == 0
-        self.lab.remove_host("snat")
+        self.snat.ip(*(f"link set nic{n} down" for n in ((1, 2, 3) if kind == "vlan" else (1, 2))))
         with Tap(b) as tap:
             assert seen_as(a, b) == a.address
             assert a.reaches(b)

@@ -98,7 +98,9 @@ enable_security_group = True
     [
         ("[agent]\nbaremetal_smartnic = True", "1.conf:2: .*baremetal_smartnic.*smart NICs"),
         ("[securitygroup]\nfirewall_driver = iptables", "firewall_driver: 'iptables' is not supported"),
-        ("[ovs]\nresource_provider_bandwidths = br-p1:1:1", "resource_provider_bandwidths.*not supported"),
+        ("[ovs]\nresource_provider_bandwidths = br-p9:1:1", "'br-p9' is neither a bridge"),
+        ("[ovs]\nresource_provider_bandwidths = br-p1:1", "of the form name:egress:ingress"),
+        ("[ovs]\nresource_provider_inventory_defaults = ratio:1", "names none of allocation_ratio"),
         ("[DEFAULT]\nmin_rtr_adv_interval = 90", "min_rtr_adv_interval: may be at most"),
         ("[ovs]\nbridge_mapping = p1:br-p1", "did you mean 'bridge_mappings'"),
         ("[agent]\nlocal_ip = 192.0.2.1", r"belongs in \[ovs\]"),
@@ -222,3 +224,31 @@ def test_a_number_beyond_an_edge_is_refused_by_name(load, section, option):
     for value in (option.type.min - 1, option.type.max + 1, "nan", "inf"):
         with pytest.raises(BadInput, match=option.name):
             load(CLEAN, f"[{section}]\n{option.name} = {value}\n")
+
+
+def test_what_placement_may_promise_is_put_as_neutron_takes_it(load):
+    promises = """[ovs]
+resource_provider_bandwidths = br-p1:1000:, rp_tunnelled
+resource_provider_packet_processing_without_direction = :50
+resource_provider_default_hypervisor = hv
+resource_provider_hypervisors = br-p2:other
+resource_provider_inventory_defaults = allocation_ratio:1.5,reserved:10
+"""
+    assert "not in effect" in load(CLEAN, promises).warnings[0]
+    resources = load(CLEAN, promises, "[DEFAULT]\ntransport_url = rabbit://192.0.2.9").neutron.resources
+    assert {name.removeprefix("resource_provider_"): value for name, value in resources.items()} == {
+        "bandwidths": {
+            "br-p1": {"egress": 1000, "ingress": None},
+            "rp_tunnelled": {"egress": None, "ingress": None},
+        },
+        "packet_processing_with_direction": {},
+        "packet_processing_without_direction": {"compute-1": {"any": 50}},
+        "inventory_defaults": {"allocation_ratio": 1.5, "reserved": 10},
+        "packet_processing_inventory_defaults": {
+            "allocation_ratio": 1.0,
+            "min_unit": 1,
+            "step_size": 1,
+            "reserved": 0,
+        },
+        "hypervisors": {"br-p1": "hv", "br-p2": "other", "rp_tunnelled": "hv"},
+    }

@@ -253,9 +253,9 @@ def test_qos_reports_rules_that_it_does_not_enforce():
     port = host.add_port("a", qos_policy_id="gold")
     meter, _ = host.actions_at(Hook.TO_PORT, port=port.ofport)
     assert (meter.kbps, meter.burst, host.status) == (8000, 2000, {})
-    policy["rules"] = [{"object_name": "QosMinimumBandwidthRule"}]
+    policy["rules"] = [{"object_name": "QosFutureRule"}]
     host.push("updated", policy)
-    assert (host.flows(), "QosMinimumBandwidthRule" in host.status["a"]) == ([], True)
+    assert (host.flows(), "QosFutureRule" in host.status["a"]) == ([], True)
 
 
 def test_the_reference_names_all_that_is_public():

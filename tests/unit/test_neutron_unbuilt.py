@@ -44,13 +44,16 @@ def test_any_other_field_of_a_router_is_named(fields, name):
     assert (problem, name in warning) == (None, True)
 
 
+ON_A_PHYSNET = {"id": "s", "network_type": "flat", "physical_network": "p1"}
+
+
 @pytest.mark.parametrize(
     ("of_port", "of_network", "name"),
     [
         ({"hints": wrap({"hints": '{"openvswitch": {}}'})}, {}, "hints"),
         ({"qos_policy_id": "gold"}, {}, "qos_policy_id"),
         ({}, {"qos_policy_id": "gold"}, "qos_policy_id"),
-        ({}, {"vlan_transparent": True}, "vlan_transparent"),
+        ({}, {"vlan_transparent": True, "segments": [wrap(ON_A_PHYSNET)]}, "vlan_transparent"),
         ({}, {"qinq": True}, "qinq"),
     ],
 )

@@ -83,7 +83,14 @@ class TestRouters(
     pass
 
 
-class TestDistributed(OnTheMachine, distributed.TestDistributed):
+class TestDistributed(
+    OnTheMachine,
+    borrowing(
+        distributed.TestDistributed,
+        "test_east_to_west_needs_no_snat_host_and_north_to_south_takes_the_shortest_way",
+        "test_a_machine_that_the_model_does_not_know_is_routed_once_and_sees_no_shared_mac",
+    ),
+):
     pass
 
 

@@ -107,7 +107,7 @@ def draft_settings(config: Configuration, *, takeover: bool = False) -> Settings
     )
     metadata = _read_metadata_settings(config) if messaging else None
     host = config.get("DEFAULT", "host", values.identifier) or socket.gethostname()
-    neutron = None
+    resources, neutron = read_resources(config, host, switch.bridge_mappings.values()), None
     if messaging:
         neutron = NeutronSettings(
             messaging,
@@ -127,7 +127,7 @@ def draft_settings(config: Configuration, *, takeover: bool = False) -> Settings
             mode := config.raw("DEFAULT", "agent_mode").lower(),
             mode != "legacy" or config.raw("agent", "enable_distributed_routing"),
             config.raw("ovs", "vhostuser_socket_dir"),
-            read_resources(config, host, switch.bridge_mappings.values()),
+            resources,
         )
     routing = _read_router_settings(config, metadata)
     unused = [
@@ -135,6 +135,8 @@ def draft_settings(config: Configuration, *, takeover: bool = False) -> Settings
         for name in ("enable_isolated_metadata", "force_metadata", "enable_metadata_network")
         if config.raw("DEFAULT", name) and not messaging
     ]
+    if resources and not messaging:
+        unused.append("the resource_provider options are not in effect: only Neutron tells Placement of them")
     if not enforces_groups:
         cause = (
             "firewall_driver is noop" if driver is FirewallDriver.NONE else "enable_security_group is false"

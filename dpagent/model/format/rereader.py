@@ -72,6 +72,7 @@ class _LastReading:
             raise NeedsWhole
         self._model, self._claims, self._values = whole.reading.model, whole.claims, whole.parser.values
         self._ids = {section: set(nodes) for section, nodes in whole.sections.items()}
+        self._unreachable = _without_tunnels(self._model, self._model.ports.values())
         self._parents = {name for name, port in self._model.ports.items() if port.sub_ports}
         # These are read again whenever what they name changes.
         self._nodes = {section: whole.sections[section] for section in ("routers", "extensions")}
@@ -210,11 +211,19 @@ class _LastReading:
         )
 
     def _cuts_off_a_host(self, model: Model, edits: _Edits) -> bool:
-        ports: Iterable[Port] = model.ports.values()
-        if not edits["routers"]:
-            networks = {model.ports[name].network for name, entry in edits["ports"].items() if entry}
-            ports = [port for port in ports if port.network in networks] if networks else ()
-        return bool(cut_off_hosts(model, ports))
+        edited = (
+            model.ports.values() if edits["routers"] else filter(None, map(model.ports.get, edits["ports"]))
+        )
+        self._unreachable |= _without_tunnels(model, edited)
+        return bool(self._unreachable and cut_off_hosts(model, model.ports.values()))
+
+
+def _without_tunnels(model: Model, ports: Iterable[Port]) -> set[str]:
+    """The hosts that have no tunnel_ip, of those ports that may be on an overlay."""
+    hosts = {
+        port.host for port in ports if any(each.is_overlay for each in model.networks[port.network].segments)
+    }
+    return {name for name in hosts - {""} if name not in model.hosts or not model.hosts[name].tunnel_ip}
 
 
 def _replaced(items: Mapping[str, _T], gone: Iterable[str], new: Mapping[str, _T]) -> dict[str, _T]:
