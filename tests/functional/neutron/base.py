@@ -65,6 +65,8 @@ class CloudScenario(Scenario):
         self.client, self.guests, self.ports, self.stock = ModelClient(), {}, {}, []
         self.neutron = NetworkClient(self.cloud)
         yield
+        for agents in self.stock:
+            print(f"--- {agents.log_file}\n{agents.log_file.read_text()[-3000:]}")
         try:
             self.check_logs()
         finally:
