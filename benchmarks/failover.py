@@ -193,6 +193,7 @@ def failover_under_neutron() -> Iterator[Figure]:
         master.agent.start()
         _settle(master, standby, routers)
         _cold_start(standby.agent.start, standby)
+        await_quiet()
         ports = {number: cloud.create("port", **fields) for number, fields in wanted.items()}
         guests: dict[int, Guest] = {}
         results = []

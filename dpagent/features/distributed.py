@@ -13,7 +13,7 @@ from dpagent.ovs.pipeline.distributed import DistributedSegment, Interface, Neig
 
 class DistributedSegments(Feature[DistributedSegment]):
     kind = Kind.DISTRIBUTED_SEGMENT
-    tables = layout.RESTORE, layout.NEIGHBOURS, layout.NEIGHBOUR_ANSWER
+    tables = layout.RESTORE, layout.NEIGHBOURS, layout.NEIGHBOUR_ANSWER, layout.STRANGERS
 
     def stale(self, changed: Changed) -> Iterable[str]:
         ports = (side for change in changed.values[Kind.PORT] for side in change.sides)
@@ -64,7 +64,7 @@ def _place(local: DistributedSegment | None) -> object:
 
 
 class RoutedNeighbours(Feature[Neighbour]):
-    """The ports that a distributed router need not ask for."""
+    """The ports that a distributed router need not ask for, and that have a gateway on their own host."""
 
     kind = "neighbour of routers"
 
@@ -86,7 +86,7 @@ class RoutedNeighbours(Feature[Neighbour]):
             return None
         neighbours = view.neighbours_on(port.network)
         addresses = tuple(ip for ip in port.fixed_ips if ip.version == 4 and not neighbours.is_in_a_pair(ip))
-        return Neighbour(local.local_vlan, port.mac_address, addresses) if addresses else None
+        return Neighbour(local.local_vlan, port.mac_address, addresses)
 
     def flows(self, value: Neighbour) -> Iterable[Flow]:
         return distributed.neighbour(value)

@@ -173,6 +173,15 @@ class TestDistributed(Distributed):
         assert derived_mac("router:r:n2") not in {frame.src for frame in frames}
         assert not any(ICMPv6ND_RA in frame for frame in frames)
 
+    def test_a_guest_gets_no_gateway_from_another_host(self):
+        self.plan_distributed_site()
+        self.h2.agent.options["DEFAULT"]["services"] = "l2"
+        a, b, *_ = self.boot_distributed_site()
+        for gateway in ("198.18.2.1", "2001:db8:2::1"):
+            assert a.reaches(gateway)
+            assert not b.reaches(gateway, seconds=1)
+        assert self.router_status(host=self.h2)["reason"] == "services lacks l3 on this host"
+
     def test_a_stateful_firewall_applies_on_every_host(self):
         self.plan_distributed_site()
         self.router["floating_ips"] = {FLOATING_A: "a"}

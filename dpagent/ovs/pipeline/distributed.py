@@ -14,6 +14,7 @@ from dpagent.ovs.match import Masked, match
 from dpagent.ovs.pipeline import arp
 from dpagent.ovs.pipeline.headers import (
     ARP,
+    ARP_REPLY_OP,
     ARP_REQUEST,
     GROUP_MAC,
     NEIGHBOUR_ADVERT,
@@ -30,6 +31,7 @@ from dpagent.ovs.pipeline.layout import (
     RESTORE,
     ROUTED_ELSEWHERE,
     SEGMENT,
+    STRANGERS,
     TO_UPLINK,
     Priority,
 )
@@ -126,11 +128,11 @@ def _outward(local: DistributedSegment, interface: Interface) -> Iterator[Flow]:
     yield sending(Priority.ANNOUNCEMENT, NEIGHBOUR_SOLICIT, leave(set_field("eth_src", own), *soliciting))
 
     # A machine that the model does not know gets an answer from each host, and then uses one of them.
-    yield sending(Priority.ANNOUNCEMENT, ARP | {"arp_op": 2}, leave(*arp.sent_by(own)))
     to_one: Fields = NEIGHBOUR_ADVERT | {"eth_dst": GROUP_MAC._replace(value=0)}
-    yield sending(
-        Priority.ANNOUNCEMENT, to_one, leave(set_field("eth_src", own), set_field("ipv6_nd_tll", own))
-    )
+    advertising = [set_field("eth_src", own), set_field("ipv6_nd_tll", own)]
+    for kind, changes in ((ARP | {"arp_op": ARP_REPLY_OP}, arp.sent_by(own)), (to_one, advertising)):
+        yield sending(Priority.ANNOUNCEMENT, kind, [goto(STRANGERS)])
+        yield Flow(STRANGERS, Priority.CLASS, match(here, eth_src=interface.mac, **kind), leave(*changes))
 
 
 def _inward(local: DistributedSegment, interface: Interface) -> Iterator[Flow]:
@@ -147,7 +149,9 @@ def _inward(local: DistributedSegment, interface: Interface) -> Iterator[Flow]:
 
 
 def neighbour(known: Neighbour) -> Iterator[Flow]:
-    """A guest that is checking its new address would take a probe for a conflict, so the model answers."""
+    # A guest that asks before its own host has the router would stay with ours for good.
+    yield Flow(STRANGERS, Priority.RESOURCE, match(SEGMENT.holds(known.local_vlan), eth_dst=known.mac), [])
+    # A guest that is checking its new address would take a probe for a conflict, so the model answers.
     for address in known.addresses:
         request = match(SEGMENT.holds(known.local_vlan), **ARP_REQUEST, arp_tpa=address)
         yield Flow(NEIGHBOURS, Priority.RESOURCE, request, [arp.carry(known.mac), goto(NEIGHBOUR_ANSWER)])

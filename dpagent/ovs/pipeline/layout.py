@@ -66,6 +66,7 @@ REPORTS = _int(49, "reports")
 TO_UPLINK = _int(50, "to-uplink")
 NEIGHBOURS = _int(51, "neighbours")
 NEIGHBOUR_ANSWER = _int(52, "neighbour-answer")
+STRANGERS = _int(53, "strangers")
 DELIVER = _int(70, "deliver")
 FROM_PORT = FirewallStage(
     Direction.EGRESS,
