@@ -11,7 +11,7 @@ from tests.functional.base import Scenario
 from tests.functional.client import egress, ingress
 from tests.functional.extensions.base import WithExtensions
 from tests.functional.failover import Failover
-from tests.functional.frames import Tap
+from tests.functional.frames import Tap, udp
 from tests.functional.routing import FLOATING_A, FLOATING_B, FLOATING_C, GATEWAY, WORLD, Session, seen_as
 
 VIRTUAL = "198.18.2.50"
@@ -172,6 +172,27 @@ class TestDistributed(Distributed):
             frames = tap.frames()
         assert derived_mac("router:r:n2") not in {frame.src for frame in frames}
         assert not any(ICMPv6ND_RA in frame for frame in frames)
+
+    def test_scopes_a_second_external_subnet_and_a_forwarded_port_work_on_vlans_and_nothing_floods(self):
+        self.plan_distributed_site("vlan")
+        networks = self.client.model["networks"]
+        self.client.create_subnet("wan", "198.19.0.0/24", gateway_ip="198.19.0.1")
+        self.router["floating_ips"] = {"198.19.0.11": "a"}
+        for host in self.lab.hosts.values():
+            self.switch_on(host, "port_forwarding")
+        self.client.model["extensions"] = {"port_forwarding": FIREWALL["port_forwarding"]}
+        a, b, _, d, world = self.boot_distributed_site()
+        world.configure("198.19.0.1/24")
+        assert [seen_as(a, world), seen_as(world, a, "198.19.0.11")] == ["198.19.0.11", "198.19.0.1"]
+        assert seen_as(world, b, GATEWAY, 2222, 22) == WORLD
+        routed = udp(a, b, dst_mac=derived_mac("router:r:n1"))
+        assert a.reaches(b)
+        assert self.receivers(a, routed) == ["b"]
+
+        networks["n1"]["subnets"]["n1-0"]["address_scope"] = "apart"
+        self.apply()
+        assert [seen_as(*pair, seconds=0.5) for pair in ((a, b), (b, a))] == [TimeoutError] * 2
+        assert [seen_as(each, world) for each in (a, d)] == ["198.19.0.11", GATEWAY]
 
     def test_a_guest_gets_no_gateway_from_another_host(self):
         self.plan_distributed_site()

@@ -19,6 +19,11 @@ from dpagent.ovs.flow_table import FlowTable
 from tests.unit.models import read
 
 NETWORKS, PORTS, GROUPS = ["n0", "n1"], ["a", "b", "c", "d", "e"], ["g0", "g1"]
+ROUTERS_PORTS = [
+    "gateway:r",
+    "outside:r",
+    *(f"{part}router:r:{n}" for part in ("", "snat:") for n in NETWORKS),
+]
 SEGMENTS = {
     "overlay": {"network_type": "vxlan", "segmentation_id": 7},
     "other-overlay": {"network_type": "vxlan", "segmentation_id": 8},
@@ -52,6 +57,8 @@ class World:
         self.locality = locality()
         self.blocked = []
         self.router = {"host": "here", "network": "n1"}
+        # The port with a floating IP, if the router is distributed, and a parent with its subport.
+        self.floating = self.trunk = None
 
     def model(self):
         networks = {
@@ -78,6 +85,17 @@ class World:
             if not port.get("port_security_enabled", True):
                 port.update(security_groups=None, allowed_address_pairs=None)
         router = {"host": self.router["host"], "interfaces": [self.router["network"]]}
+        if self.floating and self.router["network"] in networks:
+            wan = {"network_type": "flat", "physical_network": "p1"}
+            networks["wan"] = {"segments": {"wan": wan}, "subnets": {"wan": {"cidr": "203.0.113.0/24"}}}
+            is_behind = ports.get(self.floating, {}).get("network") == self.router["network"]
+            router |= {
+                "distributed": True,
+                "external_gateway": {"network": "wan", "fixed_ips": ["203.0.113.2"]},
+                "floating_ips": {"203.0.113.9": self.floating} if is_behind else {},
+            }
+        if self.trunk and len({ports[name]["host"] if name in ports else name for name in self.trunk}) == 1:
+            ports[self.trunk[0]]["sub_ports"] = [{"port": self.trunk[1], "segmentation_id": 5}]
         document = {
             "version": 1,
             "hosts": {name: {"tunnel_ip": address} for name, address in self.hosts.items()},
@@ -128,8 +146,12 @@ class Compiled:
             self.view.unblock_all()
             for key in world.blocked:
                 self.view.block(key, "refused")
-        for _ in range(2):
+        for _ in range(3):
             self.features.compile(self.features.compute(), self.tables)
+            routers = self.features.by_kind[Kind.ROUTER]
+            own = {name for value in routers.values.values() for name in routers.own_ports(value)}
+            for name in own | (self.view.plugs.keys() - set(PORTS)):
+                self.view.set_plug(name, Plug(name, 200 + ROUTERS_PORTS.index(name)) if name in own else None)
             self.view.confirm_vlans(self.view.vlans.allocations)
         # Only what is dirty is ever sent.
         for role, table in self.tables.items():
@@ -202,6 +224,8 @@ CHANGES = st.one_of(
     st.tuples(
         one("router"), st.fixed_dictionaries({"host": one("here", "there"), "network": one(*NETWORKS)})
     ),
+    st.tuples(one("floating"), one(None, "a", "a", "d")),
+    st.tuples(one("trunk"), one(None, ("a", "b"), ("b", "a"), ("c", "b"), ("a", "d"))),
     st.tuples(one("stateful"), st.booleans()),
     st.tuples(one("addresses"), st.lists(one("198.51.100.97", "0.0.0.0/0", "2001:db8::/64"), max_size=2)),
     st.tuples(one("locality"), st.builds(locality, st.booleans(), st.booleans())),
