@@ -18,6 +18,8 @@ from dpagent.lab.waiting import wait_for
 from tests.lab.stock import StockAgents
 
 _ROUTERS = 100
+# Each has an HA network, on which every router hears every other's advertisements.
+_PROJECTS = 20
 # The routers that have a guest behind them.
 _WATCHED = 0, _ROUTERS // 2, _ROUTERS - 1
 _SECONDS = 1800
@@ -42,6 +44,7 @@ def _settle(master: Host, standby: Host, routers: Sequence[str]) -> None:
         if (strays := _masters(standby, routers)) and standby.agent.is_running:
             print(f"{strays} routers are handed back from {standby.name}", file=sys.stderr)
             standby.agent.command("failover", "--all")
+            time.sleep(15)
         return (_masters(master, routers), strays) == (_ROUTERS, 0)
 
     wait_for("one master for all", is_settled, _SECONDS, 2)
@@ -159,7 +162,12 @@ def _create(cloud: Cloud, host: Host) -> tuple[list[str], dict[int, dict[str, st
     cloud.create("subnet", network_id=external, cidr="198.19.0.0/20", ip_version=4, enable_dhcp=False)
     routers, ports = [], {}
     for number in range(_ROUTERS):
-        routers.append(cloud.create("router", ha=True, external_gateway_info={"network_id": external})["id"])
+        project = f"{number % _PROJECTS:032x}"
+        routers.append(
+            cloud.create(
+                "router", ha=True, external_gateway_info={"network_id": external}, project_id=project
+            )["id"]
+        )
         network = cloud.create("network", port_security_enabled=False)["id"]
         subnet = cloud.create(
             "subnet", network_id=network, cidr=f"198.18.{number}.0/24", ip_version=4, enable_dhcp=False
@@ -176,6 +184,9 @@ def failover_under_neutron() -> Iterator[Figure]:
     with Lab() as lab:
         cloud = lab.add_cloud()
         master, standby = _add_hosts(lab)
+        world = standby.add_guest("world", "02:00:00:00:00:01")
+        world.configure("198.19.0.1/20")
+        standby.switch.vsctl("add-port", "br-p1", world.tap)
         routers, wanted = _create(cloud, standby)
         stock = StockAgents(standby, cloud.venv)
 
@@ -213,6 +224,7 @@ def failover_under_neutron() -> Iterator[Figure]:
                 standby.agent.start()
                 standby.agent.converge(_SECONDS)
             costs = _cold_start(start, standby)
+            print(costs, file=sys.stderr)
             guests = {
                 number: _add_guest(standby, number, port["id"], port["mac_address"])
                 for number, port in ports.items()
