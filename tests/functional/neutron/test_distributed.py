@@ -87,6 +87,9 @@ class DistributedScenario(Failover, RouterScenario):
             **fields,
         )
         guest = self.plug(name, host)
+        # Neutron's router redirects a guest to the SNAT host, where a later floating IP is unknown.
+        for scope in ("all", "eth0"):
+            guest.sysctl(f"ipv4/conf/{scope}/accept_redirects", 0)
         guest.address6 = f"2001:db8:{n}::{last}"
         guest.configure(f"198.18.{n}.{last}/24", f"{guest.address6}/64")
         guest.ip(f"route add default via 198.18.{n}.1", f"route add ::/0 via 2001:db8:{n}::1")
