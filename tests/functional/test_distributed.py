@@ -173,6 +173,7 @@ class TestDistributed(Distributed):
         assert derived_mac("router:r:n2") not in {frame.src for frame in frames}
         assert not any(ICMPv6ND_RA in frame for frame in frames)
 
+    @pytest.mark.long
     def test_scopes_a_second_external_subnet_and_a_forwarded_port_work_on_vlans_and_nothing_floods(self):
         self.plan_distributed_site("vlan")
         networks = self.client.model["networks"]
@@ -194,6 +195,7 @@ class TestDistributed(Distributed):
         assert [seen_as(*pair, seconds=0.5) for pair in ((a, b), (b, a))] == [TimeoutError] * 2
         assert [seen_as(each, world) for each in (a, d)] == ["198.19.0.11", GATEWAY]
 
+    @pytest.mark.long
     def test_a_guest_gets_no_gateway_from_another_host(self):
         self.plan_distributed_site()
         self.h2.agent.options["DEFAULT"]["services"] = "l2"
@@ -203,6 +205,7 @@ class TestDistributed(Distributed):
             assert not b.reaches(gateway, seconds=1)
         assert self.router_status(host=self.h2)["reason"] == "services lacks l3 on this host"
 
+    @pytest.mark.long
     def test_a_stateful_firewall_applies_on_every_host(self):
         self.plan_distributed_site()
         self.router["floating_ips"] = {FLOATING_A: "a"}

@@ -68,6 +68,7 @@ class TestSnooping(Scenario):
                     self.await_audience(group, "far", "near", "old")
                 self.await_audience(group, "far")
 
+    @pytest.mark.long
     def test_a_restart_cuts_no_stream_and_finds_who_joined_meanwhile(self):
         source, near, far, old = self.build("vxlan")
         for group in STREAMS:
