@@ -60,6 +60,7 @@ class Service(Daemon):
         wait_for(
             "systemd to start it again",
             lambda: service_property("MainPID") not in (pid, "0") and self.is_running,
+            seconds=300,
         )
         return self.converge()
 
