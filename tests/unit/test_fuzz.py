@@ -20,7 +20,8 @@ from dpagent.host.metadata import MetadataProxy
 from dpagent.host.metadata_settings import MetadataSettings
 from dpagent.model.format.canonical import canonical
 from dpagent.model.format.problems import ModelError
-from dpagent.model.resources import Port
+from dpagent.model.resources import Model, Port
+from dpagent.model.store import Store, difference
 from dpagent.ovs import messages
 from dpagent.ovs.flow import Family
 from dpagent.ovs.id_table import IdTable
@@ -118,9 +119,11 @@ def test_metadata_requests(fuzz):
     options = MetadataSettings(
         ip_address("192.0.2.254"), True, False, False, "127.0.0.1", 1, False, False, None, None, None, ""
     )
+    store = Store()
+    store.apply(difference(Model(), Model(ports={guest.id: guest})))
 
     async def converse(data):
-        proxy, reader = MetadataProxy(options, lambda network: [guest]), asyncio.StreamReader()
+        proxy, reader = MetadataProxy(options, store), asyncio.StreamReader()
 
         async def nova(request, body, *who):
             named = [
