@@ -7,6 +7,7 @@ import os
 import re
 import secrets
 import socket
+import string
 import struct
 from collections.abc import Container, Sequence
 from pathlib import Path
@@ -19,6 +20,8 @@ from dpagent.privileged import netns
 INNER_DEVICE, LOOPBACK = "eth0", "lo"
 
 _LONGEST_NAME = 15
+# A router's prefix leaves room for only three, so hex digits would repeat a name too often.
+_LETTERS = string.ascii_lowercase + string.digits
 _SIOCETHTOOL = 0x8946
 _SET_TX_CHECKSUM = 0x17
 _IFF_UP, _IFF_NOARP = 0x1, 0x80
@@ -97,7 +100,7 @@ def _outer_end(ip: Any, namespace: str, pair: Pair, inner: Any) -> str:
     if inner is None:
         remove(ip, re.compile(pair.prefix))
         # The userspace datapath stays bound to a deleted device, even when another takes its name.
-        name = pair.prefix + secrets.token_hex(_LONGEST_NAME)[: _LONGEST_NAME - len(pair.prefix)]
+        name = pair.prefix + "".join(secrets.choice(_LETTERS) for _ in range(len(pair.prefix), _LONGEST_NAME))
         with opened(netns.FOLDER / namespace, os.O_RDONLY) as target:
             ip.link("add", ifname=name, kind="veth", peer={"ifname": pair.inner, "net_ns_fd": target})
     elif not (name := dict(socket.if_nameindex()).get(inner.get("link"), "")).startswith(pair.prefix):
