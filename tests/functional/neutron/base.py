@@ -11,6 +11,7 @@ from dpagent.lab.waiting import wait_for
 from dpagent.model.resources import INTERFACE_OWNERS
 from tests.functional.base import CIDR, Scenario
 from tests.functional.client import ModelClient
+from tests.functional.test_safe_start import obstacles
 from tests.lab.stock import StockAgents
 
 _numbers = itertools.count(1)
@@ -121,6 +122,13 @@ class CloudScenario(Scenario):
         self.stock[-1].start("openvswitch", "dhcp")
         self.cloud.await_agents(host.name, 2)
         return host
+
+    def take_over_from(self, stock, host):
+        stock.stop()
+        host.agent.write_config()
+        assert obstacles(host, "--takeover") == {}
+        host.agent.start("--takeover")
+        self.await_connection(host)
 
     def await_connection(self, host, connected=True):
         def source():

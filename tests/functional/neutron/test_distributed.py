@@ -15,7 +15,6 @@ from tests.functional.neutron.test_ha import VRRP
 from tests.functional.neutron.test_metadata import SECRET, identity, nova_on
 from tests.functional.neutron.test_routers import RouterScenario
 from tests.functional.routing import WORLD, Session, seen_as
-from tests.functional.test_safe_start import obstacles
 from tests.lab.stock import StockAgents
 
 VIRTUAL = "198.18.2.50"
@@ -271,11 +270,7 @@ class TestDistributed(DistributedScenario):
                 a.pinging(world) as outside,
                 c.pinging(world) as through_snat,
             ):
-                stock.stop()
-                host.agent.write_config()
-                assert obstacles(host, "--takeover") == {}
-                host.agent.start("--takeover")
-                self.await_connection(host)
+                self.take_over_from(stock, host)
                 self.eventually("fip- to go", lambda host=host: "fip-" not in str(host.namespaces()))
                 assert host.agent.converge()["warnings"] == []
                 assert [each.carries(20) for each in (routed, floated, shared)] == [True] * 3

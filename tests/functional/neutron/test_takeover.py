@@ -104,11 +104,7 @@ class TestTakeover(CloudScenario):
         with listening(a, 9) as leaks:
             with self.session(r, a, 22) as ends, r.pinging(a) as stream:
                 assert_talks(*ends)
-                self.stock[0].stop()
-                host.agent.write_config()
-                assert obstacles(host, "--takeover") == {}
-                host.agent.start("--takeover")
-                self.await_connection(host)
+                self.take_over_from(self.stock[0], host)
                 assert host.agent.converge()["warnings"] == []
                 assert not has_stock_rules()
                 assert_talks(*ends)

@@ -4,7 +4,6 @@ import pytest
 
 from tests.functional.neutron.base import CloudScenario
 from tests.functional.routing import Session
-from tests.functional.test_safe_start import obstacles
 from tests.functional.vlans import WithVlans
 
 
@@ -83,11 +82,7 @@ class TestTrunks(WithVlans, CloudScenario):
         host, peer = self.add_stock_host(tunnels=True), self.add_host(tunnels=True)
         one, two, far = self.build(host, peer)
         with Session(far, one) as session, two.pinging(far) as stream:
-            self.stock[0].stop()
-            host.agent.write_config()
-            assert obstacles(host, "--takeover") == {}
-            host.agent.start("--takeover")
-            self.await_connection(host)
+            self.take_over_from(self.stock[0], host)
             assert host.agent.converge()["warnings"] == []
             assert session.carries()
         print(f"{stream.lost} pings lost")
