@@ -322,7 +322,8 @@ class Wiring:
             yield from map(self._tunnel_port, self._settings.tunnel_types)
         yield from filter(self._has_bridge, self.additions.ports.values())
         for bridge in {self.inventory.interfaces[name].bridge for name in self.inventory.on_trunks}:
-            near, far = self._patches(trunks.patch_names(bridge)[0], bridge, trunks.patch_names(bridge)[1])
+            near_name, far_name = trunks.patch_names(bridge)
+            near, far = self._patches(near_name, bridge, far_name)
             # In a takeover, the old flows would otherwise take the guest's tags for local VLANs.
             yield from (dataclasses.replace(near, tag=DEAD_VLAN), far)
         for port_id, device in devices.items():

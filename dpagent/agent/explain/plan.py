@@ -70,8 +70,8 @@ def _plan(host: _Host, old: Model, canonical: dict[str, Any]) -> dict[str, Any]:
             for side in (before.outlines[noun], outlines)
         )
         for name, change in _changes(*states):
-            state, reason = outlines.get(name, Outline()).verdict or (None, None)
-            facts = outlines.get(name, Outline()).facts
+            _, verdict, facts = outlines.get(name, Outline())
+            state, reason = verdict or (None, None)
             outcome = {"state": state, "reason": reason} if state or noun == _PORT else {}
             changes.append({"kind": noun, "id": name, "change": change, **outcome, **facts})
     by_resource: defaultdict[str, Counter[str]] = defaultdict(Counter)

@@ -9,7 +9,7 @@ from dpagent.ovs.actions import goto
 from dpagent.ovs.flow import Flow, Meter, ToAgent
 from dpagent.ovs.match import match
 from dpagent.ovs.pipeline.forwarding import TO_ALL_OPEN, flood_output
-from dpagent.ovs.pipeline.headers import GROUP_MAC, IGMP, IP, MULTICAST_QUERY, MULTICAST_REPORTS, addressed
+from dpagent.ovs.pipeline.headers import GROUP_MAC, IGMP, MULTICAST_QUERY, MULTICAST_REPORTS, addressed
 from dpagent.ovs.pipeline.layout import (
     FORWARD,
     MULTICAST,
@@ -54,7 +54,7 @@ def base(settings: Snooping) -> Iterator[Flow]:
     for kind in (IGMP, *MULTICAST_REPORTS):
         yield Flow(MULTICAST, Priority.OVERRIDE, match(**kind), reporting)
     # OpenFlow can't tell IGMP's types apart, and only general queries go to all hosts.
-    for kind in (IGMP | IP[4] | {"ipv4_dst": _ALL_HOSTS}, MULTICAST_QUERY):
+    for kind in (IGMP | {"ipv4_dst": _ALL_HOSTS}, MULTICAST_QUERY):
         yield Flow(MULTICAST, Priority.ANNOUNCEMENT, match(**kind), [goto(REPORTS), *TO_ALL_OPEN])
 
 
