@@ -202,6 +202,8 @@ class Port:
     # Under Neutron: the domain of its `dns_assignment`.
     dns_domain: str | None = None
     sub_ports: tuple[SubPort, ...] = ()
+    # Under Neutron: what its owner calls it, which may be any text.
+    name: str = ""
 
     @property
     def macs(self) -> set[str]:

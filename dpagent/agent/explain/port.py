@@ -3,9 +3,8 @@
 from typing import Any
 
 from dpagent.agent.agent import Agent
+from dpagent.agent.explain.naming import find_port
 from dpagent.agent.snapshot import Snapshot
-from dpagent.common.errors import Failure
-from dpagent.common.text import quote, suggestion
 from dpagent.model.share import PortState, Verdict
 
 _REMEDIES = {
@@ -21,22 +20,21 @@ _REMEDIES = {
 }
 
 
-def answer(agent: Agent, snapshot: Snapshot, port_id: str) -> dict[str, Any]:
+def answer(agent: Agent, snapshot: Snapshot, text: str) -> dict[str, Any]:
     view, settings = agent.view, agent.settings
+    port_id = find_port(view, text)
     port, plug, local = (
         view.store.ports.get(port_id),
         snapshot.plugs.get(port_id),
         snapshot.wired.get(port_id),
     )
-    if port is None and port_id not in view.verdicts:
-        hint = suggestion(port_id, view.verdicts, "'dpagent status' lists those here")
-        raise Failure(f"port {quote(port_id)} is neither in the model nor plugged; {hint}")
     verdict = snapshot.verdict(port_id)
     if port and port_id not in view.verdicts:
         verdict = Verdict(PortState.ELSEWHERE, f"it is bound to host {port.host or 'none'}")
     remedy = None if plug and verdict.state is PortState.WAITING else _REMEDIES.get(verdict.state)
     facts = {
         "id": port_id,
+        "name": (port and port.name) or None,
         "state": verdict.state,
         "reason": verdict.reason,
         "remedy": remedy
@@ -50,6 +48,7 @@ def answer(agent: Agent, snapshot: Snapshot, port_id: str) -> dict[str, Any]:
     subnets = filter(None, map(view.store.networks[port.network].subnet_of, port.fixed_ips))
     return facts | {
         "host": port.host,
+        "instance": (not port.device_owner and port.device_id) or None,
         "network": port.network,
         **({"parent": place.port_id, "segmentation_id": place.segmentation_id} if place else {}),
         **({"sub_ports": [f"{name} (VLAN {tag})" for name, tag in port.sub_ports]} if port.sub_ports else {}),

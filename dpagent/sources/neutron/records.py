@@ -78,6 +78,7 @@ class Port(PortHead, frozen=True):
     unbuilt: tuple[str, ...] = ()
     status: str | None = None
     revision: int = -1
+    name: str | None = None
 
     @property
     def hosts(self) -> set[str]:

@@ -263,6 +263,7 @@ class Translation:
             record.device_id,
             record.project_id or "",
             self._by_id("the DNS domain of port", [record], self._domain).get(record.id),
+            name=record.name or "",
         )
 
     def _domain(self, record: records.Port) -> str | None:
