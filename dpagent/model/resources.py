@@ -111,6 +111,23 @@ class Route(NamedTuple):
     nexthop: Address
 
 
+class Pool(NamedTuple):
+    """Addresses for devices that the model doesn't list. Both ends are in it."""
+
+    start: IPv4Address
+    end: IPv4Address
+
+    def __str__(self) -> str:
+        return f"{self.start}-{self.end}"
+
+    @property
+    def size(self) -> int:
+        return int(self.end) - int(self.start) + 1
+
+    def holds(self, address: Address) -> bool:
+        return isinstance(address, IPv4Address) and self.start <= address <= self.end
+
+
 @dataclass(frozen=True, slots=True)
 class Subnet:
     id: str
@@ -124,6 +141,10 @@ class Subnet:
     # What a router says of it. With none, the prefix is not advertised.
     ipv6_ra_mode: Ipv6Mode | None = None
     address_scope: str | None = None
+    dhcp_pools: tuple[Pool, ...] = ()
+
+    def pool_of(self, address: Address) -> Pool | None:
+        return next((pool for pool in self.dhcp_pools if pool.holds(address)), None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -342,6 +363,8 @@ class Router:
     conntrack_helpers: tuple[tuple[str, str, int], ...] = ()
     # With this, `host` and `ha` are those of its SNAT part.
     distribution: Distribution | None = None
+    # Whether the gateway's IPv4 address and default route come from a DHCP server outside.
+    gateway_dhcp: bool = False
 
     def runs_on(self, host: str) -> bool:
         return host == self.host or bool(self.ha and self.ha.member_on(host))

@@ -1,7 +1,8 @@
 """Reading networks, with their segments and subnets."""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from ipaddress import IPv4Address
 
 from dpagent.common.text import quote
 from dpagent.model import values
@@ -15,6 +16,7 @@ from dpagent.model.resources import (
     Ipv6Mode,
     Network,
     NetworkType,
+    Pool,
     Prefix,
     Route,
     Segment,
@@ -37,12 +39,16 @@ _SUBNET_KEYS = (
     "gateway_ip",
     "segment",
     "dhcp_servers",
+    "dhcp_pools",
     "dns_nameservers",
     "host_routes",
     "ipv6_address_mode",
     "address_scope",
 )
+_POOL_KEYS = ("start", "end")
 _ETHERNET_MTU, _TAG_BYTES = 1500, 4
+# dnsmasq writes all its leases again for each new one.
+MOST_POOLED_ADDRESSES = 16_384
 
 
 def is_host_address(address: Address, cidr: Prefix) -> bool:
@@ -51,6 +57,17 @@ def is_host_address(address: Address, cidr: Prefix) -> bool:
     if cidr.max_prefixlen - cidr.prefixlen < 2:
         return True
     return address != cidr.network_address and (cidr.version == 6 or address != cidr.broadcast_address)
+
+
+def why_pooled(address: Address, network: Network) -> str | None:
+    """Words that follow an address which nothing in the model may have, because a pool holds it."""
+    for subnet in network.subnets:
+        if pool := subnet.pool_of(address):
+            return (
+                f"is in {pool}, one of the dhcp_pools of subnet {quote(subnet.id)}; "
+                "choose another address, or split the pool around it"
+            )
+    return None
 
 
 def read_network(
@@ -203,5 +220,43 @@ def _read_subnet(
         mode,
         (mode or Ipv6Mode.STATEFUL) if cidr.version == 6 else None,
         record.get("address_scope", values.identifier),
+        _read_pools(record, cidr, inside, gateway_ip, servers),
     )
     return None if record.has("segment") and not segment else subnet
+
+
+def _read_pools(
+    record: Record,
+    cidr: Prefix,
+    inside: Callable[[str], Address],
+    gateway_ip: Address | None,
+    servers: list[tuple[str, Address]],
+) -> tuple[Pool, ...]:
+    if not record.items("dhcp_pools"):
+        return ()
+    place = record.at("dhcp_pools")
+    if cidr.version == 6:
+        record.fail(place, "dhcp_pools are for IPv4 only; for unlisted devices, use ipv6_address_mode slaac")
+        return ()
+    if not record.entries("dhcp_servers"):
+        record.fail(place, "dhcp_pools needs dhcp_servers; name a host that is to lease the addresses")
+    taken = {address: f"the address of the DHCP server on {quote(host)}" for host, address in servers}
+    taken |= {gateway_ip: "the gateway_ip"} if gateway_ip else {}
+    found: list[tuple[Pool, Record]] = []
+    for entry in record.records("dhcp_pools", _POOL_KEYS):
+        start, end = entry.need("start", inside), entry.need("end", inside)
+        if not (isinstance(start, IPv4Address) and isinstance(end, IPv4Address)):
+            continue
+        if end < start:
+            entry.fail(entry.at("end"), f"end {quote(end)} is below start {quote(start)}")
+            continue
+        found.append((pool := Pool(start, end), entry))
+        for address in filter(pool.holds, taken):
+            entry.fail(entry.node, f"{pool} holds {address}, {taken[address]}; leave that out of the pool")
+    found.sort(key=lambda pair: pair[0])
+    for (first, _), (second, entry) in itertools.pairwise(found):
+        if second.start <= first.end:
+            entry.fail(entry.node, f"{second} overlaps {first}")
+    if (size := sum(pool.size for pool, _ in found)) > MOST_POOLED_ADDRESSES:
+        record.fail(place, f"dhcp_pools hold {size} addresses, and the limit is {MOST_POOLED_ADDRESSES}")
+    return tuple(pool for pool, _ in found)

@@ -10,7 +10,7 @@ from dpagent.common.text import quote
 from dpagent.model import values
 from dpagent.model.format import ha
 from dpagent.model.format.document import Node
-from dpagent.model.format.networks import is_host_address
+from dpagent.model.format.networks import is_host_address, why_pooled
 from dpagent.model.format.ports import place_addresses, service_port
 from dpagent.model.format.problems import Problems
 from dpagent.model.format.record import Claims, Record, reference
@@ -41,7 +41,7 @@ _ROUTER_KEYS = (
     "routes",
     "distributed",
 )
-_GATEWAY_KEYS = ("network", "fixed_ips", "enable_snat")
+_GATEWAY_KEYS = ("network", "fixed_ips", "enable_snat", "dhcp", "mac_address")
 
 
 class Known(NamedTuple):
@@ -64,10 +64,12 @@ def read_router(
     inside = _read_subnets(record, known, claims)
     interfaces = list(_interface_ports(router_id, host, inside))
 
-    gateway, enable_snat, outside = None, True, list[Subnet]()
+    gateway, enable_snat, outside, by_dhcp = None, True, list[Subnet](), False
     if record.has("external_gateway"):
         part = record.part(record.at("external_gateway"), "external_gateway", _GATEWAY_KEYS)
-        gateway = _read_gateway(part, f"gateway:{router_id}", host, known, claims)
+        if by_dhcp := bool(part.get("dhcp", values.boolean)):
+            _refuse_beside_dhcp(record, part, is_distributed)
+        gateway = _read_gateway(part, f"gateway:{router_id}", host, by_dhcp, known, claims)
         enable_snat = part.switch("enable_snat")
         record.sound &= part.sound and gateway is not None
         if gateway and (network := known.networks[gateway.network]):
@@ -102,6 +104,7 @@ def read_router(
         ha=placement.ha,
         scopes=tuple(sorted(set(_scopes(ports, known)))),
         distribution=distribution,
+        gateway_dhcp=by_dhcp,
     )
     return router, ports
 
@@ -168,29 +171,50 @@ def _interface_ports(
         )
 
 
-def _read_gateway(record: Record, port_id: str, host: str, known: Known, claims: Claims) -> Port | None:
+def _refuse_beside_dhcp(router: Record, gateway: Record, is_distributed: bool) -> None:
+    unbuilt = {
+        "hosts": (router.has("hosts"), "run the router on one host"),
+        "distributed": (is_distributed, "run the router on one host"),
+        "floating_ips": (router.entries("floating_ips"), "use port_forwarding"),
+    }
+    for key, (is_given, remedy) in unbuilt.items():
+        if is_given:
+            gateway.fail(
+                router.at(key), f"dhcp is not supported with {key}; {remedy}, or give the gateway fixed_ips"
+            )
+
+
+def _read_gateway(
+    record: Record, port_id: str, host: str, by_dhcp: bool, known: Known, claims: Claims
+) -> Port | None:
     network_id = record.need("network", reference("network", known.networks))
     addresses = dict(record.each("fixed_ips", values.unicast_address))
-    if record.sound and not addresses:
+    if record.sound and not (addresses or by_dhcp):
         record.fail(
-            record.at("fixed_ips"), "fixed_ips is missing; give the router an address on that network"
+            record.at("fixed_ips"),
+            "fixed_ips is missing; give the router an address on that network, or write dhcp: true",
         )
-    if not (network := known.networks[network_id] if network_id else None) or not addresses:
+    if (mac := record.get("mac_address", values.mac)) and not by_dhcp:
+        record.fail(record.at("mac_address"), "mac_address is only for a gateway with dhcp: true; remove it")
+    if not (network := known.networks[network_id] if network_id else None) or not (addresses or by_dhcp):
         return None
     for address, node in addresses.items():
-        if (subnet := network.subnet_of(address)) and address == subnet.gateway_ip:
+        if by_dhcp and address.version == 4:
+            record.fail(node, f"fixed_ips {quote(address)} is IPv4, which dhcp provides; keep one")
+        elif (subnet := network.subnet_of(address)) and address == subnet.gateway_ip:
             record.fail(
                 node,
                 f"fixed_ips {quote(address)} is the gateway of subnet {quote(subnet.id)}; choose another",
             )
-    return service_port(
-        port_id,
-        network.id,
-        host,
-        addresses,
-        place_addresses(record, network, addresses, claims),
-        GATEWAY_OWNER,
-    )
+    if by_dhcp and network.is_routed and len(network.segments) > 1:
+        record.fail(record.at("dhcp"), f"dhcp is not supported on {quote(network.id)}, a routed network")
+        return None
+    segment = place_addresses(record, network, addresses, claims)
+    port = service_port(port_id, network.id, host, addresses, segment, GATEWAY_OWNER)
+    if not mac:
+        return port
+    claims.claim((network.id, mac), record, record.at("mac_address"), "mac_address", mac)
+    return dataclasses.replace(port, mac_address=mac)
 
 
 def _read_floating_ips(
@@ -201,6 +225,7 @@ def _read_floating_ips(
     known: Known,
     claims: Claims,
 ) -> Iterator[FloatingIp]:
+    external = known.networks[gateway.network] if gateway else None
     for text, node in record.entries("floating_ips").items():
         address = record.convert(Node(text, node.file, node.line), "floating IP", values.unicast_address)
         port_id = record.convert(node, f"floating IP {text}: port", reference("port", known.ports))
@@ -217,6 +242,8 @@ def _read_floating_ips(
                 node,
                 f"floating IP {quote(address)} is not a free address of network {quote(gateway.network)}",
             )
+        elif pooled := external and why_pooled(address, external):
+            record.fail(node, f"floating IP {quote(address)} {pooled}")
         elif fixed is None:
             record.fail(
                 node, f"port {quote(port.id)} has no IPv4 address on a subnet in the router's interfaces"
