@@ -1,5 +1,6 @@
 """Reading ports, and deriving those of the DHCP servers."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -49,9 +50,7 @@ def read_port(
     network_id = record.need("network", reference("network", networks))
     network = networks[network_id] if network_id else None
     host = record.need("host", values.identifier)
-    mac = record.need("mac_address", values.mac)
-    if network_id and mac:
-        claims.claim((network_id, mac), record, record.at("mac_address"), "mac_address", mac)
+    mac = _read_mac(record, port_id, network_id, claims)
     fixed_ips = dict(record.each("fixed_ips", values.unicast_address))
     segment = place_addresses(record, network, fixed_ips, claims) if network else None
 
@@ -78,6 +77,25 @@ def read_port(
         sub_ports=read_sub_ports(record, claims),
     )
     return port if network and record.sound else None
+
+
+def default_mac(port_id: str) -> str:
+    """Guests keep it in their own configuration, so it may never change.
+
+    The first octet differs from that of the agent's own ports, so it can't collide with theirs.
+    """
+    return (b"\x0a" + hashlib.sha256(port_id.encode()).digest()[:5]).hex(":")
+
+
+def _read_mac(record: Record, port_id: str, network_id: str | None, claims: Claims) -> str | None:
+    record.refuse_blank("mac_address", "give one, or remove the key to derive it from the port's id")
+    if record.has("mac_address"):
+        name, mac = "mac_address", record.get("mac_address", values.mac)
+    else:
+        name, mac = "the derived mac_address", default_mac(port_id)
+    if network_id and mac:
+        claims.claim((network_id, mac), record, record.at("mac_address"), name, mac)
+    return mac
 
 
 def place_addresses(
