@@ -7,6 +7,7 @@ import sys
 
 from dpagent.extensions.registry import model_parser
 from dpagent.model.format.canonical import canonical
+from dpagent.model.format.reader import Reading
 from dpagent.model.resources import Model
 from dpagent.sources.model_files import load_model
 
@@ -19,18 +20,22 @@ def _is_under_neutron(arguments: argparse.Namespace) -> bool:
     return Configuration(cfg.ConfigOpts(), arguments.config).messaging_ini() is not None
 
 
-def checked_model(arguments: argparse.Namespace, *, uses_default_config: bool) -> Model:
+def _read(arguments: argparse.Namespace, *, uses_default_config: bool) -> Reading:
     # A model has no cycles, and looking for them takes a third of the time.
     gc.disable()
     under_neutron = bool(arguments.config or uses_default_config) and _is_under_neutron(arguments)
-    model, warnings = load_model(arguments.model, model_parser(under_neutron=under_neutron))
-    for warning in warnings:
+    reading = load_model(arguments.model, model_parser(under_neutron=under_neutron))
+    for warning in reading.warnings:
         print(warning, file=sys.stderr)
-    return model
+    return reading
+
+
+def checked_model(arguments: argparse.Namespace, *, uses_default_config: bool) -> Model:
+    return _read(arguments, uses_default_config=uses_default_config).model
 
 
 def main(arguments: argparse.Namespace) -> int:
-    model = checked_model(arguments, uses_default_config=False)
+    model, _, digest = _read(arguments, uses_default_config=False)
     if arguments.json:
         print(json.dumps(canonical(model), indent=2))
     else:
@@ -45,4 +50,5 @@ def main(arguments: argparse.Namespace) -> int:
         print(
             f"{arguments.model} is valid ({', '.join(f'{kind}: {count}' for kind, count in counts.items())})"
         )
+        print(f"digest: {digest}")
     return 0

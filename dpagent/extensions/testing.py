@@ -24,8 +24,9 @@ from dpagent.extensions.runner import Call, Runner, Statements
 from dpagent.extensions.view import Port, Segment, View
 from dpagent.l3.render import ADDRESSES, ROUTES
 from dpagent.l3.rules import Chain
+from dpagent.model.format.document import VERSION
 from dpagent.model.format.problems import ModelError
-from dpagent.model.format.reader import VERSION, read_extensions_only
+from dpagent.model.format.reader import read_extensions_only
 from dpagent.model.locality import Location
 from dpagent.model.resources import FloatingIp, NetworkType
 from dpagent.model.routers import RouterInfo, RouterPort

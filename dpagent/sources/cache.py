@@ -11,7 +11,7 @@ from dpagent.common.errors import Failure, explain
 from dpagent.common.files import opened
 from dpagent.common.state_file import StateFile, UnusableState
 from dpagent.model.format.problems import ModelError
-from dpagent.model.resources import Model
+from dpagent.model.format.reader import Reading
 from dpagent.sources.model_files import Parse
 
 NOT_SAVED = "the model is in force, but can't be saved"
@@ -54,7 +54,7 @@ def save(path: Path, files: Sequence[tuple[str, bytes]]) -> None:
         StateFile(path, _Sizes, 2).save(sizes, b"".join(data for _, data in files))
 
 
-def load(path: Path, parse: Parse) -> Model | None:
+def load(path: Path, parse: Parse) -> Reading | None:
     refuse_if_emptied(path)
     if not (saved := StateFile(path, _Sizes, 2).load_with_body()):
         return None
@@ -63,7 +63,7 @@ def load(path: Path, parse: Parse) -> Model | None:
         raise UnusableState(f"{path} is damaged: its checksum is wrong")
     ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     try:
-        return parse([(f"{path} ({start})", body[start:end]) for start, end in ends]).model
+        return parse([(f"{path} ({start})", body[start:end]) for start, end in ends])
     except ModelError as error:
         raise UnusableState(f"{path} is damaged: {explain(error)}") from None
 

@@ -42,6 +42,7 @@ class FileSource:
         on_idle: Callable[[], None],
     ) -> None:
         self.error: str | None = None
+        self.digest: str | None = None
         self._warnings: list[str] = []
         self._path = path
         self._parse = parse
@@ -143,14 +144,14 @@ class FileSource:
             return
         self._unread_since = None
         try:
-            (model, warnings), delta = await asyncio.to_thread(self._parse_and_compare, files)
+            (model, warnings, digest), delta = await asyncio.to_thread(self._parse_and_compare, files)
         except ModelError:
             # An empty file may have been a writer's first step.
             if self._was_overtaken() and not all(data for _, data in files):
                 return
             raise
         self.error, self._warnings = None, [str(warning) for warning in warnings]
-        self._model, self._files = model, files
+        self._model, self._files, self.digest = model, files, str(digest)
         self._apply(delta)
         LOG.info(
             "model %s: read, with %d networks and %d ports", self._path, len(model.networks), len(model.ports)
@@ -182,7 +183,7 @@ class FileSource:
             try:
                 if saved := await asyncio.to_thread(cache.load, self._cache, self._parse):
                     LOG.warning("model %s: using the last good model", self._cache)
-                    self._model = saved
-                    self._apply(difference(Model(), saved))
+                    self._model, self.digest = saved.model, str(saved.digest)
+                    self._apply(difference(Model(), saved.model))
             except Failure as failure:
                 self._warnings = [str(failure)]

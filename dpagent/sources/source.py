@@ -36,6 +36,10 @@ class Source(Protocol):
         """Why the newest model is being refused."""
 
     @property
+    def digest(self) -> str | None:
+        """That of the model file in force."""
+
+    @property
     def warnings(self) -> list[str]: ...
 
     @property

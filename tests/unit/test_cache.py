@@ -19,12 +19,12 @@ def test_saved_model_loads_whole_and_is_not_written_twice(tmp_path):
     first = path.stat().st_ino, path.stat().st_mtime_ns
     cache.save(path, files)
     assert (path.stat().st_ino, path.stat().st_mtime_ns) == first
-    assert cache.load(path, read_model) == read_model(files).model
+    assert cache.load(path, read_model) == read_model(files)
 
 
 def test_format_2_opens(tmp_path):
     (tmp_path / "saved").write_bytes(FORMAT_2)
-    assert cache.load(tmp_path / "saved", read_model).networks["n"].mtu == 1400
+    assert cache.load(tmp_path / "saved", read_model).model.networks["n"].mtu == 1400
 
 
 @pytest.mark.parametrize(

@@ -1,37 +1,47 @@
 """A model as plain data in the file's own shape: sorted, with defaults filled in."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from dpagent.model import protocols
-from dpagent.model.format.reader import VERSION
-from dpagent.model.resources import Model, Network, Port, RemoteSet, Router, Rule, SecurityGroup, Subnet
+from dpagent.model.format.document import VERSION
+from dpagent.model.resources import (
+    Model,
+    Network,
+    Port,
+    RemoteSet,
+    Router,
+    Rule,
+    SecurityGroup,
+    Subnet,
+    is_derived,
+)
 
-_Resource = TypeVar("_Resource")
 _Data = dict[str, Any]
 _PROTOCOL_NAMES = {number: name for name, number in protocols.BY_NAME.items()}
 
 
+# By section: how to write the entry with an id.
+WRITERS: Mapping[str, Callable[[Model, str], Any]] = {
+    "hosts": lambda model, name: _fields(tunnel_ip=model.hosts[name].tunnel_ip),
+    "networks": lambda model, name: _network(model.networks[name]),
+    "ports": lambda model, name: _port(model.ports[name]),
+    "security_groups": lambda model, name: _security_group(model.security_groups[name]),
+    "address_groups": lambda model, name: {"addresses": sorted(_texts(model.address_groups[name].addresses))},
+    "routers": lambda model, name: _router(
+        model.routers[name], model.ports.get(model.routers[name].gateway or "")
+    ),
+    "extensions": lambda model, name: model.extensions[name].canonical,
+}
+
+
 def canonical(model: Model) -> _Data:
-    guest_ports = {name: port for name, port in model.ports.items() if not port.device_owner}
-    return {
-        "version": VERSION,
-        "hosts": _section(model.hosts, lambda host: _fields(tunnel_ip=host.tunnel_ip)),
-        "networks": _section(model.networks, _network),
-        "ports": _section(guest_ports, _port),
-        "security_groups": _section(model.security_groups, _security_group),
-        "address_groups": _section(
-            model.address_groups, lambda group: {"addresses": sorted(_texts(group.addresses))}
-        ),
-        "routers": _section(
-            model.routers, lambda router: _router(router, model.ports.get(router.gateway or ""))
-        ),
-        "extensions": {name: model.extensions[name].canonical for name in sorted(model.extensions)},
+    return {"version": VERSION} | {
+        section: {
+            name: write(model, name) for name in sorted(getattr(model, section)) if not is_derived(name)
+        }
+        for section, write in WRITERS.items()
     }
-
-
-def _section(resources: Mapping[str, _Resource], write: Callable[[_Resource], _Data]) -> _Data:
-    return {name: write(resources[name]) for name in sorted(resources)}
 
 
 def _fields(**fields: object) -> _Data:

@@ -14,6 +14,7 @@ import yaml
 from dpagent.common.text import NotText, decode, quote
 from dpagent.model.format.problems import ModelError, Problems, refusal
 
+VERSION = 1
 MAX_BYTES = 64 * 1024 * 1024
 MAX_VALUES = 2_500_000
 MAX_DEPTH = 32

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from dpagent.common.text import quote
 from dpagent.model import values
 from dpagent.model.format import trunks
-from dpagent.model.format.document import DocumentParser, Node, Nothing
+from dpagent.model.format.digest import Digest, digest_of
+from dpagent.model.format.document import VERSION, DocumentParser, Node, Nothing
 from dpagent.model.format.groups import read_address_group, read_security_group
 from dpagent.model.format.networks import read_network
 from dpagent.model.format.ports import dhcp_ports, read_port
@@ -17,8 +18,6 @@ from dpagent.model.format.record import Claims, Record
 from dpagent.model.format.routers import Known, read_router
 from dpagent.model.format.section import SectionReader, read_section, unread_section
 from dpagent.model.resources import ExtensionSection, Host, Model, Port
-
-VERSION = 1
 
 _SECTIONS = ("hosts", "networks", "ports", "security_groups", "address_groups", "routers", "extensions")
 _Sections = dict[str, dict[str, Node]]
@@ -31,6 +30,7 @@ FindReader = Callable[[str], SectionReader]
 class Reading(NamedTuple):
     model: Model
     warnings: list[Problem]
+    digest: Digest
 
 
 class Whole(NamedTuple):
@@ -106,7 +106,7 @@ def read_whole(files: Files, find_reader: FindReader) -> Whole:
             f"network {quote(network)} spans hosts, but {quote(', '.join(sorted(cut_off)))} "
             "has no tunnel_ip under hosts and can't be reached",
         )
-    return Whole(Reading(model, sorted(problems.warnings)), parser, roots, sections, claims)
+    return Whole(_reading(model, sections, problems), parser, roots, sections, claims)
 
 
 def read_extensions_only(files: Files, find_reader: FindReader) -> Reading:
@@ -116,7 +116,12 @@ def read_extensions_only(files: Files, find_reader: FindReader) -> Reading:
     sections = _merge([parser.parse(*file) for file in files], problems, is_whole=False)
     extensions = read_extensions(sections["extensions"], find_reader, None, problems)
     problems.raise_if_any()
-    return Reading(Model(extensions=extensions), sorted(problems.warnings))
+    return _reading(Model(extensions=extensions), sections, problems)
+
+
+def _reading(model: Model, sections: _Sections, problems: Problems) -> Reading:
+    entries = ((section, name) for section, nodes in sections.items() for name in nodes)
+    return Reading(model, sorted(problems.warnings), digest_of(entries, model, sections["extensions"]))
 
 
 def read_extensions(

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from dpagent.common.text import NotText, decode
 from dpagent.model.format import trunks
+from dpagent.model.format.digest import digest_of
 from dpagent.model.format.document import DocumentParser, Node
 from dpagent.model.format.entries import (
     Block,
@@ -55,9 +56,9 @@ class Rereader:
         files, last, self._last = list(files), self._last, None
         if last:
             with contextlib.suppress(NeedsWhole, ModelError, NotText):
-                model = last.amend(files, self._find_reader)
+                reading = last.amend(files, self._find_reader)
                 self._last = last
-                return Reading(model, [])
+                return reading
         whole = read_whole(files, self._find_reader)
         with contextlib.suppress(NeedsWhole):
             self._last = _LastReading(files, whole)
@@ -71,6 +72,7 @@ class _LastReading:
         if whole.reading.warnings or not whole.parser.is_plain:
             raise NeedsWhole
         self._model, self._claims, self._values = whole.reading.model, whole.claims, whole.parser.values
+        self._digest = whole.reading.digest
         self._ids = {section: set(nodes) for section, nodes in whole.sections.items()}
         self._unreachable = _without_tunnels(self._model, self._model.ports.values())
         self._parents = {name for name, port in self._model.ports.items() if port.sub_ports}
@@ -81,8 +83,10 @@ class _LastReading:
             self._files[name] = cut(decode(data))
             check_cuts(self._files[name], root)
 
-    def amend(self, files: list[tuple[str, bytes]], find_reader: FindReader) -> Model:
+    def amend(self, files: list[tuple[str, bytes]], find_reader: FindReader) -> Reading:
         problems, edits = Problems(), self._edits(files)
+        edited = [(section, name) for section, names in edits.items() for name in names]
+        self._digest -= digest_of(edited, self._model, self._nodes["extensions"])
         nodes = {section: self._parse(section, edits[section], problems) for section in _AMENDABLE}
         model = self._with_groups(self._model, edits, nodes, problems)
         model = self._with_ports(model, edits["ports"].keys(), nodes["ports"], problems)
@@ -97,7 +101,8 @@ class _LastReading:
         if problems.warnings or self._cuts_off_a_host(model, edits):
             raise NeedsWhole
         self._model = model
-        return model
+        self._digest += digest_of(edited, model, self._nodes["extensions"])
+        return Reading(model, [], self._digest)
 
     def _edits(self, files: list[tuple[str, bytes]]) -> _Edits:
         if [name for name, _ in files] != list(self._files):

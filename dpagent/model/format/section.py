@@ -218,12 +218,12 @@ def read_section(
 
 
 def unread_section(node: Node) -> ExtensionSection:
-    return ExtensionSection(_plain(node), None, frozenset())
+    return ExtensionSection(plain(node), None, frozenset())
 
 
-def _plain(node: Node) -> Any:
+def plain(node: Node) -> Any:
     if isinstance(node.value, Mapping):
-        return {key: _plain(child) for key, child in node.value.items()}
+        return {key: plain(child) for key, child in node.value.items()}
     if isinstance(node.value, list):
-        return [_plain(child) for child in node.value]
+        return [plain(child) for child in node.value]
     return None if isinstance(node.value, Nothing) else node.value

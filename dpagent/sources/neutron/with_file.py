@@ -42,6 +42,10 @@ class NeutronWithFile:
         return self._file.error
 
     @property
+    def digest(self) -> str | None:
+        return self._file.digest
+
+    @property
     def warnings(self) -> list[str]:
         return self._neutron.warnings + self._file.warnings
 
