@@ -24,7 +24,7 @@ _LONGEST_NAME = 15
 _LETTERS = string.ascii_lowercase + string.digits
 _SIOCETHTOOL = 0x8946
 _SET_TX_CHECKSUM = 0x17
-_IFF_UP, _IFF_NOARP = 0x1, 0x80
+IFF_UP, _IFF_NOARP = 0x1, 0x80
 
 
 class Pair(NamedTuple):
@@ -36,7 +36,7 @@ class Pair(NamedTuple):
     is_shared: bool = False
 
 
-def _find(ip: Any, name: str) -> Any:
+def find(ip: Any, name: str) -> Any:
     try:
         index = socket.if_nametoindex(name)
     except OSError:
@@ -55,7 +55,7 @@ def sysctl(name: str, value: int) -> None:
         raise Failure(f"can't set {path} to {value}: {error.strerror}") from None
 
 
-def _compute_checksums(device: str) -> None:
+def compute_checksums(device: str) -> None:
     """The userspace datapath would deliver an offloaded checksum unfilled."""
     command = array.array("I", [_SET_TX_CHECKSUM, 0])
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:
@@ -65,7 +65,7 @@ def _compute_checksums(device: str) -> None:
 def remove(ip: Any, pattern: re.Pattern[str], spare: Container[str] = ()) -> None:
     """The veths whose names start with a match, in the namespace of both `ip` and the calling thread."""
     for index, name in socket.if_nameindex():
-        link = pattern.match(name) and name not in spare and _find(ip, name)
+        link = pattern.match(name) and name not in spare and find(ip, name)
         if link and link.get(("linkinfo", "kind")) == "veth":
             ip.link("del", index=index)
 
@@ -76,19 +76,19 @@ def ensure(namespace: str, pattern: re.Pattern[str], pairs: Sequence[Pair]) -> d
         # Its loopback device may have been set down.
         netns.mark(inside)
         remove(inside, pattern, [pair.inner for pair in pairs])
-        inner = {pair: _find(inside, pair.inner) for pair in pairs}
+        inner = {pair: find(inside, pair.inner) for pair in pairs}
     with netns.netlink() as outside:
         outer = {pair.inner: _outer_end(outside, namespace, pair, link) for pair, link in inner.items()}
     with netns.own(namespace) as inside:
         for pair, link in inner.items():
-            _compute_checksums(pair.inner)
+            compute_checksums(pair.inner)
             # The kernel must give a standby no address of its own accord.
             sysctl(f"ipv6/conf/{pair.inner}/addr_gen_mode", int(pair.is_shared))
             sysctl(f"ipv6/conf/{pair.inner}/autoconf", int(not pair.is_shared))
             if (
                 not link
                 or (link.get("address"), link.get("mtu")) != (pair.mac, pair.mtu)
-                or not link["flags"] & _IFF_UP
+                or not link["flags"] & IFF_UP
             ):
                 inside.link(
                     "set", index=socket.if_nametoindex(pair.inner), address=pair.mac, mtu=pair.mtu, state="up"
@@ -99,19 +99,28 @@ def ensure(namespace: str, pattern: re.Pattern[str], pairs: Sequence[Pair]) -> d
 def _outer_end(ip: Any, namespace: str, pair: Pair, inner: Any) -> str:
     if inner is None:
         remove(ip, re.compile(pair.prefix))
-        # The userspace datapath stays bound to a deleted device, even when another takes its name.
-        name = pair.prefix + "".join(secrets.choice(_LETTERS) for _ in range(len(pair.prefix), _LONGEST_NAME))
-        with opened(netns.FOLDER / namespace, os.O_RDONLY) as target:
-            ip.link("add", ifname=name, kind="veth", peer={"ifname": pair.inner, "net_ns_fd": target})
+        name = add(ip, netns.FOLDER / namespace, pair)
     elif not (name := dict(socket.if_nameindex()).get(inner.get("link"), "")).startswith(pair.prefix):
         raise Failure(f"namespace {namespace} is plugged into something else; stop that, and delete it")
-    _compute_checksums(name)
+    raise_outer_end(ip, name, pair.mtu, inner and find(ip, name))
+    return name
+
+
+def add(ip: Any, namespace: Path, pair: Pair) -> str:
+    """Returns the outer end's name."""
+    # The userspace datapath stays bound to a deleted device, even when another takes its name.
+    name = pair.prefix + "".join(secrets.choice(_LETTERS) for _ in range(len(pair.prefix), _LONGEST_NAME))
+    with opened(namespace, os.O_RDONLY) as target:
+        ip.link("add", ifname=name, kind="veth", peer={"ifname": pair.inner, "net_ns_fd": target})
+    return name
+
+
+def raise_outer_end(ip: Any, name: str, mtu: int, link: Any = None) -> None:
+    compute_checksums(name)
     # Under the userspace datapath, the host's own stack hears this device too.
     sysctl(f"ipv6/conf/{name}/disable_ipv6", 1)
     sysctl(f"ipv4/conf/{name}/forwarding", 0)
     sysctl(f"ipv4/conf/{name}/rp_filter", 1)
-    link = inner and _find(ip, name)
-    if not link or link.get("mtu") != pair.mtu or not link["flags"] & _IFF_UP:
-        flags = _IFF_UP | _IFF_NOARP
-        ip.link("set", index=socket.if_nametoindex(name), mtu=pair.mtu, flags=flags, change=flags)
-    return name
+    if not link or link.get("mtu") != mtu or not link["flags"] & IFF_UP:
+        flags = IFF_UP | _IFF_NOARP
+        ip.link("set", index=socket.if_nametoindex(name), mtu=mtu, flags=flags, change=flags)

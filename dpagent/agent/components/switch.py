@@ -1,13 +1,17 @@
 """What OVSDB says of the host, and the bridges and ports that the agent keeps there."""
 
-from collections.abc import Callable, Mapping
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from dpagent.agent.components.dataplane import Dataplane
 from dpagent.agent.config.settings import Settings
+from dpagent.agent.interface_ids import InterfaceIds
 from dpagent.agent.loop import Component, Loop, Phase, Step
 from dpagent.agent.takeover.guard import Guard
 from dpagent.model.locality import Locality
+from dpagent.model.resources import Port
+from dpagent.model.store import Change
 from dpagent.model.view import HostView
 from dpagent.ovs.rows import Update, Write
 from dpagent.ovs.wiring import Wiring
@@ -38,6 +42,7 @@ class Switch(Component):
         self._guard = guard
         self._rpc = rpc
         self._is_new = False
+        self._interface_ids = InterfaceIds(view.store.ports)
 
     @property
     def is_idle(self) -> bool:
@@ -49,9 +54,8 @@ class Switch(Component):
 
     def update(self, update: Update) -> tuple[set[str], set[str]]:
         """Returns the names of the interfaces that changed, and the port ids that they carry or carried."""
-        names, port_ids = self._inventory.apply(update)
-        for port_id in port_ids:
-            self._view.set_plug(port_id, self._inventory.plug(port_id))
+        rows = self._interface_ids.translate(update.interfaces, is_whole=update.is_whole)
+        names, port_ids = self._take_in(dataclasses.replace(update, interfaces=rows))
         self._is_new |= update.is_whole
         if self._loop.phase is Phase.AWAITING_SWITCH:
             self._loop.reach(Phase.AWAITING_MODEL)
@@ -61,6 +65,18 @@ class Switch(Component):
             )
         if update.bridges:
             self._view.confirm_vlans(self._inventory.stored_vlans)
+        return names, port_ids
+
+    def ports_changed(self, changes: Iterable[Change[Port]]) -> tuple[set[str], set[str]]:
+        """Like `update`, for the interfaces that name a port by its UUID for libvirt."""
+        if rows := self._interface_ids.ports_changed(changes):
+            return self._take_in(Update(False, {}, rows, self._inventory.interface_types))
+        return set(), set()
+
+    def _take_in(self, update: Update) -> tuple[set[str], set[str]]:
+        names, port_ids = self._inventory.apply(update)
+        for port_id in port_ids:
+            self._view.set_plug(port_id, self._inventory.plug(port_id))
         return names, port_ids
 
     async def prepare(self, step: Step) -> None:
