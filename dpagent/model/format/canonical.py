@@ -83,6 +83,7 @@ def _subnet(subnet: Subnet) -> _Data:
         gateway_ip=subnet.gateway_ip,
         segment=subnet.segment,
         dhcp_servers={host: str(address) for host, address in subnet.dhcp_servers},
+        dhcp_pools=[_fields(**pool._asdict()) for pool in subnet.dhcp_pools] or None,
         dns_nameservers=_texts(subnet.dns_nameservers),
         host_routes=[_fields(**route._asdict()) for route in subnet.host_routes],
         ipv6_address_mode=subnet.ipv6_address_mode,
@@ -116,7 +117,11 @@ def _router(router: Router, gateway: Port | None) -> _Data:
         interfaces=sorted(name for interface in router.interfaces for name in interface.subnet_ids),
         external_gateway=gateway
         and _fields(
-            network=gateway.network, fixed_ips=_texts(gateway.fixed_ips), enable_snat=router.enable_snat
+            network=gateway.network,
+            fixed_ips=_texts(gateway.fixed_ips),
+            enable_snat=router.enable_snat,
+            dhcp=router.gateway_dhcp or None,
+            mac_address=gateway.mac_address if router.gateway_dhcp else None,
         ),
         floating_ips={str(each.address): each.port_id for each in router.floating_ips},
         routes=[_fields(**route._asdict()) for route in router.routes],

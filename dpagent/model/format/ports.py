@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dpagent.common.text import quote
 from dpagent.model import dhcp_options, values
 from dpagent.model.format.document import Node
-from dpagent.model.format.networks import is_host_address
+from dpagent.model.format.networks import is_host_address, why_pooled
 from dpagent.model.format.problems import Problems
 from dpagent.model.format.record import Claims, Record, reference
 from dpagent.model.format.trunks import read_sub_ports
@@ -56,7 +56,7 @@ def read_port(
 
     secured = record.switch("port_security_enabled")
     group_ids = _read_group_ids(record, groups)
-    pairs = _read_pairs(record, mac or "")
+    pairs = _read_pairs(record, mac or "", network)
     for key, given in (("security_groups", group_ids), ("allowed_address_pairs", pairs)):
         if given and not secured:
             record.fail(record.at(key), f"{key} has no effect with port_security_enabled false; remove one")
@@ -109,6 +109,8 @@ def place_addresses(
             record.fail(node, f"fixed_ips {quote(address)} is in no subnet of network {quote(network.id)}")
         elif not is_host_address(address, subnet.cidr):
             record.fail(node, f"fixed_ips {quote(address)} is not a host address in {subnet.cidr}")
+        elif pooled := why_pooled(address, network):
+            record.fail(node, f"fixed_ips {quote(address)} {pooled}")
         else:
             claims.claim((network.id, address), record, node, "the address", address)
             segments.add(subnet.segment)
@@ -134,11 +136,14 @@ def _read_group_ids(record: Record, groups: Mapping[str, SecurityGroup]) -> tupl
     return tuple(ids)
 
 
-def _read_pairs(record: Record, own_mac: str) -> tuple[AddressPair, ...]:
+def _read_pairs(record: Record, own_mac: str, network: Network | None) -> tuple[AddressPair, ...]:
     pairs = set()
     for pair in record.records("allowed_address_pairs", ("ip_address", "mac_address")):
         prefix, mac = pair.need("ip_address", values.prefix), pair.get("mac_address", values.mac)
-        if prefix:
+        # A wider prefix only lets the port forward for others.
+        if prefix and network and prefix.num_addresses == 1 and (pooled := why_pooled(prefix[0], network)):
+            pair.fail(pair.at("ip_address"), f"ip_address {quote(prefix[0])} {pooled}")
+        elif prefix:
             pairs.add(AddressPair(prefix, mac or own_mac))
     return tuple(sorted(pairs, key=str))
 

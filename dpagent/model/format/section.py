@@ -117,6 +117,8 @@ class Section:
         if holder := self._reading.holders.get((network_id, address)):
             return holder
         subnet = model.networks[network_id].subnet_of(address) if network_id in model.networks else None
+        if subnet and subnet.pool_of(address):
+            return f"the dhcp_pools of subnet {subnet.id}"
         return f"the gateway of subnet {subnet.id}" if subnet and subnet.gateway_ip == address else None
 
     def _known(self, kind: str, ids: Callable[[Model], Collection[str]], text: str) -> str:
