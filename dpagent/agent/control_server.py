@@ -84,16 +84,10 @@ async def answer(agent: Agent, request: object) -> dict[str, Any]:
             from dpagent.agent.explain import plan
 
             return await plan.answer(agent, model)
-        case {
-            "command": "trace",
-            "from": str(sender),
-            "to": str(to),
-            "protocol": "tcp" | "udp" | "icmp" as protocol,
-            "port": int(port),
-        } if 0 <= port <= 0xFFFF:
-            from dpagent.agent.explain import trace
+        case {"command": "trace", **question}:
+            from dpagent.agent.explain.trace import command
 
-            return await trace.answer(agent, sender, to, protocol, int(port))
+            return await command.answer(agent, question)
     raise BadInput("the agent knows no such request; restart it if dpagent has been upgraded")
 
 

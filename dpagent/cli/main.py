@@ -112,13 +112,27 @@ def make_parser() -> argparse.ArgumentParser:
     flows.add_argument(
         "resource", metavar="ID", nargs="?", help="only those of this port, segment, group or extension"
     )
-    trace = command("trace", "follow a packet through the switch, and explain the verdict")
-    trace.add_argument("--from", dest="sender", metavar="PORT", required=True, help="the port that sends it")
-    trace.add_argument("--to", metavar="ADDRESS", required=True, help="an IP address, or a port's id")
+    trace = command("trace", "follow a packet through switches and routers, and explain the verdict")
+    trace.add_argument(
+        "--from",
+        dest="sender",
+        metavar="SENDER",
+        required=True,
+        help="a port, a router, or an address outside",
+    )
+    trace.add_argument("--to", metavar="ADDRESS", required=True, help="an IP address, or a port")
     kind = trace.add_mutually_exclusive_group()
     for name in ("tcp", "udp"):
         kind.add_argument(f"--{name}", metavar="N", type=_port, help=f"{name.upper()} to this port")
     kind.add_argument("--icmp", action="store_true", help="a ping (the default)")
+    trace.add_argument("--source", metavar="ADDRESS", help="send from this address, not the port's own")
+    trace.add_argument("--source-port", metavar="N", type=_port, help="default: DHCP's own, or else 50000")
+    trace.add_argument(
+        "--via", metavar="NEIGHBOUR", help="the port or next hop to take where the model leaves a choice"
+    )
+    trace.add_argument(
+        "--arriving", metavar="FRAME", help="carry on another host's trace, which prints this value"
+    )
     topology = command("topology", "draw this host's bridges, segments, ports and namespaces")
     topology.add_argument("--format", choices=("text", "dot", "svg"), default="text", help="default: text")
     doctor = command("doctor", "check this host's switch, versions, mappings, MTUs, privileges and broker")
