@@ -1,6 +1,6 @@
 """The classes that an extension derives from. Every method is optional."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from oslo_config import cfg
@@ -19,6 +19,8 @@ class Extension:
     fail_closed: ClassVar[bool] = False
     # Read from the configuration section that has the extension's name.
     options: ClassVar[Sequence[cfg.Opt]] = ()
+    # For `dpagent schema`: what each key of its section means, by "key" or else by "parent.key".
+    descriptions: ClassVar[Mapping[str, str]] = {}
 
     @classmethod
     def read_section(cls, section: Section) -> Any:

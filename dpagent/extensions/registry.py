@@ -30,6 +30,10 @@ def _entry_points() -> list["EntryPoint"]:
     return [point for manager in managers for point in manager.list_entry_points()]
 
 
+def installed_names() -> list[str]:
+    return sorted({point.name for point in _entry_points()})
+
+
 def find(name: str) -> "EntryPoint":
     """Imports nothing. Raises LookupError with words that follow the name."""
     installed = _entry_points()

@@ -4,6 +4,7 @@ import functools
 import ipaddress
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import TypeVar
 
@@ -12,14 +13,12 @@ from dpagent.model.resources import Address, Prefix
 
 _Keyword = TypeVar("_Keyword", bound=StrEnum)
 
-_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
-_NUMBER = re.compile(r"\+?[0-9]{1,20}|0[xX][0-9a-fA-F]{1,16}")
+ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
+NUMBER = re.compile(r"\+?[0-9]{1,20}|0[xX][0-9a-fA-F]{1,16}")
 _MAC_OCTETS = re.compile(r"[0-9a-f]{1,2}([:-])(?:[0-9a-f]{1,2}\1){4}[0-9a-f]{1,2}")
 _MAC_DIGITS = re.compile(r"[0-9a-f]{4}([.-]?)[0-9a-f]{4}\1[0-9a-f]{4}|[0-9a-f]{6}-[0-9a-f]{6}")
 _DNS_LABEL = re.compile(r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?")
-_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
-    ("false", "no", "off", "0"), False
-)
+BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 # Leaves room for a 63-character host name in front, within DNS's 253.
 _LONGEST_DOMAIN = 189
 # The same few come again and again from Neutron, and are slow to convert.
@@ -27,7 +26,7 @@ _remembered = functools.lru_cache(maxsize=8192)
 
 
 def identifier(text: str) -> str:
-    if not _ID.fullmatch(text):
+    if not ID.fullmatch(text):
         raise ValueError(
             "is not a valid id; use 1 to 64 letters, digits, '-', '_' or '.', starting with a letter or digit"
         )
@@ -42,21 +41,38 @@ def printable(text: str) -> str:
 
 def boolean(text: str) -> bool:
     try:
-        return _BOOLEANS[text.strip().lower()]
+        return BOOLEANS[text.strip().lower()]
     except KeyError:
         raise ValueError("is neither true nor false") from None
 
 
-def number(lowest: int, highest: int) -> Callable[[str], int]:
-    def convert(text: str) -> int:
-        text = text.strip()
-        if _NUMBER.fullmatch(text):
-            value = int(text, 16 if "x" in text.lower() else 10)
-            if lowest <= value <= highest:
-                return value
-        raise ValueError(f"is not a whole number from {lowest} to {highest}")
+@dataclass(frozen=True)
+class Number:
+    lowest: int
+    highest: int
 
-    return convert
+    def __call__(self, text: str) -> int:
+        text = text.strip()
+        if NUMBER.fullmatch(text):
+            value = int(text, 16 if "x" in text.lower() else 10)
+            if self.lowest <= value <= self.highest:
+                return value
+        raise ValueError(f"is not a whole number from {self.lowest} to {self.highest}")
+
+
+def number(lowest: int, highest: int) -> Callable[[str], int]:
+    return Number(lowest, highest)
+
+
+@dataclass(frozen=True)
+class OneOf:
+    words: tuple[str, ...]
+
+    def __call__(self, text: str) -> str:
+        if (word := text.strip().lower()) not in self.words:
+            hint = suggestion(word, self.words, "")
+            raise ValueError(f"is not one of {', '.join(self.words)}" + (hint and f"; {hint}"))
+        return word
 
 
 def port_range(text: str) -> range:
@@ -70,15 +86,8 @@ def port_range(text: str) -> range:
 
 
 def keyword(kind: type[_Keyword]) -> Callable[[str], _Keyword]:
-    def convert(text: str) -> _Keyword:
-        try:
-            return kind(text.strip().lower())
-        except ValueError:
-            names = [member.value for member in kind]
-            hint = suggestion(text, names, "")
-            raise ValueError(f"is not one of {', '.join(names)}" + (hint and f"; {hint}")) from None
-
-    return convert
+    one_of = OneOf(tuple(member.value for member in kind))
+    return lambda text: kind(one_of(text))
 
 
 def mac(text: str) -> str:

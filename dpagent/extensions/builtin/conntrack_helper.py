@@ -28,7 +28,20 @@ def _obstacle(helper: str, protocol: str, port: int) -> str | None:
     return None if 0 < port <= 0xFFFF else f"{port} is not a port"
 
 
+_DESCRIPTIONS = {
+    "helpers": "Helpers, by id.",
+    "helper": "The protocol to follow.",
+    "protocol": "What its control connection runs on.",
+    "port": "The destination port of its control connection.",
+    "routers": "The routers that use it.",
+}
+
+
 class ConntrackHelper(L3Extension):
+    """FTP, TFTP and the like through a router's NAT."""
+
+    descriptions = _DESCRIPTIONS
+
     @classmethod
     def read_section(cls, section: Section) -> Wanted:
         wanted: Wanted = defaultdict(set)

@@ -110,7 +110,25 @@ def _chains(lists: Sequence[tuple[Sequence[Rule], str | None, str | None]]) -> I
         yield Chain("forward", entrances, Stage.FORWARD)
 
 
+_DESCRIPTIONS = {
+    "groups": "Firewalls, by id.",
+    "routers": "The routers that it filters.",
+    "rules": "The first rule that matches wins. What matches none is denied.",
+    "action": "What becomes of a connection that matches.",
+    "protocol": "A name or a number. The default is any.",
+    "ip_version": "The default is both.",
+    "source_ip_address": "The address or CIDR that opens the connection.",
+    "destination_ip_address": "The address or CIDR that it goes to.",
+    "source_port": "The source port, or a range such as 8000:8099.",
+    "destination_port": "The destination port, or a range such as 8000:8099.",
+    "enabled": "If false, the rule is skipped.",
+}
+
+
 class Fwaas(L3Extension):
+    """A stateful firewall in routers."""
+
+    descriptions = _DESCRIPTIONS
     fail_closed = True
 
     @classmethod

@@ -44,7 +44,18 @@ def _tunnel_id(target: str) -> int:
     return zlib.crc32(target.encode()) & 0xFFFFFF
 
 
+_DESCRIPTIONS = {
+    "taps": "Taps, by id.",
+    "ports": "The ports whose traffic is copied.",
+    "to": "The port that gets the copies.",
+    "direction": "As the tapped guest sees it. The default is both.",
+}
+
+
 class Mirror(L2Extension):
+    """Copies of ports' traffic."""
+
+    descriptions = _DESCRIPTIONS
     options = (cfg.PortOpt("udp_port", default=4792, min=1, help="The VXLAN port for copies between hosts."),)
 
     @classmethod

@@ -96,7 +96,30 @@ def _burst_key(key: str) -> str:
     return key.replace("_", "_burst_")
 
 
+_DESCRIPTIONS = {
+    "policies": "Policies, by id.",
+    "ports": "The ports that it applies to.",
+    "networks": "The networks to each of whose ports it applies, unless the port has its own.",
+    "egress_kbps": "The limit from the guest, in kilobits a second.",
+    "egress_burst_kbps": "The burst of egress_kbps, in kilobits.",
+    "egress_kpps": "The limit from the guest, in thousands of packets a second.",
+    "egress_burst_kpps": "The burst of egress_kpps, in thousands of packets.",
+    "ingress_kbps": "The limit to the guest, in kilobits a second.",
+    "ingress_burst_kbps": "The burst of ingress_kbps, in kilobits.",
+    "ingress_kpps": "The limit to the guest, in thousands of packets a second.",
+    "ingress_burst_kpps": "The burst of ingress_kpps, in thousands of packets.",
+    "egress_min_kbps": "A guaranteed rate towards the physnet, in kilobits a second.",
+    "dscp_mark": "Set on the IP packets that the guest sends.",
+    "uplinks": "By physnet: links that are slower than their NICs.",
+    "uplinks.egress_kbps": "The link's rate, in kilobits a second.",
+}
+
+
 class Qos(L2Extension):
+    """Rate limits, guaranteed rates and DSCP marks for ports."""
+
+    descriptions = _DESCRIPTIONS
+
     @classmethod
     def read_section(cls, section: Section) -> Policies:
         policies, holders = Policies(), dict[tuple[str, str], str]()

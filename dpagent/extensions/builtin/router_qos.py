@@ -50,7 +50,20 @@ def _from_neutron(policy: Mapping[str, Any]) -> Limits:
     }
 
 
+_DESCRIPTIONS = {
+    "limits": "Limits, by id.",
+    "router": "The router's id.",
+    "floating_ip": "One of that router's floating IPs.",
+    "egress_kbps": "The limit towards the outside, in kilobits a second.",
+    "egress_burst_kbps": "The burst of egress_kbps, in kilobits.",
+    "ingress_kbps": "The limit from the outside, in kilobits a second.",
+    "ingress_burst_kbps": "The burst of ingress_kbps, in kilobits.",
+}
+
+
 class _RouterQos(L3Extension, ABC):
+    descriptions = _DESCRIPTIONS
+
     @staticmethod
     @abstractmethod
     def _targets(router: RouterInfo) -> Iterator[tuple[str, str | None, str | None]]:
@@ -105,6 +118,8 @@ class _RouterQos(L3Extension, ABC):
 
 
 class FloatingIpQos(_RouterQos):
+    """Bandwidth limits on floating IPs."""
+
     @classmethod
     def read_section(cls, section: Section) -> FromFile:
         found: FromFile = {}
@@ -126,6 +141,8 @@ class FloatingIpQos(_RouterQos):
 
 
 class GatewayQos(_RouterQos):
+    """Bandwidth limits on routers' own external addresses."""
+
     @classmethod
     def read_section(cls, section: Section) -> FromFile:
         found: FromFile = {}

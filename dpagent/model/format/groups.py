@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from dpagent.common.text import quote
 from dpagent.model import protocols, values
+from dpagent.model.format import keys
 from dpagent.model.format.document import Node
 from dpagent.model.format.problems import Problems
 from dpagent.model.format.record import Record, reference
@@ -12,7 +13,6 @@ from dpagent.model.resources import AddressGroup, Direction, Prefix, RemoteSet, 
 
 _REMOTE_KEYS = ("remote_ip_prefix", "remote_group", "remote_address_group")
 _RANGE_KEYS = ("port_range_min", "port_range_max")
-_RULE_KEYS = ("direction", "ethertype", "protocol", *_RANGE_KEYS, *_REMOTE_KEYS)
 
 
 class _Ethertype(StrEnum):
@@ -21,17 +21,17 @@ class _Ethertype(StrEnum):
 
 
 def read_address_group(group_id: str, node: Node, problems: Problems) -> AddressGroup:
-    record = Record(node, f"address group {quote(group_id)}", ("addresses",), problems)
+    record = Record(node, f"address group {quote(group_id)}", keys.ADDRESS_GROUP, problems)
     return AddressGroup(group_id, frozenset(prefix for prefix, _ in record.each("addresses", values.prefix)))
 
 
 def read_security_group(
     group_id: str, node: Node, groups: Collection[str], address_groups: Collection[str], problems: Problems
 ) -> SecurityGroup:
-    record = Record(node, f"security group {quote(group_id)}", ("stateful", "rules"), problems)
+    record = Record(node, f"security group {quote(group_id)}", keys.SECURITY_GROUP, problems)
     rules = frozenset(
         rule
-        for item in record.records("rules", _RULE_KEYS)
+        for item in record.records("rules", keys.RULE)
         for rule in _read_rule(item, groups, address_groups)
     )
     return SecurityGroup(group_id, rules, record.switch("stateful"))
@@ -39,7 +39,7 @@ def read_security_group(
 
 def _read_rule(record: Record, groups: Collection[str], address_groups: Collection[str]) -> Iterator[Rule]:
     """One rule for each address family that the item covers."""
-    for key in _RULE_KEYS[1:]:
+    for key in (name for name, declared in keys.RULE.items() if not declared.is_required):
         record.refuse_blank(key, "give one, or remove the key to match anything")
     direction = record.need("direction", values.keyword(Direction))
     protocol = record.get("protocol", protocols.parse)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from dpagent.common.text import quote
 from dpagent.model import dhcp_options, values
+from dpagent.model.format import keys
 from dpagent.model.format.document import Node
 from dpagent.model.format.networks import is_host_address, why_pooled
 from dpagent.model.format.problems import Problems
@@ -22,20 +23,6 @@ from dpagent.model.resources import (
     derived_mac,
 )
 
-_PORT_KEYS = (
-    "network",
-    "host",
-    "mac_address",
-    "fixed_ips",
-    "port_security_enabled",
-    "security_groups",
-    "allowed_address_pairs",
-    "admin_state_up",
-    "dns_name",
-    "extra_dhcp_opts",
-    "sub_ports",
-)
-
 
 def read_port(
     port_id: str,
@@ -46,7 +33,7 @@ def read_port(
     problems: Problems,
 ) -> Port | None:
     """`networks` holds None for a network whose own faults are already reported."""
-    record = Record(node, f"port {quote(port_id)}", _PORT_KEYS, problems)
+    record = Record(node, f"port {quote(port_id)}", keys.PORT, problems)
     network_id = record.need("network", reference("network", networks))
     network = networks[network_id] if network_id else None
     host = record.need("host", values.identifier)
@@ -138,7 +125,7 @@ def _read_group_ids(record: Record, groups: Mapping[str, SecurityGroup]) -> tupl
 
 def _read_pairs(record: Record, own_mac: str, network: Network | None) -> tuple[AddressPair, ...]:
     pairs = set()
-    for pair in record.records("allowed_address_pairs", ("ip_address", "mac_address")):
+    for pair in record.records("allowed_address_pairs", keys.ADDRESS_PAIR):
         prefix, mac = pair.need("ip_address", values.prefix), pair.get("mac_address", values.mac)
         # A wider prefix only lets the port forward for others.
         if prefix and network and prefix.num_addresses == 1 and (pooled := why_pooled(prefix[0], network)):
@@ -150,7 +137,7 @@ def _read_pairs(record: Record, own_mac: str, network: Network | None) -> tuple[
 
 def _read_dhcp_options(record: Record) -> tuple[DhcpOption, ...]:
     options: dict[tuple[int, int, tuple[str, ...]], DhcpOption] = {}
-    for item in record.records("extra_dhcp_opts", ("opt_name", "opt_value", "ip_version")):
+    for item in record.records("extra_dhcp_opts", keys.DHCP_OPTION):
         version = item.get("ip_version", _ip_version) or 4
         name, value = item.need("opt_name", values.printable), item.need("opt_value", values.printable)
         if name is None or value is None:

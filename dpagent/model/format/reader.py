@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dpagent.common.text import quote
 from dpagent.model import values
-from dpagent.model.format import trunks
+from dpagent.model.format import keys, trunks
 from dpagent.model.format.digest import Digest, digest_of
 from dpagent.model.format.document import VERSION, DocumentParser, Node, Nothing
 from dpagent.model.format.groups import read_address_group, read_security_group
@@ -19,7 +19,7 @@ from dpagent.model.format.routers import Known, read_router
 from dpagent.model.format.section import SectionReader, read_section, unread_section
 from dpagent.model.resources import ExtensionSection, Host, Model, Port
 
-_SECTIONS = ("hosts", "networks", "ports", "security_groups", "address_groups", "routers", "extensions")
+_SECTIONS = [name for name in keys.MODEL if name != "version"]
 _Sections = dict[str, dict[str, Node]]
 Files = Iterable[tuple[str, bytes]]
 
@@ -144,7 +144,7 @@ def _merge(documents: list[Node], problems: Problems, *, is_whole: bool) -> _Sec
     sections: _Sections = {name: {} for name in _SECTIONS}
     roots = []
     for document in documents:
-        root = Record(document, "model", ("version", *_SECTIONS), problems)
+        root = Record(document, "model", keys.MODEL, problems)
         roots.append(root)
         if isinstance(root.node.value, Nothing):
             root.fail(root.node, f"the file is empty; to delete everything, write '{essential}: {{}}'")
@@ -176,7 +176,7 @@ def _version(text: str) -> int:
 
 
 def _read_host(name: str, node: Node, claims: Claims, problems: Problems) -> Host:
-    record = Record(node, f"host {quote(name)}", ("tunnel_ip",), problems)
+    record = Record(node, f"host {quote(name)}", keys.HOST, problems)
     if tunnel_ip := record.get("tunnel_ip", values.unicast_address):
         claims.claim(("tunnel_ip", tunnel_ip), record, record.at("tunnel_ip"), "tunnel_ip", tunnel_ip)
     return Host(name, tunnel_ip)

@@ -19,7 +19,7 @@ _Convert = Callable[[str], _T]
 SectionReader = Callable[["Section"], object]
 
 
-class _Reading:
+class SectionReading:
     def __init__(self, model: Model | None, problems: Problems) -> None:
         self.model = model
         self.problems = problems
@@ -56,7 +56,7 @@ class Section:
     port_range = staticmethod(values.port_range)
     protocol = staticmethod(protocols.parse)
 
-    def __init__(self, node: Node, label: str, reading: _Reading) -> None:
+    def __init__(self, node: Node, label: str, reading: SectionReading) -> None:
         self._keys = list(node.value) if isinstance(node.value, dict) else []
         self._record = Record(node, label, self._keys or ["its keys"], reading.problems)
         self._reading = reading
@@ -70,13 +70,7 @@ class Section:
 
     @staticmethod
     def one_of(*words: str) -> _Convert[str]:
-        def convert(text: str) -> str:
-            if (word := text.strip().lower()) not in words:
-                hint = suggestion(word, words, "")
-                raise ValueError(f"is not one of {', '.join(words)}" + (hint and f"; {hint}"))
-            return word
-
-        return convert
+        return values.OneOf(words)
 
     def port(self, text: str) -> str:
         """A converter. The extension is told where each port that it names is."""
@@ -204,7 +198,7 @@ def read_section(
     name: str, node: Node, reader: SectionReader, model: Model | None, problems: Problems
 ) -> ExtensionSection:
     """With no model, as under Neutron, ids are taken on trust."""
-    reading = _Reading(model, problems)
+    reading = SectionReading(model, problems)
     root = Section(node, f"extension {quote(name)}", reading)
     value = None
     try:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from dpagent.common.text import quote, suggestion
 from dpagent.model import values
+from dpagent.model.format import keys
 from dpagent.model.format.record import Claims, Record
 from dpagent.model.resources import HIGHEST_SEGMENTATION_ID, Network, NetworkType, Port, SubPort
 
@@ -12,7 +13,7 @@ _TAG = values.number(1, HIGHEST_SEGMENTATION_ID[NetworkType.VLAN])
 
 def read_sub_ports(record: Record, claims: Claims) -> tuple[SubPort, ...]:
     found = []
-    for item in record.records("sub_ports", ("port", "segmentation_id")):
+    for item in record.records("sub_ports", keys.SUB_PORT):
         port_id, tag = item.need("port", values.identifier), item.need("segmentation_id", _TAG)
         if port_id and tag:
             claims.claim(("subport", port_id), item, item.at("port"), "port", port_id)

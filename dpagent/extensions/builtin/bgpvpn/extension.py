@@ -26,7 +26,28 @@ _SUBJECTS_PER_TURN = 300
 _PAUSE_PER_SECOND_OF_WORK = 5
 
 
+_DESCRIPTIONS = {
+    "local_as": "The hosts' AS number.",
+    "peers": "BGP peers, by id.",
+    "address": "The peer's address.",
+    "remote_as": "The peer's AS number.",
+    "port": "The peer's TCP port. The default is 179.",
+    "hosts": "The hosts that use this peer. The default is all.",
+    "vpns": "VPNs, by id.",
+    "network": "The id of the network that it extends.",
+    "vni": "Its VXLAN id in the fabric.",
+    "route_targets": "For both directions, each as AS:NUMBER or IPV4:NUMBER.",
+    "import_targets": "Further route targets, only to import.",
+    "export_targets": "Further route targets, only to export.",
+    "grace_seconds": "How long forwarding goes on without a session. The default is 120.",
+    "route_limit": "The most routes to import from each peer. The default is 20,000.",
+}
+
+
 class Bgpvpn(L2Extension):
+    """BGP EVPN, which joins networks to a fabric."""
+
+    descriptions = _DESCRIPTIONS
     options = (cfg.PortOpt("udp_port", default=4789, min=1, help="The VXLAN port of the EVPN fabric."),)
 
     @classmethod

@@ -7,8 +7,30 @@ from dpagent.extensions.builtin.sfc.chains import Chain
 from dpagent.extensions.builtin.sfc.section import read
 from dpagent.extensions.builtin.sfc.steering import Layout, Steering, Step, number_steps
 
+_DESCRIPTIONS = {
+    "chains": "Chains, by id.",
+    "classifier": "Which traffic to steer.",
+    "source_port": "The id of the port that sends it.",
+    "protocol": "A name or a number. The default is any.",
+    "ip_version": "The default is both.",
+    "source_ip_prefix": "The CIDR that it comes from.",
+    "destination_ip_prefix": "The CIDR that it goes to.",
+    "source_port_range": "The source port, or a range such as 8000:8099.",
+    "destination_port": "The destination port, or a range such as 8000:8099.",
+    "hops": "The instances that it passes, in order.",
+    "group": "In place of ingress and egress: instances that share the connections.",
+    "ingress": "The port by which frames enter the instance.",
+    "egress": "The port by which they leave it. It may be the same.",
+    "routed": "True if the instance routes the packets, rather than bridging them.",
+    "symmetric": "If true, replies pass the same instances in reverse.",
+    "bypass": "If true, traffic skips a missing hop. Otherwise it is dropped there.",
+}
+
 
 class Sfc(L2Extension):
+    """Service chains, which steer a port's traffic through other guests."""
+
+    descriptions = _DESCRIPTIONS
     # A port whose chain is not in place would send round it.
     fail_closed = True
     options = (cfg.PortOpt("udp_port", default=4793, min=1, help="The VXLAN port for hops on other hosts."),)
