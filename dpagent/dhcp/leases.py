@@ -1,14 +1,17 @@
 """dnsmasq's lease file, and the messages that make it give a lease up. Pure."""
 
 import contextlib
+import re
 import struct
-from collections.abc import Container, Iterable, Mapping, Set
+import time
+from collections.abc import Callable, Container, Iterable, Mapping, Set
 from ipaddress import ip_address, ip_interface
 from typing import NamedTuple
 
 from dpagent.dhcp import dhcpv6
 
 _NEVER_EXPIRES = "0"
+_EXPIRY = re.compile("[0-9]{1,11}")
 _SHORTEST_LEASE = 120
 _DHCP_MAGIC = bytes([99, 130, 83, 99])
 
@@ -25,6 +28,14 @@ class Lease(NamedTuple):
     def is_ipv6(self) -> bool:
         return ":" in self.address
 
+    @property
+    def end(self) -> str | None:
+        seconds = int(self.expiry)
+        return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds)) if seconds else None
+
+    def has_ended(self, now: float) -> bool:
+        return 0 < int(self.expiry) <= now
+
 
 class LeaseFile(NamedTuple):
     leases: list[Lease]
@@ -38,7 +49,7 @@ def parse(text: str) -> LeaseFile:
         with contextlib.suppress(ValueError):
             if len(fields) == 2 and fields[0] == "duid" and _octets(fields[1]):
                 duid = fields[1]
-            elif len(fields) == len(Lease._fields) and fields[0].isdigit():
+            elif len(fields) == len(Lease._fields) and _EXPIRY.fullmatch(fields[0]):
                 lease = Lease(*fields)._replace(address=str(ip_address(fields[2])))
                 if not lease.is_ipv6 or (int(lease.holder) < 2**32 and _octets(lease.client_id)):
                     leases.append(lease)
@@ -46,24 +57,36 @@ def parse(text: str) -> LeaseFile:
 
 
 def stale(
-    leases: Iterable[Lease], owners: Mapping[str, str], earlier_owners: Mapping[str, str]
+    leases: Iterable[Lease],
+    owners: Mapping[str, str],
+    earlier_owners: Mapping[str, str],
+    is_pooled: Callable[[Lease], bool] = lambda lease: False,
 ) -> list[Lease]:
     """Leases that would keep an address from its owner. An IPv6 one names no MAC, so its history tells."""
 
     def holder(lease: Lease) -> str | None:
         return earlier_owners.get(lease.address, owners.get(lease.address)) if lease.is_ipv6 else lease.holder
 
-    return [
-        lease for lease in leases if lease.address not in owners or owners[lease.address] != holder(lease)
-    ]
+    def is_valid(lease: Lease) -> bool:
+        if lease.address in owners:
+            return owners[lease.address] == holder(lease)
+        # A former port's lease would keep its name in DNS.
+        return is_pooled(lease) and earlier_owners.get(lease.address) != lease.holder
+
+    return [lease for lease in leases if not is_valid(lease)]
 
 
 def seeded(
-    file: LeaseFile, owners: Mapping[str, str], earlier_owners: Mapping[str, str], now: int, seconds: int
+    file: LeaseFile,
+    owners: Mapping[str, str],
+    earlier_owners: Mapping[str, str],
+    now: int,
+    seconds: int,
+    is_pooled: Callable[[Lease], bool] = lambda lease: False,
 ) -> str:
     """The file to start with. Every IPv4 client gets a lease, or its renewal would be refused as unknown."""
-    dropped = set(stale(file.leases, owners, earlier_owners))
-    kept = [each for each in file.leases if each not in dropped and not 0 < int(each.expiry) <= now]
+    dropped = set(stale(file.leases, owners, earlier_owners, is_pooled))
+    kept = [each for each in file.leases if each not in dropped and not each.has_ended(now)]
     end = _NEVER_EXPIRES if seconds < 0 else str(now + max(seconds, _SHORTEST_LEASE))
     ipv4 = {
         address: Lease(end, mac, address, "*", "*") for address, mac in owners.items() if ":" not in address

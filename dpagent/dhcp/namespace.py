@@ -1,5 +1,6 @@
 """Bringing one segment's namespace, dnsmasq and leases in step. Every method blocks."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 from dpagent.common.state_file import StateFile
 from dpagent.dhcp import leases
 from dpagent.dhcp.dhcpv6 import Identity
+from dpagent.dhcp.pools import Pooling, Usage, usage
 from dpagent.dhcp.render import Rendering
 from dpagent.host.namespace import Namespace, load_record
 from dpagent.privileged import dhcp as verbs
@@ -16,6 +18,9 @@ from dpagent.privileged.links import INNER_DEVICE
 
 LOG = logging.getLogger(__name__)
 
+# Leases also end with no change to their file.
+_SECONDS_BETWEEN_READINGS = 60
+_SECONDS_TO_WRITE = 0.2
 _RELEASE_ATTEMPTS = 3
 _RELEASES_AT_ONCE = 100
 _RELEASE_PAUSES = (0.005, 0.02, 0.1, 0.3)
@@ -28,6 +33,8 @@ class Served:
     digest: str
     owners: dict[str, str]
     has_tags: bool
+    # Leases from a pool that were dropped before their end.
+    withdrawn: tuple[leases.Lease, ...] = ()
 
 
 class DhcpNamespace(Namespace):
@@ -39,11 +46,16 @@ class DhcpNamespace(Namespace):
         self._record = StateFile(self.folder / "served.json", Served, 1)
         self._owners: dict[str, str] = {}
         self._earlier_owners: dict[str, str] = {}
+        self._pooling = Pooling()
+        self._withdrawn: tuple[leases.Lease, ...] = ()
+        # What the lease file was like when it was last read for `pool_usage`, and what came of it.
+        self._usage: tuple[object, Usage] = None, Usage()
 
     def apply(self, wanted: Rendering) -> None:
         self.set_network(wanted.network)
         served = load_record(self._record) or Served("", {}, False)
         self._owners, self._earlier_owners = wanted.owners, served.owners
+        self._pooling, self._withdrawn = wanted.pooling, self._withdrawn or served.withdrawn
         # Up to 2.90, dnsmasq frees a bad pointer when it rereads a host line whose tag it has used.
         was_reloaded = self.dnsmasq.apply(
             wanted.dnsmasq, is_outdated=served.digest != wanted.digest, may_reload=not served.has_tags
@@ -51,7 +63,36 @@ class DhcpNamespace(Namespace):
         if was_reloaded and not self._release_stale_leases(wanted):
             LOG.warning("segment %s: dnsmasq keeps a stale lease, so it is restarted", self._segment_id)
             self.dnsmasq.restart()
-        self._record.save(Served(wanted.digest, wanted.owners, wanted.has_tags), durable=False)
+        self._withdrawn = tuple(each for each in self._withdrawn if not each.has_ended(time.time()))
+        self._record.save(
+            Served(wanted.digest, wanted.owners, wanted.has_tags, self._withdrawn), durable=False
+        )
+        self._usage = None, usage(self._pooling, (), (), {}, 0)
+
+    def remove(self) -> None:
+        self._pooling, self._withdrawn = Pooling(), ()
+        super().remove()
+
+    def pool_usage(self) -> Usage:
+        """For the loop: it reads the lease file only if that has changed, and never waits."""
+        if not (self._pooling.shares or self._withdrawn):
+            return Usage()
+        now = time.time()
+        with contextlib.suppress(OSError):
+            written, size = version = self._lease_file_version()
+            # dnsmasq empties the file before it writes it again. A later call reads it whole.
+            is_being_written = not size and 0 <= now - written < _SECONDS_TO_WRITE
+            if (key := (version, now // _SECONDS_BETWEEN_READINGS)) != self._usage[
+                0
+            ] and not is_being_written:
+                held = self._read_leases().leases
+                if self._lease_file_version() == version:
+                    self._usage = key, usage(self._pooling, held, self._withdrawn, self._owners, now)
+        return self._usage[1]
+
+    def _lease_file_version(self) -> tuple[float, int]:
+        status = (self.folder / verbs.LEASES).stat()
+        return status.st_mtime, status.st_size
 
     def make_room(self, solicitors: Mapping[str, Identity]) -> None:
         """dnsmasq keeps an address for the DUID that had it, but a rebuilt guest has a new one."""
@@ -72,7 +113,15 @@ class DhcpNamespace(Namespace):
 
     def _seed(self) -> str:
         file, now = self._read_leases(), int(time.time())
-        return leases.seeded(file, self._owners, self._earlier_owners, now, self._lease_seconds)
+        owners, earlier, is_pooled = self._owners, self._earlier_owners, self._pooling.allows
+        # A pool changes only with a restart, so this is where its leases are dropped.
+        dropped = (each for each in leases.stale(file.leases, owners, earlier, is_pooled) if not each.is_ipv6)
+        strangers = [
+            each for each in dropped if each.address not in earlier and each.name == "*" and each.end
+        ]
+        moved = {each.holder for each in file.leases}
+        self._withdrawn = (*(each for each in self._withdrawn if each.holder not in moved), *strangers)
+        return leases.seeded(file, owners, earlier, now, self._lease_seconds, is_pooled)
 
     def _read_leases(self) -> leases.LeaseFile:
         try:
@@ -92,7 +141,7 @@ class DhcpNamespace(Namespace):
 
     def _release_stale_leases(self, wanted: Rendering) -> bool:
         file = self._read_settled_leases()
-        remaining = leases.stale(file.leases, self._owners, self._earlier_owners)
+        remaining = leases.stale(file.leases, self._owners, self._earlier_owners, self._pooling.allows)
         addresses, attempts = wanted.network.addresses[INNER_DEVICE], 0
         while remaining and attempts < _RELEASE_ATTEMPTS:
             batch = remaining[:_RELEASES_AT_ONCE]

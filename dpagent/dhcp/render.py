@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, ip_network
 
+from dpagent.dhcp.pools import Pooling, shares_of
 from dpagent.host.daemon import DaemonSpec
 from dpagent.host.metadata_settings import MetadataSettings
 from dpagent.host.namespace import Device, NamespaceSpec
@@ -35,6 +36,7 @@ class Rendering:
     problems: tuple[str, ...]
     metadata_versions: frozenset[int]
     serves_ipv6: bool
+    pooling: Pooling
 
     @property
     def has_tags(self) -> bool:
@@ -57,7 +59,8 @@ def render(wanted: DhcpSegment, default_domain: str, metadata: MetadataSettings 
     options = [
         line for subnet in served for line in _subnet_options(wanted, subnet, ways[subnet], domain, problems)
     ]
-    hosts, owners = list[str](), {}
+    shares = tuple(share for subnet in served for share in shares_of(subnet, wanted.server.host))
+    hosts, owners, barred = list[str](), {}, set()
     for port in wanted.clients:
         leased = _leased_addresses(port, leasing)
         owners.update(dict.fromkeys(map(str, leased), port.mac_address))
@@ -65,6 +68,11 @@ def render(wanted: DhcpSegment, default_domain: str, metadata: MetadataSettings 
         extras = list(_extra_options(port, tag, problems))
         options += extras
         hosts += _host_lines(port, tag if extras else None, leased, domain)
+        has_ipv4 = any(address.version == 4 for address in leased)
+        if shares and (has_ipv4 or port.port_security_enabled):
+            barred.add(port.mac_address)
+            # Port security would not let it use an address from a pool.
+            hosts += [] if has_ipv4 else [f"{port.mac_address},tag:!dhcpv6,ignore"]
     names = [
         (address, _full_name(port, address, domain)) for port in wanted.named for address in port.fixed_ips
     ]
@@ -90,10 +98,14 @@ def render(wanted: DhcpSegment, default_domain: str, metadata: MetadataSettings 
     tells_ipxe_apart = any(
         "ipxe" in each.opt_name for port in wanted.clients for each in port.extra_dhcp_opts
     )
+    cidrs = tuple(sorted(str(subnet.cidr) for subnet in served))
+    ranges = tuple((str(subnet.cidr), str(pool.start), str(pool.end)) for subnet, pool in shares)
+    probe = probes.DHCP if 4 in versions else probes.DHCPV6 if versions else probes.DNS
     dnsmasq = DaemonSpec(
         {name: "".join(f"{line}\n" for line in _fitting(lines, problems)) for name, lines in files.items()},
-        (tuple(sorted(str(subnet.cidr) for subnet in served)), domain, network.mtu, tells_ipxe_apart),
-        probes.DHCP if 4 in versions else probes.DHCPV6 if versions else probes.DNS,
+        (cidrs, domain, network.mtu, tells_ipxe_apart, ranges),
+        # While dnsmasq pings a pool's address to see whether it is free, it reads only DNS.
+        probes.DNS if shares else probe,
     )
     return Rendering(
         namespace,
@@ -102,6 +114,7 @@ def render(wanted: DhcpSegment, default_domain: str, metadata: MetadataSettings 
         tuple(problems),
         frozenset(ip_network(each).version for each in proxied),
         6 in versions,
+        Pooling(shares, frozenset(barred)),
     )
 
 

@@ -44,7 +44,7 @@ class Server(Hosted[DhcpSegment]):
         super().__init__(f"DHCP server of segment {segment_id}", namespace, listeners, wake)
         self.served: DhcpSegment | None = None
         self.device: str | None = None
-        self.problems: tuple[str, ...] = ()
+        self._left_out: tuple[str, ...] = ()
         self._settings = settings
         self._plugged = asyncio.Event()
         self._watch = Watch(self.name, lambda solicitors: off_loop(namespace.make_room, solicitors))
@@ -52,6 +52,10 @@ class Server(Hosted[DhcpSegment]):
     @property
     def is_serving(self) -> bool:
         return self.served is not None and not self.fault
+
+    @property
+    def problems(self) -> tuple[str, ...]:
+        return (*self._left_out, *self.namespace.pool_usage().problems)
 
     def follow_plug(self, plug: Plug | None) -> None:
         if self.desired is None or (plug and plug.ofport and plug.name == self.device):
@@ -65,13 +69,13 @@ class Server(Hosted[DhcpSegment]):
         super()._daemon_ended(daemon)
 
     async def remove(self) -> None:
-        self.served, self.device, self.problems = None, None, ()
+        self.served, self.device, self._left_out = None, None, ()
         self._watch.stop()
         await super().remove()
 
     async def apply(self, spec: DhcpSegment, is_suspect: bool) -> None:
         rendering = await off_loop(render, spec, self._settings.domain, self._settings.metadata)
-        self.problems = rendering.problems
+        self._left_out = rendering.problems
         with self._changing_daemons():
             if is_suspect:
                 await off_loop(self.namespace.create)

@@ -20,12 +20,15 @@ from dpagent.l3.nftables import Json
 from dpagent.l3.render import Parts, Rendering, RouterSettings, is_stateful, render, table_name
 from dpagent.model.resources import Prefix
 from dpagent.model.routers import RouterInfo
-from dpagent.privileged import ha, inspection, probes
+from dpagent.privileged import ha, inspection, probes, udhcpc
 from dpagent.privileged import router as verbs
 
 # For each table, the digests of its source and of its listing, where they are known.
 _Digests = dict[str, tuple[str | None, str | None]]
 _UNKNOWN = None, None
+# It says on which link the client's lease is valid.
+_LESSEE = "lessee"
+_LONGEST_NOTE = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +88,24 @@ def stateful_routers_on_disk(state_path: Path) -> set[str]:
     }
 
 
+def _lessee(router: RouterInfo) -> str | None:
+    gateway = router.gateway if router._gateway_dhcp else None
+    return f"{gateway.network_id} {gateway.mac_address}\n" if gateway else None
+
+
+def _read_start(path: Path) -> str:
+    try:
+        with path.open(errors="replace") as file:
+            return file.read(_LONGEST_NOTE)
+    except OSError:
+        return ""
+
+
+def read_lease_note(folder: Path, router: RouterInfo) -> str:
+    """What the DHCP client last noted, unless that was for another network or MAC."""
+    return _read_start(folder / udhcpc.LEASE) if _read_start(folder / _LESSEE) == _lessee(router) else ""
+
+
 class RouterNamespace(Namespace):
     def __init__(self, name: str, state_path: Path, settings: RouterSettings) -> None:
         kind = verbs.kind_of(name)
@@ -97,6 +118,7 @@ class RouterNamespace(Namespace):
         self._vrrp: ha.Vrrp | None = None
         self._lacks_shared_addresses = False
         self._radvd = self.add_daemon(verbs.RADVD)
+        self._udhcpc = self.add_daemon(udhcpc.UDHCPC, lambda: _read_start(self.folder / udhcpc.LEASE))
         self._file = _record_file(self.folder)
         self._record: Applied | None = None
 
@@ -138,6 +160,7 @@ class RouterNamespace(Namespace):
         inside = [cidr for port in router.interfaces for cidr in port.cidrs]
         self._end_connections([*to_end, *_outdated_connections(record, wanted, addresses, inside)])
         self._radvd.apply(wanted.radvd, is_outdated=has_new_devices)
+        self._run_dhcp_client(router)
 
         if any(listed is None for _, listed in tables.values()):
             listing = verbs.list_tables(self.name)
@@ -161,6 +184,13 @@ class RouterNamespace(Namespace):
             self.unsaved = f"its state can't be saved: {explain(error)}"
         unheard = frozenset(extensions.not_ready - added.keys())
         return Result(wanted, self.plugs, new_addresses, hold, refusals, unheard, needs_both_ways)
+
+    def _run_dhcp_client(self, router: RouterInfo) -> None:
+        lessee = _lessee(router)
+        if _read_start(self.folder / _LESSEE) != lessee:
+            self._udhcpc.apply(None)
+        if lessee and router.gateway:
+            self._udhcpc.apply(DaemonSpec({_LESSEE: lessee}, (router.gateway.device,), probes.RUNNING))
 
     def _stop_vrrp(self) -> None:
         if (self.folder / ha.SPEC).exists():

@@ -1,8 +1,10 @@
 """Keeping a namespace for each router that the model puts on this host, or for each part of it."""
 
+import functools
 import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from dpagent.common.errors import Failure
 from dpagent.host.hosted import check
@@ -18,6 +20,9 @@ from dpagent.model.resources import Port
 from dpagent.model.routers import RouterInfo
 from dpagent.model.share import HaReport, HaState, LocalRouter, PortState, Verdict
 from dpagent.privileged.router import KINDS
+
+if TYPE_CHECKING:
+    from dpagent.l3.leasing import Leasing
 
 
 def _after(count: int, function: Callable[[], None]) -> Callable[[], None]:
@@ -45,6 +50,7 @@ class RouterService(Reconciler[HostedRouter]):
         # Whether the source has said which routers there are.
         self.is_informed = False
         self.local: dict[str, LocalRouter] = {}
+        self._leasings: dict[str, Leasing] = {}
 
     @property
     def is_idle(self) -> bool:
@@ -54,6 +60,33 @@ class RouterService(Reconciler[HostedRouter]):
         return [self.resources[part.ns_name] for part in self.local[router_id].parts]
 
     def want(self, router_id: str, local: LocalRouter | None) -> None:
+        if local and local.info and local.info.gateway and local.info._gateway_dhcp:
+            local = self._with_lease(local, local.info)
+        elif leasing := self._leasings.pop(router_id, None):
+            leasing.stop()
+        self._set(router_id, local)
+
+    def _with_lease(self, local: LocalRouter, modelled: RouterInfo) -> LocalRouter:
+        from dpagent.l3.leasing import Leasing
+
+        if not (leasing := self._leasings.get(modelled.id)):
+            folder = self.resource(modelled.ns_name).namespace.folder
+            on_change = functools.partial(self._lease_changed, modelled.id)
+            leasing = self._leasings[modelled.id] = Leasing(modelled, folder, on_change)
+        leasing.follow(modelled)
+        return local._replace(info=leasing.router, parts=(leasing.router,))
+
+    def _lease_changed(self, router_id: str) -> None:
+        leased = self._leasings[router_id].router
+        if leased != self.local[router_id].info:
+            self._set(router_id, self.local[router_id]._replace(info=leased, parts=(leased,)))
+        self._wake()
+
+    def leases(self) -> dict[str, dict[str, Any] | None]:
+        """For each router whose gateway asks DHCP for its address."""
+        return {name: leasing.report() for name, leasing in self._leasings.items()}
+
+    def _set(self, router_id: str, local: LocalRouter | None) -> None:
         old = self.local.pop(router_id, None)
         wanted: dict[str, RouterInfo | None] = dict.fromkeys(
             part.ns_name for part in (old.parts if old else ())
@@ -129,6 +162,12 @@ class RouterService(Reconciler[HostedRouter]):
                     return Verdict(verdict.state, f"its port on network {port.network_id}: {verdict.reason}")
             remarks += [*router.result.rendering.problems, router.namespace.unsaved, router.sync.problem]
             remarks += [router.member.remark] if router.member else []
+        if leasing := self._leasings.get(router_id):
+            if leasing.obstacle:
+                return leasing.obstacle
+            if parts[0].applied and parts[0].applied.gateway != leasing.router.gateway:
+                return Verdict(PortState.WAITING, "its gateway is taking its address")
+            remarks.append(leasing.remark)
         return Verdict(PortState.ACTIVE, "; ".join(dict.fromkeys(filter(None, remarks))) or None)
 
     def ha_states(self) -> dict[str, HaReport]:

@@ -72,6 +72,7 @@ class RouterInfo:
     _scopes: tuple[tuple[str, int, str], ...] = ()
     _ha: HaSeat | None = None
     _part: Part | None = None
+    _gateway_dhcp: bool = False
 
     @property
     def ns_name(self) -> str:
@@ -121,6 +122,7 @@ def resolve(
         conntrack_helpers=router.conntrack_helpers,
         _scopes=router.scopes,
         _ha=ha,
+        _gateway_dhcp=router.gateway_dhcp,
     )
 
 

@@ -23,8 +23,9 @@ from dpagent.common.files import opened
 from dpagent.common.programs import SEARCH_PATH
 from dpagent.privileged import netns
 
-_CAPABILITIES = "-all,+net_admin,+net_raw,+net_bind_service"
+CAPABILITIES = "net_admin", "net_raw", "net_bind_service"
 _SECONDS_TO_START, _SECONDS_TO_STOP, _SECONDS_TO_RUN = 20, 2, 60
+_SECONDS_TO_APPEAR = 5
 _LONGEST_COMPLAINT = 2000
 
 
@@ -132,13 +133,21 @@ def _opened_log(path: Path | None) -> Iterator[IO[bytes]]:
 
 
 def start(
-    namespace: str, folder: Path, command: Sequence[str], *, feed: str = "", log: Path | None = None
+    namespace: str,
+    folder: Path,
+    command: Sequence[str],
+    *,
+    feed: str = "",
+    log: Path | None = None,
+    directory: Path | None = None,
+    capabilities: Sequence[str] = CAPABILITIES,
+    forks: bool = True,
 ) -> None:
-    """Run a command that forks into the background once it is ready.
+    """Run a command that forks into the background once it is ready, or else put it there at once.
 
     It gets to read `folder`, with `feed` as its standard input and `log` as its standard error.
     """
-    account = user()
+    account, kept = user(), ",+".join(["-all", *capabilities])
     # A program run from privsep would regain every capability.
     confined = [
         program("setpriv", "util-linux"),
@@ -146,7 +155,8 @@ def start(
         f"--regid={account.pw_gid}",
         "--clear-groups",
         "--no-new-privs",
-        *(f"--{kind}={_CAPABILITIES}" for kind in ("inh-caps", "ambient-caps", "bounding-set")),
+        *(f"--{kind}={kept}" for kind in ("inh-caps", "ambient-caps", "bounding-set")),
+        *([] if forks else [program("setsid", "util-linux"), "--fork"]),
         *command,
     ]
 
@@ -157,7 +167,9 @@ def start(
                 confined,
                 input=feed.encode(),
                 stdout=subprocess.DEVNULL,
-                stderr=errors,
+                # One that does not fork would never let go of it.
+                stderr=errors if forks else subprocess.DEVNULL,
+                cwd=directory,
                 env={"PATH": SEARCH_PATH},
                 start_new_session=True,
                 umask=0o022,
@@ -175,6 +187,13 @@ def start(
         if status:
             complaint = os.pread(errors.fileno(), _LONGEST_COMPLAINT, earlier).decode(errors="replace")
             raise Failure(f"{command[0]} did not start: {' '.join(complaint.split()) or status}")
+
+
+def await_process(name: str, mark: str) -> None:
+    """For one that was put into the background before it ran."""
+    deadline = time.monotonic() + _SECONDS_TO_APPEAR
+    while not find(name, mark) and time.monotonic() < deadline:
+        time.sleep(0.02)
 
 
 def await_file(path: Path, name: str, mark: str) -> None:

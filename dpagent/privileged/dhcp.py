@@ -3,7 +3,7 @@
 import re
 import socket
 from collections.abc import Sequence
-from ipaddress import ip_address, ip_network
+from ipaddress import IPv4Address, IPv4Network, ip_address, ip_network
 from pathlib import Path
 
 from oslo_config import cfg
@@ -22,8 +22,10 @@ LOCAL_NAMES = "local-names"
 MTU_IS_FORCED = "mtu-is-forced"
 
 _DOMAIN = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
-# Addresses are only ever reserved ones, so the model bounds the leases. dnsmasq's own limit is 1,000.
+# Addresses are reserved or in a pool, so the model bounds the leases. dnsmasq's own limit is 1,000.
 _MOST_LEASES = 2**24
+# In place of an endless lease, or devices that have left would use a pool up.
+_POOL_LEASE = "1d"
 _ALL_SERVERS = "ff02::1:2"
 _CHECKSUM_OFFSET = 6
 _SYSCTLS = {
@@ -44,7 +46,15 @@ def _mark(folder: Path) -> str:
     return f"--dhcp-leasefile={folder / LEASES}"
 
 
-def _launch(folder: Path, cidrs: Sequence[str], domain: str, mtu: int, tells_ipxe_apart: bool) -> Launch:
+def _launch(
+    folder: Path,
+    cidrs: Sequence[str],
+    domain: str,
+    mtu: int,
+    tells_ipxe_apart: bool,
+    pools: Sequence[tuple[str, str, str]] = (),
+) -> Launch:
+    """Each of `pools` is a subnet with a first and a last address."""
     conf = cfg.CONF
     lease = "infinite" if conf.dhcp_lease_duration < 0 else f"{conf.dhcp_lease_duration}s"
     # Not authoritative: that would refuse a client that chose the segment's other server.
@@ -55,7 +65,7 @@ def _launch(folder: Path, cidrs: Sequence[str], domain: str, mtu: int, tells_ipx
         "--dhcp-ignore-clid",
         "--dhcp-ignore-names",
         # Or one that outlived its agent would refuse the new guests of its successor, which has its address.
-        "--dhcp-ignore=tag:!known,tag:!dhcpv6",
+        *([] if pools else ["--dhcp-ignore=tag:!known,tag:!dhcpv6"]),
         f"--dhcp-lease-max={_MOST_LEASES}",
         f"--dhcp-hostsfile={folder / HOSTS}",
         f"--dhcp-optsfile={folder / OPTIONS}",
@@ -71,6 +81,10 @@ def _launch(folder: Path, cidrs: Sequence[str], domain: str, mtu: int, tells_ipx
     for cidr in (ip_network(checked(ADDRESS, text)) for text in cidrs):
         size = cidr.netmask if cidr.version == 4 else cidr.prefixlen
         command.append(f"--dhcp-range=set:{subnet_tag(cidr)},{cidr.network_address},static,{size},{lease}")
+    for text, start, end in pools:
+        cidr, seconds = IPv4Network(text), _POOL_LEASE if conf.dhcp_lease_duration < 0 else lease
+        span = f"{IPv4Address(start)},{IPv4Address(end)},{cidr.netmask}"
+        command.append(f"--dhcp-range=set:{subnet_tag(cidr)},{span},{seconds}")
     own = own_settings(folder.name)
     newer = [
         f"--dhcp-option-force=option:mtu,{int(mtu)}",

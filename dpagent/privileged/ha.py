@@ -4,11 +4,9 @@ Their files can name programs to run. So the agent only saves a `Vrrp`, and the 
 from that, in a folder that the agent can't change.
 """
 
-import contextlib
 import hashlib
 import os
 import re
-import shutil
 from collections.abc import Iterator
 from enum import StrEnum
 from ipaddress import IPv4Address, IPv4Interface, ip_address, ip_interface, ip_network
@@ -17,10 +15,8 @@ from pathlib import Path
 import msgspec
 from oslo_config import cfg
 
-from dpagent.common import names
 from dpagent.common.errors import Failure
-from dpagent.common.files import replace_file
-from dpagent.privileged import daemons, nft
+from dpagent.privileged import daemons, nft, run_folder
 from dpagent.privileged.checks import ADDRESS, checked
 from dpagent.privileged.kinds import Launch, Program
 
@@ -31,7 +27,6 @@ SPEC, STANDING = "vrrp", "standing"
 ABSTAINING = -254
 DEVICE = re.compile(r"(q[rg]|ha)-[a-z0-9-]{11}")
 
-_RUN = Path("/run/dpagent-ha")
 _COPIES_TABLE = "dpagent-ha"
 # Three missed advertisements and the skew are 0.75 s.
 _OWN_SECONDS_BETWEEN_ADVERTS = 0.22
@@ -84,11 +79,6 @@ def _read_spec(folder: Path) -> Vrrp:
         raise Failure(f"{folder / SPEC} is missing or damaged") from None
 
 
-def _run_folder(folder: Path) -> Path:
-    """Its name marks the daemons as this agent's. They may write only in its subfolder `own`."""
-    return _RUN / names.digest(str(folder), 16)
-
-
 def _block(name: str, *lines: object) -> str:
     inner = "".join(f"    {line}\n" for each in lines for line in str(each).splitlines())
     return f"{name} {{\n{inner}}}\n"
@@ -119,7 +109,7 @@ def _route(destination: str, hops: tuple[tuple[str | None, str], ...]) -> str:
 
 
 def _keepalived_text(folder: Path, spec: Vrrp) -> str:
-    run, device = _run_folder(folder), checked(DEVICE, spec.device)
+    run, device = run_folder.of(folder), checked(DEVICE, spec.device)
     # Untracked, or a device that the agent removes would cause a failover.
     addresses = (
         f"{ip_interface(checked(ADDRESS, address))} dev {checked(DEVICE, name)} no_track"
@@ -148,7 +138,7 @@ def _keepalived_text(folder: Path, spec: Vrrp) -> str:
 
 
 def _conntrackd_text(folder: Path, spec: Vrrp) -> str:
-    run, own = _run_folder(folder) / "own", IPv4Interface(spec.address)
+    run, own = run_folder.of(folder) / "own", IPv4Interface(spec.address)
     channel = _block(
         "UDP",
         *(f"IPv4_address {own.ip}", f"IPv4_Destination_Address {spec.peer_addresses[0]}"),
@@ -169,33 +159,20 @@ def _conntrackd_text(folder: Path, spec: Vrrp) -> str:
     )
 
 
-def _write(folder: Path, name: str, text: str) -> bool:
-    run, account = _run_folder(folder), daemons.user()
-    if not (run / "own").is_dir():
-        (run / "own").mkdir(parents=True)
-        os.chown(run / "own", account.pw_uid, account.pw_gid)
-        # The VRRP password is in there.
-        os.chown(run, 0, account.pw_gid)
-        run.chmod(0o750)
-        _RUN.chmod(0o755)
-        (run / "state").symlink_to(folder)
-    return replace_file(run / name, text, mode=0o644)
-
-
 def _configure_keepalived(folder: Path) -> bool:
-    return _write(folder, "keepalived.conf", _keepalived_text(folder, _read_spec(folder)))
+    return run_folder.write(folder, "keepalived.conf", _keepalived_text(folder, _read_spec(folder)))
 
 
 def _configure_conntrackd(folder: Path) -> bool:
-    return _write(folder, "conntrackd.conf", _conntrackd_text(folder, _read_spec(folder)))
+    return run_folder.write(folder, "conntrackd.conf", _conntrackd_text(folder, _read_spec(folder)))
 
 
 def _keepalived_mark(folder: Path) -> str:
-    return f"--use-file={_run_folder(folder)}/keepalived.conf"
+    return f"--use-file={run_folder.of(folder)}/keepalived.conf"
 
 
 def _launch_keepalived(folder: Path) -> Launch:
-    own = _run_folder(folder) / "own"
+    own = run_folder.of(folder) / "own"
     arguments = [
         "--vrrp",
         _keepalived_mark(folder),
@@ -207,12 +184,12 @@ def _launch_keepalived(folder: Path) -> Launch:
 
 
 def _conntrackd_mark(folder: Path) -> str:
-    return f"{_run_folder(folder)}/conntrackd.conf"
+    return f"{run_folder.of(folder)}/conntrackd.conf"
 
 
 def _launch_conntrackd(folder: Path, *channel: object) -> Launch:
     """A change in `channel` makes the agent look for it again, and so has its file checked."""
-    own = _run_folder(folder) / "own"
+    own = run_folder.of(folder) / "own"
     stale = own / "conntrackd.lock", own / "ctl"
     return Launch(["-d", "-C", _conntrackd_mark(folder)], stale_files=stale, sign_of_life=own / "ctl")
 
@@ -236,11 +213,6 @@ def tell_conntrackd(namespace: str, folder: Path, order: Order) -> None:
     for flags in _FLAGS[Order(order)]:
         command = [daemons.program("conntrackd", "conntrackd"), "-C", _conntrackd_mark(folder), *flags]
         daemons.start(namespace, folder, command)
-
-
-def remove_files(folder: Path) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        shutil.rmtree(_run_folder(folder))
 
 
 def copy_sync_messages(device: str, peers: list[IPv4Address]) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from dpagent.common.errors import Failure
 from dpagent.privileged.checks import ID, checked
+from dpagent.privileged.daemons import CAPABILITIES
 
 
 class Launch(NamedTuple):
@@ -19,6 +20,8 @@ class Launch(NamedTuple):
     # What an earlier process may have left in its way, and a file that it writes once it heeds signals.
     stale_files: tuple[Path, ...] = ()
     sign_of_life: Path | None = None
+    # Its working directory.
+    directory: Path | None = None
 
 
 class Program(NamedTuple):
@@ -33,6 +36,11 @@ class Program(NamedTuple):
     # From its folder: writes the files that only the helper may, and says whether they have changed.
     configure: Callable[[Path], bool] = lambda folder: False
     reloads: bool = True
+    # From its folder: the file to run, unless that is found by its name.
+    locate: Callable[[Path], str] | None = None
+    capabilities: tuple[str, ...] = CAPABILITIES
+    # Whether it goes into the background by itself.
+    forks: bool = True
 
 
 class Kind(NamedTuple):

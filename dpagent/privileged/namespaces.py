@@ -9,7 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from dpagent.common.errors import Failure, explain
-from dpagent.privileged import addressing, daemons, dhcp, guards, ha, links, netns, probes, router, takeover
+from dpagent.privileged import (
+    addressing,
+    daemons,
+    dhcp,
+    guards,
+    links,
+    netns,
+    probes,
+    router,
+    run_folder,
+    takeover,
+)
 from dpagent.privileged.checks import ADDRESS, MAC, checked, state_path
 from dpagent.privileged.context import default
 from dpagent.privileged.kinds import Kind, Program, kind_among
@@ -123,7 +134,7 @@ def remove_namespace(namespace: str) -> None:
     kind = kind_of(namespace)
     _stop_daemons(namespace)
     if kind in router.KINDS:
-        ha.remove_files(_folder(namespace))
+        run_folder.remove(_folder(namespace))
     if netns.is_ours(namespace):
         # A socket that is still open would keep the namespace, and so its devices, alive.
         with netns.own(namespace) as ip:
@@ -156,11 +167,22 @@ def start_daemon(namespace: str, name: str, settings: Sequence[Any]) -> int:
         raise Failure(f"namespace {namespace} is not the agent's")
     daemons.hand_over(state_path(), folder.relative_to(state_path()) / program.writes)
     launch = program.launch(folder, *settings)
-    command = [daemons.program(name, program.package), *launch.arguments]
+    file = program.locate(folder) if program.locate else daemons.program(name, program.package)
     program.configure(folder)
     for path in launch.stale_files:
         path.unlink(missing_ok=True)
-    daemons.start(namespace, folder, command, feed=launch.feed, log=launch.log)
+    daemons.start(
+        namespace,
+        folder,
+        [file, *launch.arguments],
+        feed=launch.feed,
+        log=launch.log,
+        directory=launch.directory,
+        capabilities=program.capabilities,
+        forks=program.forks,
+    )
+    if not program.forks:
+        daemons.await_process(name, mark)
     if launch.sign_of_life:
         daemons.await_file(launch.sign_of_life, name, mark)
     if processes := daemons.find(name, mark):

@@ -15,6 +15,8 @@ from dpagent.privileged import daemons, ha, netns
 DHCP, DHCPV6, DNS, ADVERTS = "dhcp", "dhcpv6", "dns", "adverts"
 # These two are sent nothing: the router's other hosts keep them busy.
 VRRP, SYNC = "vrrp", "sync"
+# A DHCP client has no socket between renewals, so all that can be asked is whether it has been stopped.
+RUNNING = "running"
 
 _SECONDS_TO_READ = 2
 _ROUTER_SOLICITATION = bytes([133]) + bytes(7)
@@ -24,6 +26,8 @@ _SOCKETS |= {VRRP: ("raw", 112), SYNC: ("udp", ha.SYNC_PORT)}
 
 
 def _send(probe: str) -> None:
+    if probe == RUNNING:
+        return
     table, number = _SOCKETS[probe]
     family, loopback = (socket.AF_INET6, "::1") if table.endswith("6") else (socket.AF_INET, "127.0.0.1")
     if table == "raw6":
@@ -35,6 +39,8 @@ def _send(probe: str) -> None:
 
 
 def _has_unread(pid: int, probe: str) -> bool:
+    if probe == RUNNING:
+        return b"\nState:\tT" in daemons.read_proc(f"{pid}/status")
     table, number = _SOCKETS[probe]
     listing = daemons.read_proc(f"{pid}/net/{table}").decode()
     return any(int(size, 16) for size in re.findall(rf"\d: \w+:{number:04X} \S+ \w+ \w+:(\w+)", listing))

@@ -14,6 +14,7 @@ from dpagent.privileged.checks import ADDRESS, ID, MAC, checked, state_path
 from dpagent.privileged.context import default
 from dpagent.privileged.kinds import Kind, Launch, Program, kind_among
 from dpagent.privileged.nft import CORE_TABLE as CORE_TABLE
+from dpagent.privileged.udhcpc import UDHCPC
 
 FOLDER = "routers"
 ADVERTS, _RADVD_LOCK = "radvd.conf", "radvd.pid"
@@ -57,7 +58,7 @@ KIND = Kind(
     ha.DEVICE,
     lambda namespace, device: names.ROUTER_PLUG + names.digest(namespace + device, 10),
     # In the order in which they stop: as a standby, radvd can't tell guests that the router has gone.
-    (ha.KEEPALIVED, ha.CONNTRACKD, RADVD),
+    (ha.KEEPALIVED, ha.CONNTRACKD, RADVD, UDHCPC),
     guards.FOR_ROUTERS,
 )
 SNAT_KIND = KIND._replace(prefix=names.SNAT_NAMESPACE, folder="snat")

@@ -28,7 +28,8 @@ Address = IPv4Address | IPv6Address
 
 class Forwarding(NamedTuple):
     router: str
-    external_ip: Address
+    # None takes the gateway's own address, whatever that is at the time.
+    external_ip: Address | None
     protocol: str
     external_ports: range
     port: str
@@ -43,12 +44,20 @@ def _inner_address(forwarding: Forwarding, router: RouterInfo, guest: Location) 
     return next((ip for ip in reached if forwarding.internal_ip in (None, ip)), None)
 
 
+def _outer_address(forwarding: Forwarding, router: RouterInfo | None) -> Address | None:
+    own = router.gateway.addresses if router and router.gateway else ()
+    return forwarding.external_ip or next((each.ip for each in own if each.version == 4), None)
+
+
 def _obstacle(forwarding: Forwarding, router: RouterInfo, where: str = "") -> str | None:
-    address = forwarding.external_ip
+    address = _outer_address(forwarding, router)
     if not router.gateway:
         return f"router {router.id} has no external gateway{where}"
+    if address is None:
+        return f"the gateway of router {router.id} has no IPv4 address"
     if address.version != 4 or not any(address in cidr for cidr in router.gateway.cidrs):
-        return f"external_ip '{address}' is not an IPv4 address on the router's external network"
+        hint = "" if where else "; leave it out to use the gateway's own address"
+        return f"external_ip '{address}' is not an IPv4 address on the router's external network{hint}"
     if any(each.address == address and each.fixed_ip for each in router.floating_ips):
         return f"external_ip '{address}' is a floating IP, all of whose ports are taken"
     return None
@@ -60,20 +69,24 @@ def _external_network(section: Section, router_id: str) -> str | None:
 
 
 def _read_rule(rule: Section) -> Forwarding | None:
-    router_id, external_ip = rule.need("router", rule.router), rule.need("external_ip", rule.address)
+    router_id, external_ip = rule.need("router", rule.router), rule.get("external_ip", rule.address)
     protocol, port_id = rule.need("protocol", rule.one_of(*_PROTOCOLS)), rule.need("port", rule.port)
     outer, inner = rule.need("external_port", rule.port_range), rule.need("internal_port", rule.port_range)
     internal_ip = rule.get("internal_ip_address", rule.address)
-    if not (router_id and external_ip and protocol and port_id and outer and inner):
+    if not (router_id and protocol and port_id and outer and inner) or (
+        rule.has("external_ip") and not external_ip
+    ):
         return None
     if len(inner) not in (1, len(outer)):
         rule.fail("internal_port must be one port, or a range as long as external_port", "internal_port")
     forwarding = Forwarding(router_id, external_ip, protocol, outer, port_id, internal_ip, inner)
     if (router := rule.find_router(router_id)) and (port := rule.find_port(port_id)):
         gateway = router.gateway
-        if obstacle := _obstacle(forwarding, router):
+        holder = gateway and external_ip and rule.holder_of(gateway.network_id, external_ip)
+        # A gateway may get its address later, by DHCP.
+        if (external_ip or not gateway) and (obstacle := _obstacle(forwarding, router)):
             rule.fail(obstacle, "external_ip")
-        elif gateway and (holder := rule.holder_of(gateway.network_id, external_ip)) and holder != gateway.id:
+        elif gateway and holder and holder != gateway.id:
             rule.fail(f"external_ip '{external_ip}' is already used by {holder}", "external_ip")
         if not _inner_address(forwarding, router, port):
             rule.fail(
@@ -99,19 +112,18 @@ class PortForwarding(L3Extension):
     @classmethod
     def read_section(cls, section: Section) -> dict[str, Forwarding]:
         found: dict[str, Forwarding] = {}
-        first_on_address: dict[tuple[str | None, Address], str] = {}
+        first_on_address: dict[tuple[str | None, Address | None], str] = {}
         # Each range as its start, its stop and its rule's name, in order.
-        ranges: defaultdict[tuple[str, Address, str], list[tuple[int, int, str]]] = defaultdict(list)
+        ranges: defaultdict[tuple[str, Address | None, str], list[tuple[int, int, str]]] = defaultdict(list)
         for name, rule in section.entries("rules").items():
             if not (new := _read_rule(rule)):
                 continue
             found[name], ours = new, new.external_ports
-            first = first_on_address.setdefault((_external_network(rule, new.router), new.external_ip), name)
-            if found[first].router != new.router:
-                rule.fail(
-                    f"external_ip '{new.external_ip}' is on another router in rule {first!r}", "external_ip"
-                )
-            taken = ranges[new.router, new.external_ip, new.protocol]
+            address = _outer_address(new, rule.find_router(new.router))
+            first = first_on_address.setdefault((_external_network(rule, new.router), address), name)
+            if address and found[first].router != new.router:
+                rule.fail(f"external_ip '{address}' is on another router in rule {first!r}", "external_ip")
+            taken = ranges[new.router, address, new.protocol]
             at = bisect.bisect(taken, (ours.stop,))
             if at and taken[at - 1][1] > ours.start:
                 rule.fail(f"external_port overlaps that of rule {taken[at - 1][2]!r}", "external_port")
@@ -203,7 +215,7 @@ class PortForwarding(L3Extension):
             yield Rule(
                 Dnat(address, None if same_ports else forwarding.internal_ports),
                 protocol=forwarding.protocol,
-                destination=forwarding.external_ip,
+                destination=_outer_address(forwarding, router),
                 destination_ports=forwarding.external_ports,
             )
 
