@@ -145,6 +145,7 @@ class Agent:
 
     def _model_changed(self, delta: Delta) -> None:
         self.view.apply(delta)
+        self.ports.switch_changed(*self._switch.ports_changed(delta.ports))
         self.namespaces.ports_changed(delta.ports)
         self.ports.start_clocks(change.id for change in delta.ports)
         if self._extensions:

@@ -68,6 +68,12 @@ async def answer(agent: Agent, request: object) -> dict[str, Any]:
             return await _status(agent, options.get("wait"), options.get("port"))
         case {"command": "failover", "router": str() | None as router_id}:
             return await _fail_over(agent, router_id)
+        case {"command": "plug" | "unplug", "port": str(port), **options}:
+            from dpagent.agent.explain import plugging
+
+            if "interface" in options:
+                return await plugging.outcome(agent, port, str(options["interface"]))
+            return await plugging.describe(agent, port)
         case {"command": "flows"}:
             from dpagent.agent.explain import flows
 

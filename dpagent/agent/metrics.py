@@ -88,6 +88,8 @@ class _Readings(Collector):
             ("source_age_seconds", "Since the model was last known to be the newest.", source["age_seconds"]),
         ):
             yield GaugeMetricFamily(f"dpagent_{name}", meaning, float("nan" if value is None else value))
+        digests = {source["digest"]: 1} if source["digest"] else {}
+        yield _family(GaugeMetricFamily, "source_info", "1 for the model file in force.", "digest", digests)
         yield CounterMetricFamily(
             "dpagent_flow_mods", "Flows, groups and meters written.", status["flow_mods_sent"]
         )

@@ -18,6 +18,7 @@ class SourceState(NamedTuple):
     is_connected: bool
     error: str | None
     age_seconds: float | None
+    digest: str | None
 
 
 class DhcpState(NamedTuple):

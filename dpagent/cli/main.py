@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from dpagent import __version__
 from dpagent.common.errors import Failure, explain
 
 _Parsers = Sequence[argparse.ArgumentParser]
@@ -81,6 +82,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="dpagent", description="The Open vSwitch, DHCP and router agent of a host."
     )
+    parser.add_argument("--version", action="version", version=f"dpagent {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, text: str, parents: _Parsers = (configured, reporting)) -> argparse.ArgumentParser:
@@ -102,6 +104,15 @@ def make_parser() -> argparse.ArgumentParser:
         help="first wait until the model and the plugged ports are applied",
     )
     status.add_argument("port", metavar="PORT", nargs="?", help="explain this port alone")
+    command("schema", "print a JSON Schema of the model, for editors", [])
+    plug = command("plug", "connect a namespace, a device or a libvirt guest to a port")
+    unplug = command("unplug", "remove what 'plug' made for a port")
+    for each in (plug, unplug):
+        each.add_argument("port", metavar="PORT", help="a port's id, or its name, address or MAC")
+    guest = plug.add_mutually_exclusive_group(required=True)
+    guest.add_argument("--netns", metavar="NAME", help="a network namespace's name, or a process id")
+    guest.add_argument("--interface", metavar="DEVICE", help="an existing tap or NIC")
+    guest.add_argument("--libvirt", action="store_true", help="only print the <interface> for a domain")
     verify = command("verify", "compare the switch and the namespaces with what is wanted")
     verify.add_argument("--repair", action="store_true", help="mend what differs")
     failover = command("failover", "hand an HA router over from this host to a standby")
@@ -158,7 +169,8 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = make_parser().parse_args(argv)
-    if arguments.command in ("cleanup", "doctor") or (arguments.command == "run" and not arguments.eventlet):
+    uses_ovsdb = arguments.command in ("cleanup", "doctor", "plug", "unplug")
+    if uses_ovsdb or (arguments.command == "run" and not arguments.eventlet):
         _hide_eventlet()
     if arguments.command == "run":
         # Until the daemon listens for these, there is nothing to reread and nothing to finish.

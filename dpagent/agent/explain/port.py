@@ -8,9 +8,7 @@ from dpagent.agent.snapshot import Snapshot
 from dpagent.model.share import PortState, Verdict
 
 _REMEDIES = {
-    PortState.WAITING: (
-        "plug it: ovs-vsctl add-port {bridge} DEVICE -- set Interface DEVICE external_ids:iface-id={id}"
-    ),
+    PortState.WAITING: "plug it: dpagent plug {id} with --netns NAME, --interface DEVICE or --libvirt",
     PortState.DOWN: "set admin_state_up to true",
     PortState.UNSERVED: (
         "mend [ovs] bridge_mappings or [agent] tunnel_types, or move the port to a host that reaches it"
@@ -37,8 +35,7 @@ def answer(agent: Agent, snapshot: Snapshot, text: str) -> dict[str, Any]:
         "name": (port and port.name) or None,
         "state": verdict.state,
         "reason": verdict.reason,
-        "remedy": remedy
-        and remedy.format(bridge=settings.switch.integration_bridge, id=port_id, host=settings.host),
+        "remedy": remedy and remedy.format(id=port_id, host=settings.host),
         "interface": plug and plug.name,
         "ofport": plug and plug.ofport,
     }

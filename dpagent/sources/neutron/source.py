@@ -44,6 +44,7 @@ _ROUTER_TOPICS = L3_TOPIC, "neutron-vo-ConntrackHelper-1.0", "neutron-vo-PortFor
 class NeutronSource:
     kind = "neutron"
     error: str | None = None
+    digest: str | None = None
     has_sections = True
 
     def __init__(
