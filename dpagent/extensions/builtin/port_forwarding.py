@@ -108,7 +108,23 @@ def _from_neutron(item: Mapping[str, Any]) -> Forwarding:
     )
 
 
+_DESCRIPTIONS = {
+    "rules": "Forwardings, by id.",
+    "router": "The router's id.",
+    "external_ip": "The address that connections arrive at. The default is the gateway's own.",
+    "protocol": "The connections' protocol.",
+    "external_port": "The port that they arrive at, or a range such as 8000:8099.",
+    "port": "The id of the guest's port.",
+    "internal_port": "The guest's port, or a range as long as external_port.",
+    "internal_ip_address": "Which of the guest's addresses gets them.",
+}
+
+
 class PortForwarding(L3Extension):
+    """Ports of a router's external address that lead to guests."""
+
+    descriptions = _DESCRIPTIONS
+
     @classmethod
     def read_section(cls, section: Section) -> dict[str, Forwarding]:
         found: dict[str, Forwarding] = {}

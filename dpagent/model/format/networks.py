@@ -6,6 +6,7 @@ from ipaddress import IPv4Address
 
 from dpagent.common.text import quote
 from dpagent.model import values
+from dpagent.model.format import keys
 from dpagent.model.format.document import Node
 from dpagent.model.format.problems import Problems
 from dpagent.model.format.record import Claims, Record, reference
@@ -24,28 +25,6 @@ from dpagent.model.resources import (
     encapsulation_bytes,
 )
 
-_NETWORK_KEYS = (
-    "segments",
-    "subnets",
-    "mtu",
-    "dns_domain",
-    "project_id",
-    "admin_state_up",
-    "vlan_transparent",
-)
-_SEGMENT_KEYS = ("network_type", "physical_network", "segmentation_id")
-_SUBNET_KEYS = (
-    "cidr",
-    "gateway_ip",
-    "segment",
-    "dhcp_servers",
-    "dhcp_pools",
-    "dns_nameservers",
-    "host_routes",
-    "ipv6_address_mode",
-    "address_scope",
-)
-_POOL_KEYS = ("start", "end")
 _ETHERNET_MTU, _TAG_BYTES = 1500, 4
 # dnsmasq writes all its leases again for each new one.
 MOST_POOLED_ADDRESSES = 16_384
@@ -73,7 +52,7 @@ def why_pooled(address: Address, network: Network) -> str | None:
 def read_network(
     network_id: str, node: Node, underlay_version: int, claims: Claims, problems: Problems
 ) -> Network | None:
-    record = Record(node, f"network {quote(network_id)}", _NETWORK_KEYS, problems)
+    record = Record(node, f"network {quote(network_id)}", keys.NETWORK, problems)
     segment_nodes, subnet_nodes = record.entries("segments"), record.entries("subnets")
     if record.sound and not segment_nodes:
         record.fail(record.at("segments"), "segments is missing; a network needs at least one")
@@ -135,7 +114,7 @@ def _check_subnets_agree(record: Record, subnets: list[Subnet], nodes: dict[str,
 
 
 def _read_segment(segment_id: str, node: Node, claims: Claims, problems: Problems) -> Segment | None:
-    record = Record(node, f"segment {quote(segment_id)}", _SEGMENT_KEYS, problems)
+    record = Record(node, f"segment {quote(segment_id)}", keys.SEGMENT, problems)
     claims.claim(("segment", segment_id), record, node, "the id", segment_id)
     kind = record.need("network_type", values.keyword(NetworkType))
     if kind is None:
@@ -166,7 +145,7 @@ def _physnet_name(text: str) -> str:
 def _read_subnet(
     subnet_id: str, node: Node, network_id: str, segments: Collection[str], claims: Claims, problems: Problems
 ) -> Subnet | None:
-    record = Record(node, f"subnet {quote(subnet_id)}", _SUBNET_KEYS, problems)
+    record = Record(node, f"subnet {quote(subnet_id)}", keys.SUBNET, problems)
     claims.claim(("subnet", subnet_id), record, node, "the id", subnet_id)
     cidr = record.need("cidr", values.cidr)
     segment = record.get("segment", reference("segment of this network", segments))
@@ -199,7 +178,7 @@ def _read_subnet(
             servers.append((host, address))
 
     routes = []
-    for route in record.records("host_routes", ("destination", "nexthop")):
+    for route in record.records("host_routes", keys.ROUTE):
         destination, nexthop = route.need("destination", values.cidr), route.need("nexthop", same_family)
         if destination and destination.version != cidr.version:
             route.fail(route.at("destination"), f"destination {quote(destination)} is not IPv{cidr.version}")
@@ -243,7 +222,7 @@ def _read_pools(
     taken = {address: f"the address of the DHCP server on {quote(host)}" for host, address in servers}
     taken |= {gateway_ip: "the gateway_ip"} if gateway_ip else {}
     found: list[tuple[Pool, Record]] = []
-    for entry in record.records("dhcp_pools", _POOL_KEYS):
+    for entry in record.records("dhcp_pools", keys.POOL):
         start, end = entry.need("start", inside), entry.need("end", inside)
         if not (isinstance(start, IPv4Address) and isinstance(end, IPv4Address)):
             continue

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from dpagent.common.text import quote
 from dpagent.model import values
-from dpagent.model.format import ha
+from dpagent.model.format import ha, keys
 from dpagent.model.format.document import Node
 from dpagent.model.format.networks import is_host_address, why_pooled
 from dpagent.model.format.ports import place_addresses, service_port
@@ -32,17 +32,6 @@ from dpagent.model.resources import (
     Subnet,
 )
 
-_ROUTER_KEYS = (
-    *ha.KEYS,
-    "project_id",
-    "interfaces",
-    "external_gateway",
-    "floating_ips",
-    "routes",
-    "distributed",
-)
-_GATEWAY_KEYS = ("network", "fixed_ips", "enable_snat", "dhcp", "mac_address")
-
 
 class Known(NamedTuple):
     """What a router may name. A resource whose own faults are reported already is None."""
@@ -56,7 +45,7 @@ class Known(NamedTuple):
 def read_router(
     router_id: str, node: Node, known: Known, claims: Claims, problems: Problems
 ) -> tuple[Router, list[Port]]:
-    record = Record(node, f"router {quote(router_id)}", _ROUTER_KEYS, problems)
+    record = Record(node, f"router {quote(router_id)}", keys.ROUTER, problems)
     is_distributed = bool(record.get("distributed", values.boolean))
     has_no_place = is_distributed and not any(map(record.has, (*ha.KEYS, "external_gateway")))
     placement = ha.Placement("") if has_no_place else ha.read_placement(record, router_id, known.networks)
@@ -66,7 +55,7 @@ def read_router(
 
     gateway, enable_snat, outside, by_dhcp = None, True, list[Subnet](), False
     if record.has("external_gateway"):
-        part = record.part(record.at("external_gateway"), "external_gateway", _GATEWAY_KEYS)
+        part = record.part(record.at("external_gateway"), "external_gateway", keys.GATEWAY)
         if by_dhcp := bool(part.get("dhcp", values.boolean)):
             _refuse_beside_dhcp(record, part, is_distributed)
         gateway = _read_gateway(part, f"gateway:{router_id}", host, by_dhcp, known, claims)
@@ -255,7 +244,7 @@ def _read_floating_ips(
 
 
 def _read_routes(record: Record, connected: list[Subnet] | None) -> Iterator[Route]:
-    for route in record.records("routes", ("destination", "nexthop")):
+    for route in record.records("routes", keys.ROUTE):
         destination = route.need("destination", values.cidr)
         nexthop = route.need("nexthop", values.unicast_address)
         if not destination or not nexthop or connected is None:
