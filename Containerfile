@@ -16,8 +16,8 @@ FROM ${BASE}
 # openvswitch-common is for ovs-ofctl.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-        conntrackd dnsmasq-base iproute2 iptables keepalived libacl1 nftables openvswitch-common python3 \
-        radvd util-linux \
+        busybox conntrackd dnsmasq-base iproute2 iptables keepalived libacl1 nftables openvswitch-common \
+        python3 radvd util-linux \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=build /opt/dpagent /opt/dpagent
 ENV PATH=/opt/dpagent/bin:$PATH

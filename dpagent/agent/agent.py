@@ -220,6 +220,7 @@ class Agent:
             routers=l3.verdicts(lambda name: ports.get(name, BEING_WIRED)),
             placements={name: each.placement for name, each in l3.local.items()},
             ha=l3.ha_states(),
+            gateway_leases=l3.leases(),
             floating_ips={
                 name: states
                 for name, states in l3.floating_ip_states(wired)
@@ -236,4 +237,5 @@ class Agent:
 def _dhcp_state(server: Server, port: Verdict) -> DhcpState:
     trouble = server.reason or port.reason or (None if server.is_serving else "dnsmasq is being started")
     clients = server.served.clients if server.served and server.is_serving and not port.reason else ()
-    return DhcpState(trouble, server.problems, server.namespace.dnsmasq.reloads, clients)
+    pools, leases, _ = server.namespace.pool_usage()
+    return DhcpState(trouble, server.problems, server.namespace.dnsmasq.reloads, clients, pools, leases)

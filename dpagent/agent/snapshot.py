@@ -28,6 +28,9 @@ class DhcpState(NamedTuple):
     reloads: int
     # The clients that a working server has been told of, as they were then.
     clients: Sequence[Port]
+    # This host's share of the pools, and what it has leased of them.
+    pools: Sequence[dict[str, Any]]
+    leases: Sequence[dict[str, Any]]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -55,6 +58,8 @@ class Snapshot:
     routers: Mapping[str, Verdict]
     placements: Mapping[str, Mapping[str, list[str]]]
     ha: Mapping[str, HaReport]
+    # For each router whose gateway asks DHCP for its address.
+    gateway_leases: Mapping[str, dict[str, Any] | None]
     floating_ips: Mapping[str, Mapping[str, bool]]
     extensions: Sequence[dict[str, Any]]
 

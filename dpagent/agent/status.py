@@ -29,6 +29,7 @@ def report(snapshot: Snapshot) -> dict[str, Any]:
         "routers": [
             {"id": name, "state": state, "reason": reason, **snapshot.placements[name]}
             | ({"ha_state": snapshot.ha[name].state} if name in snapshot.ha else {})
+            | ({"lease": snapshot.gateway_leases[name]} if name in snapshot.gateway_leases else {})
             for name, (state, reason) in snapshot.routers.items()
         ],
         "extensions": snapshot.extensions,
@@ -54,4 +55,6 @@ def _segment(snapshot: Snapshot, network: Network, segment: Segment) -> dict[str
         "reason": unserved or (f"DHCP: {remark}" if remark else None),
         "local_vlan": local and local.local_vlan,
         "dhcp_reloads": dhcp.reloads if dhcp else 0,
+        "pools": dhcp.pools if dhcp else [],
+        "leases": dhcp.leases if dhcp else [],
     }

@@ -11,6 +11,7 @@ from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
+from dpagent.cli.leases import lease_tables
 from dpagent.cli.placement import placement
 
 _STATE_STYLES = {"active": "green", "waiting": "yellow", "error": "red", "unknown": "red"}
@@ -92,6 +93,8 @@ def print_status(status: dict[str, Any]) -> None:
         out.print(table(("Router", "State", "HA", "Reason"), routers))
     if distributed := [(each["id"], placement(each)) for each in status["routers"] if "parts" in each]:
         out.print(table(("Distributed router", "Parts"), distributed))
+    for headings, rows in lease_tables(status):
+        out.print(table(headings, rows))
     extensions = [
         (
             each["name"],
