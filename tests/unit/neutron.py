@@ -100,11 +100,13 @@ class Server(Rpc):
                 wrap(agent | {"host": host, "configurations": {"tunneling_ip": address}})
                 for host, address in self.hosts.items()
             ]
-        [(name, wanted)] = filter_kwargs.items()
         return [
             wrap(each)
             for each in self.objects[resource_type]
-            if set(wanted) & set(each[name] if name.endswith("ids") else [each[name]])
+            if all(
+                set(wanted) & set(each[name] if name.endswith("ids") else [each[name]])
+                for name, wanted in filter_kwargs.items()
+            )
         ]
 
     def get_ports(self, filters):

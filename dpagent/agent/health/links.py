@@ -1,0 +1,174 @@
+"""Carrier: of the physnets' NICs, of the device under the tunnels, and of the guests' taps."""
+
+import asyncio
+import fcntl
+import socket
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+
+from dpagent.agent.agent import Agent
+from dpagent.agent.components.underlay import device_with
+from dpagent.agent.health.base import Ages, Checker
+from dpagent.agent.health.rows import Check, Result, Row
+from dpagent.agent.loop import Phase
+from dpagent.model.resources import Address
+from dpagent.ovs import links
+from dpagent.ovs.links import LinkFault, LinkStates
+from dpagent.ovs.rows import InterfaceRow
+
+# A tap may be plugged some time before its guest opens it.
+_SECONDS_FOR_A_GUEST = 10
+_GET_FLAGS, _UP, _LOOPBACK, _RUNNING = 0x8913, 0x1, 0x8, 0x40
+_FLAGS_REQUEST = struct.Struct("16sH22x")
+
+
+def _flags(control: socket.socket, device: str) -> int | None:
+    try:
+        reply = fcntl.ioctl(control, _GET_FLAGS, _FLAGS_REQUEST.pack(device.encode(), 0))
+    except OSError:
+        return None
+    return int(_FLAGS_REQUEST.unpack(reply)[1])
+
+
+def _fault_of(flags: int | None) -> LinkFault | None:
+    if flags is None:
+        return LinkFault.MISSING
+    if not flags & _UP:
+        return LinkFault.SET_DOWN
+    return None if flags & _RUNNING else LinkFault.NO_CARRIER
+
+
+def _is_ours(address: Address) -> bool:
+    """Far cheaper than listing all devices."""
+    try:
+        with socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6) as probe:
+            probe.bind((str(address), 0))
+    except OSError:
+        return False
+    return True
+
+
+def carrier(nics: Sequence[InterfaceRow], faults: Mapping[str, LinkFault]) -> tuple[Result, str]:
+    """A bond that still has a member is only a warning."""
+    if not (down := [nic for nic in nics if nic.name in faults]):
+        return Result.OK, f"there is carrier on {', '.join(nic.name for nic in nics)}"
+    working = {nic.port_uuid for nic in nics if nic.name not in faults}
+    words = ", ".join(f"{nic.name} {faults[nic.name]}" for nic in down)
+    if all(nic.port_uuid in working for nic in down):
+        return Result.WARNING, f"{words}, and the rest of the bond carries the traffic"
+    return Result.FAILED, words
+
+
+class Links(Checker):
+    subject = "links"
+
+    def __init__(self, agent: Agent) -> None:
+        super().__init__(agent)
+        self._underlay_device: str | None = None
+        self._down_taps = Ages[str]()
+
+    async def look(self) -> list[Row]:
+        agent = self.agent
+        self.require_switch()
+        if agent.loop.phase is Phase.AWAITING_SWITCH:
+            return []
+        # Gathered before the question, so that nothing newer than the answer is taken to be up.
+        physnets = {
+            name: links.nics_of(agent.inventory, bridge)
+            for name, bridge in agent.wiring.physnet_bridges().items()
+        }
+        # A subport has its parent's tap, and a migrating guest has a working one on only one host.
+        taps = {
+            local.port.id: plug.name
+            for local in self.guests()
+            if not (local.parent_id or local.port.other_hosts)
+            and (plug := agent.view.plugs.get(local.port.id))
+        }
+        device = await self._find_underlay()
+        underlay_nics = links.nics_of(agent.inventory, device) if device in agent.inventory.bridges else []
+        states = LinkStates({}, {})
+        if physnets or taps or underlay_nics:
+            names = [nic.name for nics in physnets.values() for nic in nics]
+            states = await asyncio.to_thread(links.read, agent.settings.switch.ovsdb_connection, names)
+        with socket.socket(type=socket.SOCK_DGRAM) as control:
+            return [
+                *self._underlay(control, underlay_nics, states),
+                *self._physnets(physnets, states),
+                *self._taps(control, taps, states),
+            ]
+
+    @property
+    def _local_ip(self) -> Address | None:
+        switch = self.agent.settings.switch
+        return switch.local_ip if switch.tunnel_types else None
+
+    async def _find_underlay(self) -> str:
+        """The device with `local_ip`, or nothing."""
+        if not ((address := self._local_ip) and _is_ours(address)):
+            self._underlay_device = None
+        elif not self._underlay_device:
+            found = await asyncio.to_thread(device_with, address)
+            # A label such as eth0:1 is no device.
+            self._underlay_device = found[0].partition(":")[0] if found else None
+        return self._underlay_device or ""
+
+    def _underlay(
+        self, control: socket.socket, nics: list[InterfaceRow], states: LinkStates
+    ) -> Iterator[Row]:
+        if not (address := self._local_ip):
+            return
+        if not (device := self._underlay_device):
+            result, words = Result.FAILED, f"local_ip {address} is on no device"
+        elif fault := _fault_of(flags := _flags(control, device)):
+            result, words = Result.FAILED, f"{device} {fault}"
+            # The address may be about to move.
+            self._underlay_device = None
+        elif nics:
+            result, words = carrier(nics, states.faults)
+        elif (flags or 0) & _LOOPBACK or device in self.agent.inventory.interfaces:
+            # It is always up, whatever becomes of the cables.
+            return
+        else:
+            result, words = Result.OK, f"there is carrier on {device}"
+        yield Row(Check.UNDERLAY, self.host, result, f"the underlay of host {self.host}: {words}")
+
+    def _physnets(self, physnets: Mapping[str, list[InterfaceRow]], states: LinkStates) -> Iterator[Row]:
+        view = self.agent.view
+        for name, uplink in view.locality.physnets.items():
+            if uplink.problem:
+                yield Row(Check.PHYSNET, name, Result.FAILED, uplink.problem)
+            elif nics := physnets.get(name):
+                result, words = carrier(nics, states.faults)
+                if result is not Result.FAILED and (shortage := self._mtu_shortage(name, nics, states)):
+                    result, words = Result.FAILED, shortage
+                yield Row(Check.PHYSNET, name, result, f"physnet {name}: {words}")
+
+    def _mtu_shortage(self, physnet: str, nics: list[InterfaceRow], states: LinkStates) -> str | None:
+        view = self.agent.view
+        needs = [
+            (network.mtu, network.id)
+            for local in view.local_segments.values()
+            if local.segment.physical_network == physnet
+            and (network := view.store.networks.get(local.network_id))
+        ]
+        needed, network_id = max(needs, default=(0, ""))
+        for nic in nics:
+            if (mtu := states.mtus.get(nic.name, needed)) < needed:
+                return f"{nic.name} has an MTU of {mtu}, and network {network_id} needs {needed}"
+        return None
+
+    def _taps(self, control: socket.socket, taps: Mapping[str, str], states: LinkStates) -> Iterator[Row]:
+        down = {}
+        for port_id, device in taps.items():
+            if fault := states.faults.get(device):
+                down[port_id] = f"{device} {fault}"
+            elif device.startswith("qvo"):
+                # In a hybrid plug, the switch has only the veth that leads to the tap's Linux bridge.
+                tap = "tap" + device.removeprefix("qvo")
+                if (flags := _flags(control, tap)) is not None and (fault := _fault_of(flags)):
+                    down[port_id] = f"{tap} {fault}"
+        for port_id, age in self._down_taps.of(down).items():
+            if age >= _SECONDS_FOR_A_GUEST:
+                yield Row(Check.TAP, port_id, Result.FAILED, f"port {port_id}: its interface {down[port_id]}")
+        if taps and not down:
+            yield Row(Check.TAP, self.host, Result.OK, "every guest's interface is up")
