@@ -282,6 +282,8 @@ class SecurityGroup:
 class AddressGroup:
     id: str
     addresses: frozenset[Prefix] = frozenset()
+    # Under Neutron: whether it stands for the members of the security group with this id.
+    is_security_group: bool = False
 
 
 class FloatingIp(NamedTuple):

@@ -186,7 +186,10 @@ class Translation:
         for name, prefixes in self._by_id("group member", ports, _member_prefixes).items():
             for group in members.keys() & self._mirror.ports[name].groups:
                 members[group].update(prefixes)
-        self._address_groups |= {name: AddressGroup(name, frozenset(each)) for name, each in members.items()}
+        self._address_groups |= {
+            name: AddressGroup(name, frozenset(each), is_security_group=True)
+            for name, each in members.items()
+        }
 
     def _add_trunks(self, ports: dict[str, Port]) -> None:
         """A subport is where its parent is, even before Neutron has bound it there."""
