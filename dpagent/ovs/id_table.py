@@ -3,7 +3,7 @@
 import struct
 import zlib
 from collections import ChainMap, Counter
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 
 from dpagent.model.ids import Exhausted
 from dpagent.ovs import messages
@@ -50,6 +50,9 @@ class IdTable:
             if number not in self._names and known.get(number, content) == content:
                 return number
         raise Exhausted(f"no {self._family} id is left")
+
+    def used_by(self, flow_identity: bytes) -> Sequence[int]:
+        return self._ids_by_user.get(flow_identity, ())
 
     def drop_uses(self, users: Set[bytes | int]) -> None:
         for user in self._ids_by_user.keys() & users:

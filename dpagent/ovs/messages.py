@@ -15,6 +15,7 @@ _BUNDLE_ADD = struct.Struct("!I2xH")
 _FLOW_MOD = struct.Struct("!QQBBHHHIIIHH")
 _TYPE_AND_LENGTH = struct.Struct("!HH")
 _FLOW_STATS = struct.Struct("!HB9xH10xQQ8xHH")
+_METER_STATS_HEAD, _METER_STATS = struct.Struct("!IH"), struct.Struct("!16xQ16xQ8x")
 _UPDATE_COOKIE = struct.Struct("!16xQ")
 _PACKET_IN = struct.Struct("!8x7xBQHH")
 _PACKET_OUT = struct.Struct("!IIH6x")
@@ -51,6 +52,11 @@ class DumpedFlow(NamedTuple):
     packets: int
 
 
+class MeterCount(NamedTuple):
+    offered: int = 0
+    refused: int = 0
+
+
 class PacketIn(NamedTuple):
     cookie: int
     table: int
@@ -58,6 +64,8 @@ class PacketIn(NamedTuple):
     data: bytes
     # The register `PORT`.
     port_number: int = 0
+    # All its registers and other metadata, for `value_in`.
+    fields: bytes = b""
 
 
 def frame(kind: int, body: bytes, xid: int = 0) -> bytes:
@@ -109,6 +117,21 @@ def flow_counts(replies: Iterable[Message]) -> list[int]:
     return [struct.unpack_from("!16xI", reply.data, _MULTIPART_BODY)[0] for reply in aggregates]
 
 
+def count_metered(meter_id: int = ofp.OFPM_ALL) -> bytes:
+    return _serialize(parser.OFPMeterStatsRequest(PROTOCOL, meter_id=meter_id))
+
+
+def meter_counts(replies: Iterable[Message]) -> Iterator[tuple[int, MeterCount]]:
+    """By id, for the meters that have one band, as ours do."""
+    for reply in (reply for reply in replies if is_multipart(reply, ofp.OFPMP_METER)):
+        start = _MULTIPART_BODY
+        while start < len(reply.data):
+            meter_id, length = _METER_STATS_HEAD.unpack_from(reply.data, start)
+            if length == _METER_STATS.size:
+                yield meter_id, MeterCount(*_METER_STATS.unpack_from(reply.data, start))
+            start += max(length, _METER_STATS_HEAD.size)
+
+
 def echo_reply(request: Message) -> bytes:
     return _serialize(parser.OFPEchoReply(PROTOCOL, request.data[HEADER.size :]), request.xid)
 
@@ -128,7 +151,8 @@ def packet_in(message: Message) -> PacketIn:
     match_end = _PACKET_IN.size - 4 + match_length
     fields = message.data[_PACKET_IN.size : match_end]
     data = message.data[match_end + -match_length % 8 + 2 :]
-    return PacketIn(flow_cookie, table, value_in(fields, "in_port"), data, value_in(fields, "reg1") & 0xFFFF)
+    port_number = value_in(fields, "reg1") & 0xFFFF
+    return PacketIn(flow_cookie, table, value_in(fields, "in_port"), data, port_number, fields)
 
 
 def bundled_flow_mod(xid: int, flow_identity: bytes, actions: bytes | None, owner: int = Owner.CORE) -> bytes:

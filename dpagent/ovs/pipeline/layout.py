@@ -97,6 +97,8 @@ KNOWN_MACS = _int(84, "known-macs")
 GROUPS = {Direction.EGRESS: _int(85, "egress-groups"), Direction.INGRESS: _int(86, "ingress-groups")}
 MEMBERS = {Direction.EGRESS: _int(87, "egress-members"), Direction.INGRESS: _int(88, "ingress-members")}
 DROPS = _int(90, "drops")
+MONITOR = _int(91, "monitor")
+TO_WATCHERS = _int(92, "to-watchers")
 
 # The tunnel bridge.
 TUN_CLASSIFY = _tun(0, "classify")
@@ -116,6 +118,7 @@ PHYSNET_SWITCHING = Table(Role.PHYSICAL, 0, "switching")
 FIREWALL_TABLES = (
     *(*FROM_PORT[1:-1], *TO_PORT[1:-1], PORT_POLICY),
     *(*RULES.values(), *GROUPS.values(), *MEMBERS.values()),
+    *(MONITOR, TO_WATCHERS),
 )
 SWITCHING_TABLES = (
     FROM_UPLINK,
@@ -170,6 +173,11 @@ POSITION = Register("reg5", 0, 8)
 HOOKS_PASSED = Register("reg5", 8, 8)
 IS_COPY = Register("reg5", 16, 1)
 STAYS_ON_HOST = Register("reg5", 17, 1)
+# While decisions are watched: a bit for each kind of tap that the frame is in, and what the tap has seen.
+TAPS_ENTERED = Register("reg5", 18, 5)
+OUTCOME = Register("reg5", 23, 2)
+CHECK = Register("reg5", 25, 4)
+IS_INGRESS = Register("reg5", 29, 1)
 # A MAC taken from, or meant for, the body of an ARP or neighbour discovery packet.
 CARRIED_MAC = Register("metadata", 0, 48)
 
