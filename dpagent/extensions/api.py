@@ -48,6 +48,7 @@ from dpagent.l3.rules import (
     State,
     Verdict,
 )
+from dpagent.model.decisions import Decision
 from dpagent.model.format.section import Section
 from dpagent.model.locality import Location
 from dpagent.model.resources import FloatingIp
@@ -67,6 +68,7 @@ __all__ = [
     "Chain",
     "Connections",
     "Copy",
+    "Decision",
     "Dnat",
     "FloatingIp",
     "Flow",

@@ -19,7 +19,9 @@ from dpagent.ovs.pipeline.hooks import Hook
 from dpagent.ovs.rows import AddPort
 from dpagent.ovs.wiring import Additions, SwitchSettings, marks_for, tunnel_interface
 
-_CHAINS = Key(Kind.BASE, "hooks")
+_CHAINS, _TAPS = Key(Kind.BASE, "hooks"), Key(Kind.BASE, "taps")
+# In place of a hook, for the table that reports the decisions that an extension watches.
+_DECISIONS = "decisions"
 _USUAL_UDP_PORTS = {"geneve": "6081"}
 
 
@@ -34,6 +36,10 @@ def _key(scope: Scope, name: str) -> Key:
     return Key(Kind.EXTENSION, f"{scope.owner} on {scope.bridge}, key {name}")
 
 
+def _decisions_claim(scope: Scope) -> Claim:
+    return Claim(Sort.TABLE, scope.owner, scope.bridge, _DECISIONS, _DECISIONS)
+
+
 def _traffic_of(kind: str, options: Mapping[str, str]) -> tuple[str | None, ...]:
     return kind, options.get("dst_port", _USUAL_UDP_PORTS.get(kind)), options["key"]
 
@@ -46,8 +52,12 @@ class Installer:
         zones: Zones,
         stored: Mapping[str, int],
         on_packet: Callable[[str, str, PacketIn], None],
+        on_decision: Callable[[str, PacketIn], None],
+        has_firewall: bool,
     ) -> None:
-        """`on_packet` is given the extension's name and the bridge's."""
+        """`on_decision` is given the extension's name, and `on_packet` the bridge's too."""
+        self._on_decision = on_decision
+        self._has_firewall = has_firewall
         self._on_packet = on_packet
         self._names = names
         self._switch = switch
@@ -88,6 +98,17 @@ class Installer:
         self._check(statement)
         self._committed.setdefault(key, self._statements.get(key))
         self._replace(key, statement if statement.flows else None)
+
+    def decisions_table(self, scope: Scope) -> Table:
+        """It is the extension's own, so a restart keeps its flows as it does the others. Raises FlowError."""
+        return Table(scope.role, self._take(_decisions_claim(scope)), _DECISIONS)
+
+    def set_decision_flows(self, scope: Scope, name: str, stated: Sequence[Flow]) -> None:
+        key = Key(Kind.EXTENSION, f"{scope.owner} on {scope.bridge}, {name}")
+        self._committed.setdefault(key, self._statements.get(key))
+        self._replace(
+            key, _Statement(scope, name, stated, {_decisions_claim(scope): None}) if stated else None
+        )
 
     def packet_actions(self, scope: Scope, actions: Sequence[flows.Action]) -> bytes:
         return Encoder(scope, self._take).packet_actions(actions)
@@ -196,14 +217,19 @@ class Installer:
     def _chain(self, bridge: Bridge) -> None:
         turns: dict[Table, tuple[Hook, int, int]] = {}
         tables: list[Table] = []
+        watching: list[Table] = []
         ofports: defaultdict[str, list[int]] = defaultdict(list)
         for claim in self._uses:
             if claim.bridge == bridge.name and claim.sort is Sort.PORT:
                 ofports[claim.owner].append(self._claims.numbers[claim])
             elif claim.bridge == bridge.name and claim.sort is Sort.TABLE:
                 number = self._claims.numbers[claim]
-                tables.append(Table(bridge.role, number, claim.name))
                 bridge.flows.owners[number] = self.owner_numbers[claim.owner]
+                if claim.detail == _DECISIONS:
+                    watching.append(Table(bridge.role, number, claim.name))
+                    bridge.receivers[number] = functools.partial(self._on_decision, claim.owner)
+                    continue
+                tables.append(Table(bridge.role, number, claim.name))
                 bridge.receivers[number] = functools.partial(self._on_packet, claim.owner, bridge.name)
                 hook, _, turn = claim.detail.partition(":")
                 if hook in list(Hook) and turn.isdigit():
@@ -220,3 +246,12 @@ class Installer:
         bridge.flows.set(
             _CHAINS, hooks.chains(bridge.role, hooked, entries, tables, self._patches.get(bridge.name))
         )
+        bridge.flows.set(_TAPS, self._taps(watching) if watching else ())
+
+    def _taps(self, tables: Iterable[Table]) -> list[Flow]:
+        from dpagent.ovs.pipeline import taps
+
+        return [
+            *taps.taps(self._has_firewall),
+            *taps.to_watchers(sorted(tables, key=lambda each: each.number)),
+        ]

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from dpagent.common.text import quote
@@ -12,6 +12,7 @@ from dpagent.extensions.claims import REGISTER_BITS
 from dpagent.extensions.encoding import Encoder, Scope, queue_number
 from dpagent.extensions.flows import Action, Flow, FlowError, OwnPort, Register, Table, Zone
 from dpagent.model import values
+from dpagent.model.decisions import Decision, Topic
 from dpagent.model.resources import TUNNEL_TYPES, NetworkType
 from dpagent.ovs.flow import Role, cookie_prefix
 from dpagent.ovs.pipeline.hooks import STAGES, Hook
@@ -19,7 +20,7 @@ from dpagent.ovs.queues import Queues
 from dpagent.ovs.wiring import SwitchSettings, tunnel_interface
 
 FLOWS, BRIDGE, WATCH, PACKET = "flows", "bridge", "watch", "packet"
-QUEUES = "queues"
+QUEUES, DECISIONS = "queues", "decisions"
 PACKETS_OUT_PER_SECOND = 1000
 _BRIDGE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,14}")
 _PACKET_BYTES = range(14, 60_000)
@@ -36,6 +37,13 @@ class Packet(NamedTuple):
     bridge: str
     in_port: int
     data: bytes
+
+
+class DecisionWatch(NamedTuple):
+    callback: Callable[[Sequence[Decision], Mapping[str, int]], object]
+    topics: frozenset[Topic]
+    pps: int
+    burst: int
 
 
 def _name(text: str) -> str:
@@ -183,6 +191,24 @@ class L2AgentApi(AgentApi):
     def watch_floods(self, key: str, port_ids: Iterable[str]) -> None:
         """Have the frames that are flooded to these ports pass TO_PORT too."""
         self._runner.state((WATCH, str(key)), frozenset(map(str, port_ids)))
+
+    def watch_decisions(
+        self,
+        callback: Callable[[Sequence[Decision], Mapping[str, int]], object],
+        *,
+        dropped: Iterable[str] = (),
+        allowed: Iterable[str] = (),
+        pps: int = 100,
+        burst: int = 25,
+    ) -> None:
+        """Hear of these ports' drops and new connections, in place of those of the last call."""
+        if not all(fields.number(name, 31, value) for name, value in (("pps", pps), ("burst", burst))):
+            raise FlowError("pps and burst must be above 0")
+        topics = [Topic(str(name), False) for name in dropped] + [Topic(str(name), True) for name in allowed]
+        scope = self.request_int_br()._scope
+        self._runner.state(
+            (DECISIONS, scope, DECISIONS), DecisionWatch(callback, frozenset(topics), pps, burst)
+        )
 
     def set_queues(
         self, physnet: str, minimum_kbps: Mapping[int, int], *, link_kbps: int | None = None

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dpagent.common import tally
 from dpagent.extensions.agent_api import Context
@@ -16,14 +16,24 @@ from dpagent.extensions.encoding import Scope
 from dpagent.extensions.flows import FlowError
 from dpagent.extensions.hosted import EarlierFlows, Hosted
 from dpagent.extensions.installer import Installer
-from dpagent.extensions.l2_api import BRIDGE, FLOWS, PACKET, QUEUES, WATCH, L2AgentApi, Packet
+from dpagent.extensions.l2_api import (
+    BRIDGE,
+    DECISIONS,
+    FLOWS,
+    PACKET,
+    QUEUES,
+    WATCH,
+    DecisionWatch,
+    L2AgentApi,
+    Packet,
+)
 from dpagent.extensions.l3_api import L3AgentApi
 from dpagent.extensions.neutron import NeutronConnection
 from dpagent.extensions.router_parts import RouterParts
 from dpagent.extensions.runner import Runner, Statements
 from dpagent.extensions.view import Viewer
 from dpagent.l3.service import RouterService
-from dpagent.model.share import Changes, Key, Verdict
+from dpagent.model.share import Changes, Key, Kind, Verdict
 from dpagent.model.store import Delta
 from dpagent.model.view import HostView
 from dpagent.ovs import messages
@@ -32,6 +42,9 @@ from dpagent.ovs.conntrack import Zones
 from dpagent.ovs.inventory import Inventory
 from dpagent.ovs.queues import Queues
 from dpagent.ovs.wiring import SwitchSettings, Wiring
+
+if TYPE_CHECKING:
+    from dpagent.extensions.decisions import DecisionFeed
 
 LOG = logging.getLogger(__name__)
 
@@ -76,12 +89,15 @@ class Manager:
             core.zones,
             core.inventory.stored_ids,
             self._take_packet,
+            self._take_decision,
+            core.view.locality.enforces_groups,
         )
         core.wiring.additions = self._installer.additions
         self._changed_sections: set[str] = set()
         self._watches: dict[tuple[str, str], frozenset[str]] = {}
         self._queues: dict[tuple[str, str], Queues] = {}
         self._packets: list[tuple[str, bytes]] = []
+        self._feeds: dict[str, DecisionFeed] = {}
         self._hosted = {each.name: self._host(each) for each in extensions}
         self._l2 = [each for each in self._hosted.values() if isinstance(each.driver, L2Driver)]
         self._l3 = [each for each in self._hosted.values() if isinstance(each.driver, L3Driver)]
@@ -143,6 +159,11 @@ class Manager:
             if calls or resource_ids is not None:
                 each.submit([*calls, *each.driver.changes(resource_ids or ())])
         self._changed_sections.clear()
+        for name, feed in self._feeds.items():
+            try:
+                feed.ports_changed(key.id for key in changes if key.kind is Kind.PORT)
+            except FlowError as error:
+                self._refuse(self._hosted[name], (DECISIONS,), str(error))
 
     async def settle(self) -> None:
         """Take in what the extensions state, waiting for them no longer than the deadline."""
@@ -197,6 +218,8 @@ class Manager:
                     case (kind, Scope() as scope, _) if kind == PACKET:
                         actions = self._installer.packet_actions(scope, value[1])
                         self._packets.append((scope.bridge, messages.packet_out(value[0], actions)))
+                    case (kind, Scope() as scope, _) if kind == DECISIONS:
+                        self._watch_decisions(scope, value)
                     case (kind, name) if kind == BRIDGE:
                         self._installer.add_bridge(hosted.name, name)
                     case (kind, name) if kind == QUEUES:
@@ -209,6 +232,19 @@ class Manager:
                         self._router_parts.record(hosted.name, key, value)
             except FlowError as error:
                 self._refuse(hosted, key, str(error))
+
+    def _watch_decisions(self, scope: Scope, wanted: DecisionWatch) -> None:
+        if wanted.topics and scope.owner not in self._feeds:
+            from dpagent.extensions.decisions import DecisionFeed
+
+            runner, bridge = self._hosted[scope.owner].driver.context.runner, self._core.bridges[scope.bridge]
+            self._feeds[scope.owner] = DecisionFeed(scope, runner, self._installer, self._core.view, bridge)
+        if feed := self._feeds.get(scope.owner):
+            feed.want(wanted)
+
+    def _take_decision(self, extension: str, packet: messages.PacketIn) -> None:
+        if feed := self._feeds.get(extension):
+            feed.witness.take(packet)
 
     def _refuse(self, hosted: Hosted, key: tuple[Any, ...], why: str) -> None:
         reason = f"what it stated under {key[-1]!r} is refused: {why}"
@@ -223,6 +259,8 @@ class Manager:
     async def after_commit(self) -> None:
         if all(not bridge.flows.dirty for bridge in self._core.bridges.values()):
             self._installer.after_commit()
+        for feed in self._feeds.values():
+            await feed.witness.inherit_meters()
         packets, self._packets = self._packets, []
         for name in {name for name, _ in packets}:
             if (bridge := self._core.bridges.get(name)) and bridge.channel:

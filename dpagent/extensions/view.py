@@ -34,6 +34,8 @@ class Port:
     qos_policy_id: str | None = None
     # It is migrating here, and is still bound to another host.
     is_arriving: bool = False
+    # Under Neutron.
+    project_id: str | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -143,6 +145,7 @@ def _port(local: object, host: str) -> Port | None:
         device_owner=port.device_owner,
         qos_policy_id=port.qos_policy_id,
         is_arriving=host != port.host and port.is_arriving_at(host),
+        project_id=port.project_id or None,
     )
 
 

@@ -36,6 +36,7 @@ _NOVAS_RULES = (
     "update_port:binding:profile",
 )
 _FIREWALL_DRIVER = "neutron_fwaas.services.firewall.service_drivers.agents.agents.FirewallAgentDriver"
+_SERVICE_PLUGINS = "router,segments,qos,port_forwarding,firewall_v2,conntrack_helper,trunk,log"
 _SECONDS_TO_START = 240
 
 
@@ -83,7 +84,7 @@ class Cloud(Node):
         return {
             "DEFAULT": {
                 "core_plugin": "ml2",
-                "service_plugins": "router,segments,qos,port_forwarding,firewall_v2,conntrack_helper,trunk",
+                "service_plugins": _SERVICE_PLUGINS,
                 "auth_strategy": "noauth",
                 "api_paste_config": self.venv / "etc/neutron/api-paste.ini",
                 "transport_url": TRANSPORT_URL,

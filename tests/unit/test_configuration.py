@@ -114,7 +114,7 @@ enable_security_group = True
         ("[ovs]\ndatapath_type = dpdk", "'dpdk' is not one of"),
         ("[agent]\ntunnel_types = stt", "'stt' is not one of"),
         ("[agent]\nvxlan_udp_port = many", "1.conf:2: .*'many'"),
-        ("[agent]\nextensions = log", "'log' is not installed"),
+        ("[agent]\nextensions = fwaas_v2_log", "'fwaas_v2_log' is not installed"),
         ("[DEFAULT]\nservices = dhcp", "lacks l2"),
         ("[DEFAULT]\nmodel_file = $nowhere/m", r"\$nowhere is not an option"),
         ("[DEFAULT]\ndnsmasq_dns_servers = --conf-file=/x", "'--conf-file=/x'"),

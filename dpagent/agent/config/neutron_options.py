@@ -96,7 +96,9 @@ ENTRIES = (
         "firewall_l2_driver",
         NoMeaning("firewall groups apply to routers' ports only, never to guests'", _other_than("noop")),
     ),
-    Entry("network_log", "*", NoMeaning("it is for the extensions that log packets, which are refused")),
+    Entry(
+        "network_log", "*", NoMeaning("it has a meaning only with the extension log, which reads all of it")
+    ),
     Entry("dhcp", "*", NoMeaning("it is for the OVS agent's extension dhcp, which is refused")),
     Entry("metadata", "*", NoMeaning("it is for the OVS agent's extension metadata_path, which is refused")),
     # Privileges and daemons.

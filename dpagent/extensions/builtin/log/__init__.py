@@ -1,0 +1,1 @@
+"""Security-group logging."""
