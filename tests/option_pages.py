@@ -8,6 +8,7 @@ _NOT_NEUTRONS = {
     "agent_user",
     "daemon_user",
     "extension_deadline",
+    "health_probes",
     "firewall_bypass_extensions",
     "listen_address",
     "listen_port",

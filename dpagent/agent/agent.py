@@ -16,6 +16,7 @@ from dpagent.agent.components.switch import Switch
 from dpagent.agent.components.trunk_bridges import TrunkBridges
 from dpagent.agent.components.underlay import Underlay
 from dpagent.agent.config.settings import Settings
+from dpagent.agent.health.component import Health
 from dpagent.agent.loop import Component, Loop, Phase
 from dpagent.agent.snapshot import DhcpState, HostReporter, Snapshot, SourceState, final_verdict
 from dpagent.agent.source import make_source
@@ -84,6 +85,7 @@ class Agent:
         self._underlay = Underlay(view)
         self._forwarder_probe = Probe(loop, "ovs-vswitchd", self.dataplane.echo)
         self._database_probe = Probe(loop, "ovsdb-server", self.database.echo)
+        self.health = Health(self)
         takeover = Takeover(loop, settings, view, inventory, self.dataplane, self.ports, self.namespaces)
         components = (
             self._forwarder_probe,
@@ -100,6 +102,7 @@ class Agent:
             TrunkBridges(loop, inventory) if settings.neutron else None,
             self.database,
             self._underlay,
+            self.health,
             Access(loop, lambda: not self.database.is_connected or self.dataplane.is_locked_out),
         )
         loop.components = list(filter(None, components))
@@ -227,6 +230,7 @@ class Agent:
                 if name not in view.changed.routers
             },
             extensions=self._extensions.status() if self._extensions else [],
+            health=self.health.rows,
         )
 
     def _verdict(self, port_id: str) -> Verdict | None:

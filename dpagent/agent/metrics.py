@@ -18,6 +18,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from dpagent.agent.agent import Agent
+from dpagent.agent.health import metrics as health
 from dpagent.agent.status import report
 from dpagent.common import tally
 from dpagent.common.errors import Failure
@@ -80,6 +81,7 @@ class _Readings(Collector):
             for each in HaState:
                 ha.add_metric([router_id, each], each is state)
         yield ha
+        yield from health.families(snapshot.health)
         source = status["source"]
         for name, meaning, value in (
             ("converged", "1 if no work is pending.", status["converged"]),

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from dpagent.agent.health.rows import Row
 from dpagent.agent.loop import Loop, Phase
 from dpagent.model.locality import Locality, Plug
 from dpagent.model.resources import Network, Port
@@ -62,6 +63,7 @@ class Snapshot:
     gateway_leases: Mapping[str, dict[str, Any] | None]
     floating_ips: Mapping[str, Mapping[str, bool]]
     extensions: Sequence[dict[str, Any]]
+    health: Sequence[Row]
 
     def verdict(self, port_id: str) -> Verdict:
         return self.ports.get(port_id, BEING_WIRED)

@@ -33,6 +33,7 @@ def report(snapshot: Snapshot) -> dict[str, Any]:
             for name, (state, reason) in snapshot.routers.items()
         ],
         "extensions": snapshot.extensions,
+        "health": [row._asdict() for row in snapshot.health],
         "warnings": snapshot.warnings,
     }
 

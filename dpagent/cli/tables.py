@@ -11,6 +11,7 @@ from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
+from dpagent.cli import health
 from dpagent.cli.leases import lease_tables
 from dpagent.cli.placement import placement
 
@@ -66,6 +67,8 @@ def print_status(status: dict[str, Any]) -> None:
     out.print(
         f"Host {status['host']}: {progress}, {status['flow_mods_sent']} flow changes sent", style="bold"
     )
+    for line, style in health.lines(status.get("health", ())):
+        out.print(harmless(line), style=style, soft_wrap=True)
     if not status["source"]["connected"]:
         age = status["source"]["age_seconds"]
         model = "there is no model yet" if age is None else f"the model is {age:.0f} seconds old"

@@ -422,6 +422,12 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
             "Seconds that the core waits for extensions. "
             "An extension counts as hung when a call takes ten times as long.",
         ),
+        _switch(
+            "health_probes",
+            True,
+            "Ping the hosts that share an overlay with this one, and ask routers' gateways by ARP, "
+            "with at most 20 packets a second. The other checks of health send nothing.",
+        ),
         _switch("use_random_fully", True, "Whether SNAT picks source ports at random."),
         _seconds("report_interval", 30, 0.1, _LONGEST_TIME, "Seconds between heartbeats to Neutron."),
         _text("availability_zone", "nova", "The zone that Neutron is told of, for DHCP and routers."),

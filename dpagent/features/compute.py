@@ -25,6 +25,7 @@ _IN_ORDER = (
     "distributed:RoutedNeighbours",
     "distributed:RoutingPeers",
     "steering:Steering",
+    "symptoms:Symptoms",
     "firewall:Profiles",
     "firewall:SecurityGroups",
     "firewall:GroupMembers",

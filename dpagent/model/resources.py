@@ -142,6 +142,8 @@ class Subnet:
     ipv6_ra_mode: Ipv6Mode | None = None
     address_scope: str | None = None
     dhcp_pools: tuple[Pool, ...] = ()
+    # Under Neutron: whether it should have a DHCP server, on any host.
+    enable_dhcp: bool = False
 
     def pool_of(self, address: Address) -> Pool | None:
         return next((pool for pool in self.dhcp_pools if pool.holds(address)), None)

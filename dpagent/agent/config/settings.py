@@ -74,6 +74,7 @@ class Settings:
     drops_foreign_flows: bool
     log_file: Path | None
     snooping: Snooping | None
+    health_probes: bool
 
 
 def read_settings(config: Configuration, *, takeover: bool = False) -> Settings:
@@ -173,6 +174,7 @@ def draft_settings(config: Configuration, *, takeover: bool = False) -> Settings
         Snooping(config.raw("ovs", "igmp_flood_reports"), config.raw("ovs", "igmp_flood_unregistered"))
         if config.raw("ovs", "igmp_snooping_enable")
         else None,
+        config.raw("agent", "health_probes"),
     )
 
 

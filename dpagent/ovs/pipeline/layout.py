@@ -96,6 +96,7 @@ LEARNT_MACS = _int(83, "learnt-macs")
 KNOWN_MACS = _int(84, "known-macs")
 GROUPS = {Direction.EGRESS: _int(85, "egress-groups"), Direction.INGRESS: _int(86, "ingress-groups")}
 MEMBERS = {Direction.EGRESS: _int(87, "egress-members"), Direction.INGRESS: _int(88, "ingress-members")}
+SYMPTOMS = _int(89, "symptoms")
 DROPS = _int(90, "drops")
 MONITOR = _int(91, "monitor")
 TO_WATCHERS = _int(92, "to-watchers")

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from dpagent.common.errors import Failure
 from dpagent.model import values
-from dpagent.model.resources import INTERFACE_OWNERS, TUNNEL_TYPES, Address
+from dpagent.model.resources import DHCP_OWNER, INTERFACE_OWNERS, TUNNEL_TYPES, Address
 from dpagent.sources.neutron import distribution, records
 from dpagent.sources.neutron.mirror import DELETED, Mirror
 from dpagent.sources.neutron.records import Port, PortHead, sift
@@ -197,6 +197,23 @@ class Fetch:
         mirror.stale_ports["network_id"] |= whole - mirror.networks_with_all_ports
         mirror.networks_with_all_ports = whole
         self._fetch_ports("network_id")
+        self._fetch_dhcp_ports()
+
+    def _fetch_dhcp_ports(self) -> None:
+        """Of the other networks. Without them, health could not tell that one has no DHCP server."""
+        mirror = self._mirror
+        wanted = {
+            name
+            for name, network in mirror.networks.items()
+            if name not in mirror.networks_with_all_ports
+            and any(each.enable_dhcp for each in network.subnets)
+        }
+        with self._failing_alone("DHCP ports"):
+            new = sorted(wanted - mirror.networks_with_dhcp_ports)
+            found = self._rpc.pull("Port", network_id=new, device_owner=[DHCP_OWNER]) if new else []
+            mirror.networks_with_dhcp_ports = wanted
+            for port in sift("port", found, records.port)[0]:
+                mirror.take_port(port, is_pushed=False)
 
     def _networks_behind_metadata(self) -> set[str]:
         mirror, address = self._mirror, self._metadata_address

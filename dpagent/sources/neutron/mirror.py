@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping, Set
 from msgspec import convert, structs
 
 from dpagent.common.errors import explain
+from dpagent.model.resources import DHCP_OWNER
 from dpagent.sources.neutron import distribution, records
 from dpagent.sources.neutron.records import Fields, Port
 from dpagent.sources.neutron.rpc import Notice, Refused
@@ -61,6 +62,7 @@ class Mirror:
         self.has_changed = True
         self.needs_resync = False
         self.networks_with_all_ports: set[str] = set()
+        self.networks_with_dhcp_ports: set[str] = set()
         self.groups_with_all_members: set[str] = set()
         self.routers_with_all_ports: set[str] = set()
         self.stale: set[str] = set()
@@ -139,6 +141,7 @@ class Mirror:
             or port.id in self.named
             or self.is_of_a_router(port)
             or port.network_id in self.networks_with_all_ports
+            or (port.device_owner == DHCP_OWNER and port.network_id in self.networks_with_dhcp_ports)
             or port.device_id in self.routers_with_all_ports
             or not self.groups_with_all_members.isdisjoint(port.groups)
         )

@@ -327,6 +327,7 @@ def _subnet(record: records.Subnet) -> Subnet:
         ),
         Ipv6Mode(record.ipv6_address_mode) if record.ipv6_address_mode else None,
         Ipv6Mode(record.ipv6_ra_mode) if record.ipv6_ra_mode else None,
+        enable_dhcp=bool(record.enable_dhcp),
     )
 
 
