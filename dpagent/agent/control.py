@@ -1,7 +1,8 @@
-"""The control socket: one line of JSON in, one out. Only the agent's user and root can open it."""
+"""The control socket: one line of JSON in, one or more out. Only the agent's user and root can open it."""
 
 import json
 import socket
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,11 @@ def socket_path(state_path: Path) -> Path:
 
 
 def ask(state_path: Path, request: dict[str, Any], seconds: float) -> dict[str, Any]:
+    return next(replies(state_path, request, seconds))
+
+
+def replies(state_path: Path, request: dict[str, Any], seconds: float) -> Iterator[dict[str, Any]]:
+    """The first must come within `seconds`. They end only with a Failure."""
     path = socket_path(state_path)
     try:
         with socket.socket(socket.AF_UNIX) as connection, socket_address(path) as address:
@@ -25,7 +31,9 @@ def ask(state_path: Path, request: dict[str, Any], seconds: float) -> dict[str, 
             connection.connect(address)
             connection.sendall(json.dumps(request).encode() + b"\n")
             with connection.makefile("rb") as stream:
-                reply: dict[str, Any] = json.loads(stream.readline())
+                while "refused" not in (reply := json.loads(stream.readline())):
+                    yield reply
+                    connection.settimeout(None)
     except PermissionError:
         raise Failure(
             f"no permission to open {str(path)!r}; run this as root or as the agent's user"
@@ -37,6 +45,4 @@ def ask(state_path: Path, request: dict[str, Any], seconds: float) -> dict[str, 
             f"no agent is running on state_path {str(state_path)!r}; "
             "start 'dpagent run' with the same configuration"
         ) from None
-    if "refused" in reply:
-        raise (BadInput if reply.get("exit_status") == BadInput.exit_status else Failure)(reply["refused"])
-    return reply
+    raise (BadInput if reply.get("exit_status") == BadInput.exit_status else Failure)(reply["refused"])

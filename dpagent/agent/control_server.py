@@ -27,7 +27,7 @@ _SECONDS_TO_ASK = 10
 async def serve(agent: Agent, state_path: Path) -> asyncio.Server:
     async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError):
-            writer.write(await _reply(agent, reader) + b"\n")
+            writer.write(await _reply(agent, reader, writer) + b"\n")
             await writer.drain()
 
     path = socket_path(state_path)
@@ -41,9 +41,15 @@ async def serve(agent: Agent, state_path: Path) -> asyncio.Server:
     return await asyncio.start_unix_server(converse, sock=listener, limit=2 * MAX_BYTES)
 
 
-async def _reply(agent: Agent, reader: asyncio.StreamReader) -> bytes:
+async def _reply(agent: Agent, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> bytes:
     try:
-        return json.dumps(await answer(agent, await _request(reader))).encode()
+        match request := await _request(reader):
+            case {"command": "monitor", "port": str() | None as port, "allowed": bool(allowed)}:
+                from dpagent.agent.monitor import stream
+
+                await stream.serve(agent, port, allowed, reader, writer)
+                return b""
+        return json.dumps(await answer(agent, request)).encode()
     except Failure as error:
         failure = error
     except Exception as error:

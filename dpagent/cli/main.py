@@ -144,6 +144,9 @@ def make_parser() -> argparse.ArgumentParser:
     trace.add_argument(
         "--arriving", metavar="FRAME", help="carry on another host's trace, which prints this value"
     )
+    monitor = command("monitor", "show the packets that the switch drops, and why, as it happens")
+    monitor.add_argument("port", metavar="PORT", nargs="?", help="only those from and to this port")
+    monitor.add_argument("--allowed", action="store_true", help="also show new connections that are allowed")
     topology = command("topology", "draw this host's bridges, segments, ports and namespaces")
     topology.add_argument("--format", choices=("text", "dot", "svg"), default="text", help="default: text")
     doctor = command("doctor", "check this host's switch, versions, mappings, MTUs, privileges and broker")
