@@ -94,7 +94,7 @@ class _LastReading:
             self._nodes[section] = _replaced(kept, edits[section].keys(), nodes[section])
         model = self._with_routers(model, edits, problems)
         problems.raise_if_any()
-        if edits["ports"] or edits["routers"] or edits["extensions"]:
+        if any(edits[section] for section in ("ports", "routers", "security_groups", "extensions")):
             extensions = read_extensions(self._nodes["extensions"], find_reader, model, problems)
             model = dataclasses.replace(model, extensions=extensions)
         problems.raise_if_any()

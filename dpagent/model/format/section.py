@@ -83,6 +83,9 @@ class Section:
     def router(self, text: str) -> str:
         return self._known("router", lambda model: model.routers, text)
 
+    def security_group(self, text: str) -> str:
+        return self._known("security group", lambda model: model.security_groups, text)
+
     def find_port(self, port_id: str) -> Location | None:
         """None where the model file does not hold the ports, as beside Neutron."""
         port = self._reading.model.ports.get(port_id) if self._reading.model else None
