@@ -17,6 +17,8 @@ from dpagent.agent.components.trunk_bridges import TrunkBridges
 from dpagent.agent.components.underlay import Underlay
 from dpagent.agent.config.settings import Settings
 from dpagent.agent.health.component import Health
+from dpagent.agent.history.observing import observe
+from dpagent.agent.history.recorder import Recorder
 from dpagent.agent.loop import Component, Loop, Phase
 from dpagent.agent.snapshot import DhcpState, HostReporter, Snapshot, SourceState, final_verdict
 from dpagent.agent.source import make_source
@@ -87,6 +89,7 @@ class Agent:
         self._database_probe = Probe(loop, "ovsdb-server", self.database.echo)
         self.health = Health(self)
         takeover = Takeover(loop, settings, view, inventory, self.dataplane, self.ports, self.namespaces)
+        self.history = Recorder(loop, view, settings.state_path, lambda: observe(self))
         components = (
             self._forwarder_probe,
             self._database_probe,
@@ -104,6 +107,7 @@ class Agent:
             self._underlay,
             self.health,
             Access(loop, lambda: not self.database.is_connected or self.dataplane.is_locked_out),
+            self.history,
         )
         loop.components = list(filter(None, components))
         loop.standing_warnings = settings.warnings
@@ -153,6 +157,7 @@ class Agent:
         self.ports.start_clocks(change.id for change in delta.ports)
         if self._extensions:
             self._extensions.model_changed(delta)
+        self.history.model_changed(delta)
         self._underlay.is_stale |= bool(delta.hosts or delta.networks)
         self._computation.model_changed(delta)
 
@@ -208,6 +213,9 @@ class Agent:
                 if (port := view.store.ports.get(name))
                 and (port.device_owner == DHCP_OWNER or is_derived(name))
             },
+            port_names={
+                name: port.name for name in ports if (port := view.store.ports.get(name)) and port.name
+            },
             wired=dict(wired),
             passes_traffic={
                 name: verdict.state is PortState.ACTIVE
@@ -232,6 +240,11 @@ class Agent:
             extensions=self._extensions.status() if self._extensions else [],
             health=self.health.rows,
         )
+
+    @property
+    def held_ports(self) -> dict[str, Verdict]:
+        """Those that an extension keeps down."""
+        return dict(self._extensions.held.verdicts) if self._extensions else {}
 
     def _verdict(self, port_id: str) -> Verdict | None:
         held = self._extensions.held.verdicts.get(port_id) if self._extensions else None

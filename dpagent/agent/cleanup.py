@@ -60,7 +60,8 @@ def cleanup(config: Configuration) -> list[str]:
     )
     caches = [path for path in paths if path.exists()]
     removed += [f"saved model {path}" for path in caches]
-    shutil.rmtree(cache.messaging_lock_path(state_path), ignore_errors=True)
+    for folder in (cache.messaging_lock_path(state_path), state.history_path(state_path)):
+        shutil.rmtree(folder, ignore_errors=True)
     for path in (
         *caches,
         cache.lease_reports_path(state_path),

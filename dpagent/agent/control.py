@@ -14,6 +14,10 @@ class NotRunning(Failure):
     pass
 
 
+class NoAnswer(Failure):
+    pass
+
+
 def socket_path(state_path: Path) -> Path:
     return state_path / "control.sock"
 
@@ -39,7 +43,7 @@ def replies(state_path: Path, request: dict[str, Any], seconds: float) -> Iterat
             f"no permission to open {str(path)!r}; run this as root or as the agent's user"
         ) from None
     except TimeoutError:
-        raise Failure(f"the agent at {str(path)!r} did not answer within {seconds:.3g} seconds") from None
+        raise NoAnswer(f"the agent at {str(path)!r} did not answer within {seconds:.3g} seconds") from None
     except (OSError, ValueError):
         raise NotRunning(
             f"no agent is running on state_path {str(state_path)!r}; "

@@ -80,10 +80,19 @@ async def answer(agent: Agent, request: object) -> dict[str, Any]:
             if "interface" in options:
                 return await plugging.outcome(agent, port, str(options["interface"]))
             return await plugging.describe(agent, port)
-        case {"command": "flows"}:
+        case {"command": "flows", **options}:
             from dpagent.agent.explain import flows
 
-            return await flows.answer(agent)
+            return await flows.answer(agent, options.get("resource"))
+        case {"command": "history", **options} if isinstance(resource := options.get("resource"), str | None):
+            from dpagent.agent.history import selection
+
+            agent.history.catch_up()
+            return selection.report(await agent.history.writer.entries(), resource, agent.view)
+        case {"command": "capture", "port": str(text)}:
+            from dpagent.agent.explain import capture
+
+            return capture.answer(agent, text)
         case {"command": "topology"}:
             from dpagent.agent.explain import topology
 
@@ -127,8 +136,9 @@ async def _status(agent: Agent, wait: object, port_id: object) -> dict[str, Any]
     snapshot = agent.inspect()
     status = report(snapshot) | ({} if in_time else {"converged": False})
     if port_id is not None:
-        from dpagent.agent.explain import port
+        from dpagent.agent.explain import port, traffic
 
-        status["ports"] = [port.answer(agent, snapshot, str(port_id))]
+        facts = port.answer(agent, snapshot, str(port_id))
+        status["ports"] = [facts | await traffic.counters(agent, facts["id"])]
     status["warnings"] = [*snapshot.warnings, *await bounds.warnings(agent)]
     return status

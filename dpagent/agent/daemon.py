@@ -102,6 +102,7 @@ async def _serve(config: Configuration, settings: Settings, guard: Guard, notify
         if settings.removes_routers_at_stop:
             agent.namespaces.drop_routers()
             await agent.catch_up(_SECONDS_TO_REMOVE_ROUTERS)
+        await agent.history.stop()
         LOG.info("host %s: stopped; the dataplane keeps running", settings.host)
         return 0
     cause = ended.pop().exception()

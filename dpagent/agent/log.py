@@ -8,6 +8,7 @@ from logging.handlers import WatchedFileHandler
 from pathlib import Path
 
 from dpagent.common.errors import explain
+from dpagent.common.text import one_line
 
 _SYSLOG_LEVELS = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}
 
@@ -18,10 +19,7 @@ class _OneLine(logging.Formatter):
         self._for_journal = for_journal
 
     def format(self, record: logging.LogRecord) -> str:
-        line = super().format(record)
-        if not line.isprintable():
-            # A line break in a user's text must not start an entry of its own.
-            line = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in line)
+        line = one_line(super().format(record))
         return f"<{_SYSLOG_LEVELS.get(record.levelno, 2)}>{line}" if self._for_journal else line
 
 

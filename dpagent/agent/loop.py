@@ -82,7 +82,8 @@ class Loop:
         self._published = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         self._step: Step | None = None
-        self._logged: set[str] = set()
+        # The warnings at the last `publish`.
+        self.logged: set[str] = set()
 
     @property
     def is_converged(self) -> bool:
@@ -127,9 +128,9 @@ class Loop:
         """Log new warnings, and wake those who report. For news that can't wait for a step to end, too."""
         self.version += 1
         warnings = set(self.warnings())
-        for warning in sorted(warnings - self._logged):
+        for warning in sorted(warnings - self.logged):
             LOG.warning("%s", warning)
-        self._logged = warnings
+        self.logged = warnings
         self._published.set()
         self._published = asyncio.Event()
 

@@ -19,13 +19,12 @@ from prometheus_client.registry import Collector
 
 from dpagent.agent.agent import Agent
 from dpagent.agent.health import metrics as health
+from dpagent.agent.explain.traffic import read_drops
 from dpagent.agent.status import report
 from dpagent.common import tally
 from dpagent.common.errors import Failure
 from dpagent.model.share import HaState, PortState
-from dpagent.ovs import messages
 from dpagent.ovs.pipeline import drops
-from dpagent.ovs.pipeline.layout import DROPS
 from dpagent.privileged.namespaces import KINDS
 
 _SECONDS_TO_ASK = 10
@@ -113,9 +112,8 @@ class _Readings(Collector):
         )
         dropped = CounterMetricFamily("dpagent_port_drops", "Packets dropped.", labels=["port", "cause"])
         for port_id, local in snapshot.wired.items():
-            for cause, identity in drops.identities(local).items():
-                if identity in self.drop_counts:
-                    dropped.add_metric([port_id, cause], self.drop_counts[identity])
+            for cause, count in drops.of_port(local, self.drop_counts).items():
+                dropped.add_metric([port_id, cause], count)
         yield dropped
 
 
@@ -180,7 +178,6 @@ class Metrics:
             return {}
         try:
             async with asyncio.timeout(_SECONDS_FOR_THE_SWITCH):
-                replies = await bridge.channel.exchange(messages.dump_table(DROPS.number))
+                return await read_drops(bridge.channel)
         except (TimeoutError, ConnectionError):
             return {}
-        return {flow.identity: flow.packets for reply in replies for flow in messages.dumped_flows(reply)}

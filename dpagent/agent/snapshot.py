@@ -52,6 +52,8 @@ class Snapshot:
     # For each port that is bound or plugged here, and those of them that belong to DHCP servers and routers.
     ports: Mapping[str, Verdict]
     own_ports: Set[str]
+    # Of those that have one.
+    port_names: Mapping[str, str]
     wired: Mapping[str, LocalPort]
     # Without the ports for which it is not settled.
     passes_traffic: Mapping[str, bool]

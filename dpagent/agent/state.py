@@ -31,3 +31,7 @@ def lock(state_path: Path) -> None:
 
 def memberships_path(state_path: Path) -> Path:
     return state_path / "multicast-groups.json"
+
+
+def history_path(state_path: Path) -> Path:
+    return state_path / "history"

@@ -40,7 +40,13 @@ def report(snapshot: Snapshot) -> dict[str, Any]:
 
 def _port(snapshot: Snapshot, port_id: str) -> dict[str, Any]:
     (state, reason), plug = snapshot.ports[port_id], snapshot.plugs.get(port_id)
-    return {"id": port_id, "state": state, "reason": reason, "interface": plug and plug.name}
+    return {
+        "id": port_id,
+        "name": snapshot.port_names.get(port_id),
+        "state": state,
+        "reason": reason,
+        "interface": plug and plug.name,
+    }
 
 
 def _segment(snapshot: Snapshot, network: Network, segment: Segment) -> dict[str, Any]:

@@ -7,13 +7,7 @@ from dpagent.cli.asking import ask, print_json
 
 
 def main(arguments: argparse.Namespace) -> int:
-    flows = ask(arguments)["flows"]
-    if wanted := arguments.resource:
-        flows = [
-            flow
-            for flow in flows
-            if wanted == flow["owner"] or any(each.endswith(f" {wanted}") for each in flow["resources"])
-        ]
+    flows = ask(arguments, resource=arguments.resource)["flows"]
     flows.sort(key=lambda flow: (flow["bridge"], flow["table"], -flow["priority"], flow["match"]))
     if arguments.json:
         print_json({"flows": flows})

@@ -51,6 +51,12 @@ def _port(text: str) -> int:
     return int(text)
 
 
+def _count(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to 999999999")
+    return int(text)
+
+
 def _takes_a_path(argument: argparse.Action) -> None:
     """For the shell's completion."""
     argument.complete = {"bash": "_shtab_compgen_files", "zsh": "_files"}  # type: ignore[attr-defined]
@@ -147,6 +153,23 @@ def make_parser() -> argparse.ArgumentParser:
     monitor = command("monitor", "show the packets that the switch drops, and why, as it happens")
     monitor.add_argument("port", metavar="PORT", nargs="?", help="only those from and to this port")
     monitor.add_argument("--allowed", action="store_true", help="also show new connections that are allowed")
+    history = command("history", "show what has changed on this host, and when")
+    history.add_argument(
+        "resource", metavar="RESOURCE", nargs="?", help="only this port, group, router or segment"
+    )
+    capture = command("capture", "run tcpdump on a port", [configured])
+    capture.add_argument("port", metavar="PORT", help="a guest's, a router's or a DHCP server's")
+    capture.add_argument("filter", metavar="FILTER", nargs="*", help="as tcpdump takes it")
+    capture.add_argument("-c", "--count", metavar="N", type=_count, help="stop after this many frames")
+    _takes_a_path(
+        capture.add_argument(
+            "-w", "--write", metavar="FILE", type=Path, help="save them as pcap; - is standard output"
+        )
+    )
+    bundle = command(
+        "support-bundle", "gather this host's state, without secrets, into one file", [configured]
+    )
+    _takes_a_path(bundle.add_argument("--output", metavar="FILE", type=Path, required=True, help="a .tar.gz"))
     topology = command("topology", "draw this host's bridges, segments, ports and namespaces")
     topology.add_argument("--format", choices=("text", "dot", "svg"), default="text", help="default: text")
     doctor = command("doctor", "check this host's switch, versions, mappings, MTUs, privileges and broker")
@@ -170,9 +193,19 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = make_parser()
+    arguments, rest = parser.parse_known_args(argv)
+    # Before Python 3.12, argparse leaves out a filter that follows an option.
+    if arguments.command == "capture" and not any(word.startswith("-") for word in rest):
+        arguments.filter += rest
+        return arguments
+    return parser.parse_args(argv) if rest else arguments
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = make_parser().parse_args(argv)
-    uses_ovsdb = arguments.command in ("cleanup", "doctor", "plug", "unplug")
+    arguments = _parse(argv)
+    uses_ovsdb = arguments.command in ("cleanup", "doctor", "plug", "unplug", "support-bundle")
     if uses_ovsdb or (arguments.command == "run" and not arguments.eventlet):
         _hide_eventlet()
     if arguments.command == "run":
@@ -180,7 +213,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, lambda number, frame: os._exit(0))
     try:
-        status: int = importlib.import_module(f"dpagent.cli.{arguments.command}").main(arguments)
+        module = importlib.import_module(f"dpagent.cli.{arguments.command.replace('-', '_')}")
+        status: int = module.main(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -17,6 +17,7 @@ from dpagent.cli.placement import placement
 
 _STATE_STYLES = {"active": "green", "waiting": "yellow", "error": "red", "unknown": "red"}
 _WIDTH_IN_A_PIPE = 240
+_LONGEST_NAME = 40
 
 
 def console() -> Console:
@@ -46,11 +47,22 @@ def yes_or_no(answer: bool) -> Text:
     return Text("yes", "green") if answer else Text("no", "dim")
 
 
+def _cell(key: str, text: str) -> str:
+    """One tenant's long name must not widen every row."""
+    return harmless(f"{text[:_LONGEST_NAME]}..." if key == "name" and len(text) > _LONGEST_NAME else text)
+
+
 def _port_lines(ports: Sequence[dict[str, Any]]) -> Segments:
     """Laid out here, because a Table is slow with hundreds of rows. The terminal wraps the reason."""
-    keys = ("id", "state", "interface", "reason")
-    rows = [["Port", "State", "Interface", "Reason"]]
-    rows += ([harmless(port[key] or "") for key in keys] for port in ports)
+    keys = [
+        "id",
+        *(["name"] if any(port.get("name") for port in ports) else []),
+        "state",
+        "interface",
+        "reason",
+    ]
+    rows = [["Port", *map(str.title, keys[1:])]]
+    rows += ([_cell(key, port[key] or "") for key in keys] for port in ports)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = []
     for row in rows:
@@ -119,6 +131,16 @@ def print_port(port: dict[str, Any]) -> None:
     rows = []
     for name, value in port.items():
         if name not in ("id", "state") and value is not None and (value != [] or name == "security_groups"):
-            text = ", ".join(value) or "none" if isinstance(value, list) else str(value)
-            rows.append((name, text.lower() if isinstance(value, bool) else text))
+            rows.append((name, _fact(value)))
     out.print(table(("Fact", "Value"), rows))
+
+
+def _fact(value: object) -> str:
+    match value:
+        case list():
+            return ", ".join(value) or "none"
+        case dict():
+            return ", ".join(f"{count:,} {direction}" for direction, count in value.items())
+        case bool():
+            return str(value).lower()
+    return str(value)

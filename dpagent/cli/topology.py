@@ -8,6 +8,7 @@ from typing import Any
 from dpagent.cli.asking import ask, print_json
 from dpagent.cli.picture import COLOURS, svg
 from dpagent.cli.placement import placement
+from dpagent.common.text import quote
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -19,6 +20,10 @@ def main(arguments: argparse.Namespace) -> int:
     else:
         print("\n".join(_dot(topology)) if arguments.format == "dot" else svg(topology))
     return 0
+
+
+def _named(port: dict[str, Any]) -> str:
+    return f"{port['id']} ({quote(port['name'])})" if port.get("name") else str(port["id"])
 
 
 def _print_tree(topology: dict[str, Any]) -> None:
@@ -37,7 +42,7 @@ def _print_tree(topology: dict[str, Any]) -> None:
                 (f"segment {segment['id'] or 'unknown'}", "cyan"), harmless(f" ({segment['detail']}){uplink}")
             )
         )
-        members = [(port["id"], port["addresses"], port["state"]) for port in segment["ports"]]
+        members = [(_named(port), port["addresses"], port["state"]) for port in segment["ports"]]
         members += [(each["name"], each["addresses"], states[each["name"]]) for each in segment["namespaces"]]
         for name, addresses, condition in members:
             branch.add(Text.assemble(" ".join([harmless(name), *addresses, ""]), state(condition)))

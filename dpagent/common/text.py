@@ -36,6 +36,13 @@ def quote(value: object) -> str:
     return repr(text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "...")
 
 
+def one_line(text: str) -> str:
+    """So that a user's text can't start a line of its own, or steer a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
 def closest(word: str, known: Collection[str], likeness: float = 0.6) -> str | None:
     if len(known) > _MOST_CANDIDATES:
         return None

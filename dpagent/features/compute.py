@@ -40,7 +40,7 @@ class Features:
         self.by_kind = {each.kind: each(view, settings) for each in FEATURES}
         self._view = view
         base = [flow for feature in self.by_kind.values() for flow in feature.base_flows()]
-        self._base = list(drops.counting(base)) if settings.counts_drops else base
+        self._base = list(drops.counting(base))
 
     def compute(self) -> Changes:
         """Bring the view's values up to date with its inputs, and return those that changed."""

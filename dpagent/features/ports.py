@@ -153,9 +153,9 @@ class Ports(Feature[LocalPort]):
 
     def flows(self, value: LocalPort) -> Iterable[Flow]:
         stages = [classify.admit, spoofing.own_addresses, firewall.policy, forwarding.locate]
-        stages += [drops.counters] if self.settings.counts_drops else []
         stages += [multicast.listen_to] if self.settings.snooping and not value.port.device_owner else []
-        return chain.from_iterable(stage(value) for stage in stages)
+        counters = drops.counters(value, by_cause=self.settings.counts_drops)
+        return chain(*(stage(value) for stage in stages), counters)
 
     def describe(self, visit: Visit) -> TraceStep | None:
         if not visit.is_drop or visit.hit.table not in (table.number for table in _CHECKS):

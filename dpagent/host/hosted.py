@@ -8,6 +8,7 @@ from typing import Any
 
 from dpagent.common import tally
 from dpagent.common.errors import Failure, explain
+from dpagent.common.names import DHCP_NAMESPACE
 from dpagent.host.daemon import Daemon
 from dpagent.host.listeners import Listeners
 from dpagent.host.namespace import Namespace
@@ -51,7 +52,10 @@ class Hosted(Resource[Spec]):
     def _daemon_ended(self, daemon: Daemon) -> None:
         daemon.watch(None)
         tally.daemon_restarts[daemon.program.name] += 1
-        LOG.warning("%s: %s has ended, and will be replaced", self.name, daemon.program.name)
+        text = f"{daemon.program.name} has ended, and will be replaced"
+        LOG.warning("%s: %s", self.name, text)
+        kind = "segment" if self.namespace.name.startswith(DHCP_NAMESPACE) else "router"
+        tally.on_repair(kind, self.namespace.folder.name, text)
         self.repair_after_pause()
 
 

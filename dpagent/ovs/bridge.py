@@ -142,7 +142,9 @@ class Bridge:
         believed, (self._installed, self.foreign) = self._installed, self._read(replies)
         if believed and believed != self._installed:
             tally.repairs[self.name] += 1
-            LOG.warning("bridge %s: its flows were changed or lost, and are put back", self.name)
+            text = "its flows were changed or lost, and are put back"
+            LOG.warning("bridge %s: %s", self.name, text)
+            tally.on_repair("bridge", self.name, text)
         for name, actions in self._installed.items() if self.retained_owners else ():
             if (owner := self.flows.owner(name)) in self.retained_owners and actions is not _TAMPERED:
                 self.flows.retain(name, actions)

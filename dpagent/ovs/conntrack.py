@@ -96,6 +96,13 @@ def full_zones(rundir: Path, pid: int, datapath_type: str) -> list[int]:
     return [zone for zone, limit, count in found if count >= limit > 0]
 
 
+def count(rundir: Path, pid: int, datapath_type: str, zone: int) -> int:
+    """Blocks."""
+    with appctl.connected(rundir, pid) as run:
+        listing = run("dpctl/ct-stats-show", f"{datapath_type}@ovs-{datapath_type}", f"zone={zone}")
+    return sum(map(int, re.findall(r"Total: (\d+)", listing)))
+
+
 def _batches(zones: Iterable[int]) -> Iterator[list[int]]:
     ordered = sorted(zones)
     return (

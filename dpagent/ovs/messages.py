@@ -14,8 +14,8 @@ _MULTIPART_BODY = HEADER.size + 8
 _BUNDLE_ADD = struct.Struct("!I2xH")
 _FLOW_MOD = struct.Struct("!QQBBHHHIIIHH")
 _TYPE_AND_LENGTH = struct.Struct("!HH")
-_FLOW_STATS = struct.Struct("!HB9xH10xQQ8xHH")
 _METER_STATS_HEAD, _METER_STATS = struct.Struct("!IH"), struct.Struct("!16xQ16xQ8x")
+_FLOW_STATS = struct.Struct("!HB9xH10xQQQHH")
 _UPDATE_COOKIE = struct.Struct("!16xQ")
 _PACKET_IN = struct.Struct("!8x7xBQHH")
 _PACKET_OUT = struct.Struct("!IIH6x")
@@ -44,12 +44,17 @@ class Message(NamedTuple):
     data: bytes
 
 
+class Count(NamedTuple):
+    packets: int
+    octets: int
+
+
 class DumpedFlow(NamedTuple):
     identity: bytes
     cookie: int
     # None for instructions of a kind that we never write.
     actions: bytes | None
-    packets: int
+    traffic: Count
 
 
 class MeterCount(NamedTuple):
@@ -103,6 +108,19 @@ HIDE_FIRST_FRAGMENTS = _serialize(parser.OFPSetConfig(PROTOCOL, ofp.OFPC_FRAG_NO
 
 def dump_table(number: int) -> bytes:
     return _serialize(parser.OFPFlowStatsRequest(PROTOCOL, table_id=number))
+
+
+def dump_port(ofport: int) -> bytes:
+    return _serialize(parser.OFPPortStatsRequest(PROTOCOL, 0, ofport))
+
+
+def port_counts(replies: Iterable[Message]) -> tuple[Count, Count]:
+    """What the switch has received from the port, and sent to it."""
+    for reply in replies:
+        for entry in entries(reply) if is_multipart(reply, ofp.OFPMP_PORT_STATS) else ():
+            stats = parser.OFPPortStats.parser(entry, 0)
+            return Count(stats.rx_packets, stats.rx_bytes), Count(stats.tx_packets, stats.tx_bytes)
+    raise ConnectionError("the switch has no such port")
 
 
 def count_flows(flow_cookie: int) -> bytes:
@@ -212,13 +230,13 @@ def dumped_flows(message: Message) -> Iterator[DumpedFlow]:
     if not is_multipart(message, ofp.OFPMP_FLOW):
         return
     for entry in entries(message):
-        _, table, priority, flow_cookie, packets, _, match_length = _FLOW_STATS.unpack_from(entry)
+        _, table, priority, flow_cookie, packets, octets, _, match_length = _FLOW_STATS.unpack_from(entry)
         match_end = _FLOW_STATS.size - 4 + match_length
         meter, instructions = split_meter(entry[match_end + -match_length % 8 :])
         applies = _TYPE_AND_LENGTH.pack(ofp.OFPIT_APPLY_ACTIONS, len(instructions))
         actions = meter + instructions[8:] if instructions[:4] in (b"", applies) else None
         flow_identity = identity(table, priority, canonical(entry[_FLOW_STATS.size : match_end]))
-        yield DumpedFlow(flow_identity, flow_cookie, actions, packets)
+        yield DumpedFlow(flow_identity, flow_cookie, actions, Count(packets, octets))
 
 
 def reports_outside_change(update: Message) -> bool:

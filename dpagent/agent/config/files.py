@@ -1,7 +1,7 @@
 """Feeding the configuration files to oslo.config."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -31,14 +31,11 @@ class Configuration:
         self._settings: dict[tuple[str, str], Setting] = {}
         self._known = dict(_KNOWN)
         self._foreign: dict[tuple[str, str], Setting] = {}
-        if not paths and DEFAULT_FILE.exists():
-            paths = [("--config-dir", DEFAULT_FOLDER)] if DEFAULT_FOLDER.is_dir() else []
-            paths.append(("--config-file", DEFAULT_FILE))
+        paths = paths or _default_paths()
         self.arguments = [text for flag, path in paths for text in (flag, str(path.absolute()))]
-        for flag, path in paths:
-            for file in _files_in(path) if flag == "--config-dir" else [path]:
-                for setting in read_ini(file):
-                    self._take(setting)
+        for file in config_files(paths):
+            for setting in read_ini(file):
+                self._take(setting)
         for (section, _), option in _KNOWN.items():
             conf.register_opt(option, group=None if section == "DEFAULT" else section)
         conf([], default_config_files=[], default_config_dirs=[], use_env=False)
@@ -161,6 +158,16 @@ class Configuration:
     def raise_if_wrong(self) -> None:
         if self.errors:
             raise BadInput("\n".join(self.errors))
+
+
+def _default_paths() -> list[tuple[str, Path]]:
+    folders = [("--config-dir", DEFAULT_FOLDER)] if DEFAULT_FOLDER.is_dir() else []
+    return [*folders, ("--config-file", DEFAULT_FILE)] if DEFAULT_FILE.exists() else []
+
+
+def config_files(paths: Sequence[tuple[str, Path]]) -> Iterator[Path]:
+    for flag, path in paths or _default_paths():
+        yield from _files_in(path) if flag == "--config-dir" else [path]
 
 
 def _files_in(folder: Path) -> list[Path]:

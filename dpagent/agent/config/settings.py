@@ -170,7 +170,7 @@ def draft_settings(config: Configuration, *, takeover: bool = False) -> Settings
         takeover,
         config.raw("DEFAULT", "cleanup_on_shutdown"),
         config.raw("agent", "drop_flows_on_start"),
-        _log_file(config),
+        read_log_file(config),
         Snooping(config.raw("ovs", "igmp_flood_reports"), config.raw("ovs", "igmp_flood_unregistered"))
         if config.raw("ovs", "igmp_snooping_enable")
         else None,
@@ -178,7 +178,7 @@ def draft_settings(config: Configuration, *, takeover: bool = False) -> Settings
     )
 
 
-def _log_file(config: Configuration) -> Path | None:
+def read_log_file(config: Configuration) -> Path | None:
     folder, name = (config.raw("DEFAULT", option) for option in ("log_dir", "log_file"))
     return Path(folder or "", name or "dpagent.log").absolute() if folder or name else None
 

@@ -1,11 +1,13 @@
 """The installed flows, in names."""
 
 import asyncio
+import contextlib
 import re
 from typing import Any
 
 from dpagent.agent.agent import Agent
 from dpagent.agent.explain.catalog import Catalog
+from dpagent.agent.explain.naming import UnknownPort, find_port
 from dpagent.ovs import appctl
 
 _STATISTIC = re.compile(r"(cookie|duration|table|n_packets|n_bytes|\w+_timeout|\w+_age|importance)=(\S+?),? ")
@@ -14,7 +16,7 @@ _RESUBMIT = re.compile(r"resubmit\(,(\d+)\)")
 _DEFAULT_PRIORITY = 32768
 
 
-async def answer(agent: Agent) -> dict[str, Any]:
+async def answer(agent: Agent, resource: object) -> dict[str, Any]:
     rundir = agent.settings.switch.rundir
     texts = {
         name: await asyncio.to_thread(appctl.flows_as_text, rundir, name)
@@ -27,7 +29,18 @@ async def answer(agent: Agent) -> dict[str, Any]:
             if not number % 200:
                 # A port may be waiting.
                 await asyncio.sleep(0)
-    return {"flows": flows}
+    if resource and not (own := _of(flows, str(resource))):
+        with contextlib.suppress(UnknownPort):
+            own = _of(flows, find_port(agent.view, str(resource)))
+    return {"flows": own if resource else flows}
+
+
+def _of(flows: list[dict[str, Any]], name: str) -> list[dict[str, Any]]:
+    return [
+        flow
+        for flow in flows
+        if name == flow["owner"] or any(each.endswith(f" {name}") for each in flow["resources"])
+    ]
 
 
 def _described(catalog: Catalog, bridge: str, line: str) -> dict[str, Any]:

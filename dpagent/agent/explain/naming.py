@@ -5,6 +5,7 @@ from ipaddress import ip_address
 from dpagent.common.errors import Failure
 from dpagent.common.text import quote, suggestion
 from dpagent.model.resources import Address
+from dpagent.model.share import Kind
 from dpagent.model.view import HostView
 
 _MOST_LISTED = 20
@@ -50,7 +51,10 @@ def _known_as(view: HostView, text: str) -> set[str]:
         or (address and address in port.fixed_ips)
     }
     found.update(port_id for port_id, plug in view.plugs.items() if plug.name == text)
+    if dhcp := view.values[Kind.DHCP].get(text):
+        found.add(dhcp.server.id)
     for router in view.store.routers.values():
+        found.update(view.store.ports.keys() & router.port_ids if router.id == text else ())
         found.update(each.port_id for each in router.floating_ips if each.port_id and each.address == address)
     return found
 

@@ -43,7 +43,12 @@ def answer(agent: Agent) -> dict[str, Any]:
             entry["namespaces"].append({"name": holders[port_id]["name"], "addresses": addresses})
         elif not is_derived(port_id):
             entry["ports"].append(
-                {"id": port_id, "state": snapshot.verdict(port_id).state, "addresses": addresses}
+                {
+                    "id": port_id,
+                    "name": snapshot.port_names.get(port_id),
+                    "state": snapshot.verdict(port_id).state,
+                    "addresses": addresses,
+                }
             )
     bridges = [
         {"name": name, "detail": f"physnet {physnet}"}

@@ -1,6 +1,6 @@
-"""Counting dropped frames by port and cause. Only an agent that serves metrics has these flows."""
+"""Counting dropped frames by port. An agent that serves metrics counts each cause apart."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from dpagent.model.share import LocalPort
 from dpagent.ovs.actions import goto, load, move, whole
@@ -25,6 +25,7 @@ CAUSES: dict[str, tuple[Table, ...]] = {
     "ingress_rules": (TO_PORT.gate, TO_PORT.verdict, TO_PORT.reopen),
     "invalid_state": (FROM_PORT.state, TO_PORT.state),
 }
+_ANY_CAUSE = "any"
 _NUMBERS = {table: number for number, tables in enumerate(CAUSES.values()) for table in tables}
 
 
@@ -38,14 +39,18 @@ def counting(flows: Iterable[Flow]) -> Iterator[Flow]:
             yield flow._replace(actions=[*sender, load(DROP_CAUSE.holds(_NUMBERS[flow.table])), goto(DROPS)])
 
 
-def counters(local: LocalPort) -> Iterator[Flow]:
-    for number in range(len(CAUSES)):
-        yield Flow(DROPS, Priority.RESOURCE, match(PORT.holds(local.number), DROP_CAUSE.holds(number)), [])
+def counters(local: LocalPort, *, by_cause: bool) -> Iterator[Flow]:
+    for cause in CAUSES if by_cause else [_ANY_CAUSE]:
+        yield _counter(local, cause)
 
 
-def identities(local: LocalPort) -> dict[str, bytes]:
-    """Of its counters, by cause."""
-    return {
-        cause: identity(DROPS.number, flow.priority, flow.match)
-        for cause, flow in zip(CAUSES, counters(local), strict=True)
-    }
+def _counter(local: LocalPort, cause: str) -> Flow:
+    narrowed = [DROP_CAUSE.holds(list(CAUSES).index(cause))] if cause in CAUSES else []
+    return Flow(DROPS, Priority.RESOURCE, match(PORT.holds(local.number), *narrowed), [])
+
+
+def of_port(local: LocalPort, counts: Mapping[bytes, int]) -> dict[str, int]:
+    """From the packets of each flow in the table: a port's drops, by cause."""
+    flows = {cause: _counter(local, cause) for cause in (*CAUSES, _ANY_CAUSE)}
+    names = {cause: identity(DROPS.number, flow.priority, flow.match) for cause, flow in flows.items()}
+    return {cause: counts[name] for cause, name in names.items() if name in counts}

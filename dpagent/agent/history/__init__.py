@@ -1,0 +1,1 @@
+"""What has changed on this host, and when."""
