@@ -18,8 +18,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from dpagent.agent.agent import Agent
-from dpagent.agent.health import metrics as health
 from dpagent.agent.explain.traffic import read_drops
+from dpagent.agent.health import metrics as health
 from dpagent.agent.status import report
 from dpagent.common import tally
 from dpagent.common.errors import Failure

@@ -18,6 +18,7 @@ MOST_BYTES = 2 * 1024 * 1024
 class Subject(StrEnum):
     HOST = "host"
     BRIDGE = "bridge"
+    PHYSNET = "physnet"
     PORT = "port"
     GROUP = "security group"
     MEMBERS = "members of"

@@ -1,8 +1,10 @@
 """What the history follows. It is asked after each step, so it spends next to nothing on each port."""
 
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
+from dpagent.agent.health.rows import Check, Result
 from dpagent.agent.history.journal import Event, Subject
 from dpagent.agent.history.recorder import Observations, Topic
 from dpagent.agent.loop import Phase
@@ -10,6 +12,15 @@ from dpagent.model.share import ACTIVE, BEING_WIRED
 
 if TYPE_CHECKING:
     from dpagent.agent.agent import Agent
+
+_CHECKED = {
+    Check.PHYSNET: Subject.PHYSNET,
+    Check.GATEWAY: Subject.ROUTER,
+    Check.DHCP: Subject.SEGMENT,
+    Check.DNSMASQ: Subject.SEGMENT,
+    Check.TAP: Subject.PORT,
+    Check.MAC: Subject.PORT,
+}
 
 
 def observe(agent: "Agent") -> Observations:
@@ -42,5 +53,7 @@ def _troubles(agent: "Agent") -> Iterator[tuple[Topic, str]]:
     # A start that is not over yet is no outage.
     yield from ((outage, text) for text in obstacles if loop.phase is Phase.WIRED or text in loop.logged)
     yield from ((warning, text) for text in loop.logged.difference(obstacles, loop.standing_warnings))
+    for check, resource, _, reason in takewhile(lambda row: row.result is not Result.OK, agent.health.rows):
+        yield Topic(_CHECKED.get(check, Subject.HOST), resource, Event.WARNING), reason
     if source.error:
         yield warning, f"the newest model is refused: {source.error}"
