@@ -17,7 +17,7 @@ FROM ${BASE}
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
         busybox conntrackd dnsmasq-base iproute2 iptables keepalived libacl1 nftables openvswitch-common \
-        python3 radvd util-linux \
+        python3 radvd tcpdump util-linux \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=build /opt/dpagent /opt/dpagent
 ENV PATH=/opt/dpagent/bin:$PATH

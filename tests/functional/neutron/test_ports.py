@@ -4,6 +4,7 @@ from scapy.layers.l2 import Dot1Q, Ether
 
 from tests.functional.frames import BROADCAST, udp
 from tests.functional.neutron.base import CloudScenario
+from tests.functional.test_on_call import told, unpacked
 
 
 class TestPorts(CloudScenario):
@@ -14,7 +15,8 @@ class TestPorts(CloudScenario):
         host = self.add_host(tunnels=True)
         baseline = host.switch.all_flows()
         network = self.add_network(dhcp_on=host)
-        port = self.add_port("a", network, host)
+        port = self.add_port("a", network, host, device_id="instance-1")
+        self.neutron.update_port(port, name="web \x1b[2J")
         self.eventually("the port to be known", lambda: self.local_state(host, "a") == "waiting")
         self.eventually("DHCP", lambda: host.agent.status()["segments"][0]["dhcp"])
         assert self.neutron.get_port(port).status == "DOWN"
@@ -32,6 +34,9 @@ class TestPorts(CloudScenario):
         self.await_status("a", "ACTIVE")
         self.eventually("the new address", lambda: (a.try_lease(tries=1) or {}).get("ip") == "198.51.100.77")
         assert a.reaches(lease["serverid"])
+        for known_as in ("web \x1b[2J", "instance-1", port.id[:8]):
+            assert host.agent.status(known_as)["ports"][0]["id"] == port.id
+        assert f"{port.id}   'web \\x1b[2J'" in host.agent.command("status").stdout
 
         dhcp_agent = self.agent_of(host, "DHCP agent")
         for is_up in (False, True):
@@ -43,6 +48,10 @@ class TestPorts(CloudScenario):
         self.neutron.delete_network(network)
         self.eventually("nothing to be left", lambda: not host.agent.converge()["segments"])
         assert (host.switch.all_flows(), host.namespaces(), host.dnsmasq_pids()) == (baseline, [], {})
+        past = told(host, "web \x1b[2J")
+        assert f"{port.id} state: down: its admin_state_up is false" in past
+        assert past[-1] == f"{port.id} removed: it is no longer on this host"
+        assert [name for name, text in unpacked(host).items() if "guest:guest" in text] == []
 
     def test_rules_members_and_address_groups_arrive_and_strangers_are_not_kept(self):
         h1, h2 = (self.add_host(tunnels=True, physnets=["p1"], dhcp=False) for _ in range(2))
