@@ -32,18 +32,15 @@ ports:
   web-1: &web
     network: lan
     host: edge-1
-    mac_address: fa:16:3e:00:00:0b
     fixed_ips: [198.51.100.11]
     security_groups: [managed, web]
     allowed_address_pairs: [{ip_address: 198.51.100.10}]
   web-2:
     <<: *web
-    mac_address: fa:16:3e:00:00:0c
     fixed_ips: [198.51.100.12]
   db:
     network: lan
     host: edge-1
-    mac_address: fa:16:3e:00:00:0d
     fixed_ips: [198.51.100.13]
     dns_name: db
     security_groups: [managed, database]
