@@ -21,7 +21,9 @@ class DecisionFeed:
         self, scope: Scope, runner: Runner, installer: Installer, view: HostView, bridge: Bridge
     ) -> None:
         self.witness = Witness(view, bridge, self._deliver)
-        self._scope = scope
+        self.scope = scope
+        # Whether some of its flows were refused, so that the next statement must write them all.
+        self.is_incomplete = False
         self._runner = runner
         self._installer = installer
         self._view = view
@@ -33,9 +35,10 @@ class DecisionFeed:
     def want(self, wanted: DecisionWatch) -> None:
         """Raises FlowError."""
         rate, before = shared(Rate(wanted.pps, wanted.burst), len(wanted.topics)), self._topics
-        stale = wanted.topics ^ before if rate == self._rate else wanted.topics | before
-        self._wanted, self._rate = wanted, rate
+        stale = wanted.topics | before if self.is_incomplete or rate != self._rate else wanted.topics ^ before
+        self._wanted, self._rate, self.is_incomplete = wanted, rate, True
         self._refresh(stale)
+        self.is_incomplete = False
 
     @property
     def _topics(self) -> frozenset[Topic]:
@@ -46,7 +49,7 @@ class DecisionFeed:
         self._refresh(self._topics.intersection(topics))
 
     def _refresh(self, topics: Iterable[Topic]) -> None:
-        installer, scope = self._installer, self._scope
+        installer, scope = self._installer, self.scope
         for topic in topics:
             name = f"{'connections' if topic.is_allowed else 'drops'} of {topic.port_id}"
             if topic in self._topics and (local := self._view.local_ports.get(topic.port_id)):

@@ -9,6 +9,7 @@ from dpagent.extensions import flows
 from dpagent.extensions.claims import Claim, Claims, Sort
 from dpagent.extensions.encoding import Encoder, Needs, Scope
 from dpagent.extensions.flows import FlowError, OwnPort
+from dpagent.extensions.l2_api import DECISIONS, FLOWS
 from dpagent.model.share import Key, Kind
 from dpagent.ovs.bridge import Bridge
 from dpagent.ovs.conntrack import ZoneOwner, Zones
@@ -20,8 +21,6 @@ from dpagent.ovs.rows import AddPort
 from dpagent.ovs.wiring import Additions, SwitchSettings, marks_for, tunnel_interface
 
 _CHAINS, _TAPS = Key(Kind.BASE, "hooks"), Key(Kind.BASE, "taps")
-# In place of a hook, for the table that reports the decisions that an extension watches.
-_DECISIONS = "decisions"
 _USUAL_UDP_PORTS = {"geneve": "6081"}
 
 
@@ -37,7 +36,8 @@ def _key(scope: Scope, name: str) -> Key:
 
 
 def _decisions_claim(scope: Scope) -> Claim:
-    return Claim(Sort.TABLE, scope.owner, scope.bridge, _DECISIONS, _DECISIONS)
+    """Of the table that reports the decisions that an extension watches. It is at no hook."""
+    return Claim(Sort.TABLE, scope.owner, scope.bridge, DECISIONS, DECISIONS)
 
 
 def _traffic_of(kind: str, options: Mapping[str, str]) -> tuple[str | None, ...]:
@@ -101,7 +101,7 @@ class Installer:
 
     def decisions_table(self, scope: Scope) -> Table:
         """It is the extension's own, so a restart keeps its flows as it does the others. Raises FlowError."""
-        return Table(scope.role, self._take(_decisions_claim(scope)), _DECISIONS)
+        return Table(scope.role, self._take(_decisions_claim(scope)), DECISIONS)
 
     def set_decision_flows(self, scope: Scope, name: str, stated: Sequence[Flow]) -> None:
         key = Key(Kind.EXTENSION, f"{scope.owner} on {scope.bridge}, {name}")
@@ -174,11 +174,13 @@ class Installer:
             del self.additions.ports[claim.name]
         self._chains_are_stale |= claim.sort in (Sort.TABLE, Sort.PORT)
 
-    def take_back(self, key: Key) -> tuple[Scope, str] | None:
-        """Go back to what a key stated before the switch refused it. Returns whose key it is."""
+    def take_back(self, key: Key) -> tuple[str, Scope, str] | None:
+        """Go back to what a key stated before the switch refused it. Returns the statement's key."""
         statement = self._statements.get(key)
         self._replace(key, self._committed.pop(key, None))
-        return statement and (statement.scope, statement.name)
+        if statement and _decisions_claim(statement.scope) in statement.needs:
+            return DECISIONS, statement.scope, DECISIONS
+        return statement and (FLOWS, statement.scope, statement.name)
 
     def had_tables(self, owner: str, bridge: str) -> bool:
         return any(claim[:3] == (Sort.TABLE, owner, bridge) for claim in self._retained)
@@ -225,7 +227,7 @@ class Installer:
             elif claim.bridge == bridge.name and claim.sort is Sort.TABLE:
                 number = self._claims.numbers[claim]
                 bridge.flows.owners[number] = self.owner_numbers[claim.owner]
-                if claim.detail == _DECISIONS:
+                if claim.detail == DECISIONS:
                     watching.append(Table(bridge.role, number, claim.name))
                     bridge.receivers[number] = functools.partial(self._on_decision, claim.owner)
                     continue

@@ -163,7 +163,7 @@ class Manager:
             try:
                 feed.ports_changed(key.id for key in changes if key.kind is Kind.PORT)
             except FlowError as error:
-                self._refuse(self._hosted[name], (DECISIONS,), str(error))
+                self._refuse(self._hosted[name], (DECISIONS, feed.scope, DECISIONS), str(error))
 
     async def settle(self) -> None:
         """Take in what the extensions state, waiting for them no longer than the deadline."""
@@ -254,7 +254,10 @@ class Manager:
 
     def refused_by_switch(self, key: Key, why: str) -> None:
         if taken_back := self._installer.take_back(key):
-            self._refuse(self._hosted[taken_back[0].owner], (FLOWS, *taken_back), why)
+            kind, scope, _ = taken_back
+            self._refuse(self._hosted[scope.owner], taken_back, why)
+            if kind == DECISIONS:
+                self._feeds[scope.owner].is_incomplete = True
 
     async def after_commit(self) -> None:
         if all(not bridge.flows.dirty for bridge in self._core.bridges.values()):

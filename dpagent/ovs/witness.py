@@ -126,7 +126,7 @@ class Witness:
 
     async def _keep_counting(self) -> None:
         try:
-            while self._lively or self._skipped:
+            while self._lively or self._waiting or self._skipped:
                 await asyncio.sleep(_SECONDS_BETWEEN_COUNTS)
                 await self._count()
                 skipped, self._skipped = +self._skipped, Counter()

@@ -11,7 +11,14 @@ from oslo_config import cfg
 from dpagent.extensions.api import Decision, L2AgentApi, L2Extension, NeutronError, Port, Section, Timer, View
 from dpagent.extensions.builtin.log import lines
 from dpagent.extensions.builtin.log.allowance import Allowance
-from dpagent.extensions.builtin.log.logs import LogEntry, Logs, cut_down, from_neutron, read_logs
+from dpagent.extensions.builtin.log.logs import (
+    DESCRIPTIONS,
+    LogEntry,
+    Logs,
+    cut_down,
+    from_neutron,
+    read_logs,
+)
 
 _LOG = "Log", "1.0"
 _STATE_VERSION = 1
@@ -20,7 +27,10 @@ _HIGHEST = 1_000_000
 
 
 class Log(L2Extension):
+    """A log of what security groups drop and allow."""
+
     api_version = (1, 2)
+    descriptions = DESCRIPTIONS
     options = (
         cfg.IntOpt("rate_limit", default=100, min=1, max=_HIGHEST, help="Lines a second, for the host."),
         cfg.IntOpt("burst_limit", default=25, min=1, max=_HIGHEST, help="Lines at once, for each port."),

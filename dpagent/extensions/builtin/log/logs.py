@@ -6,6 +6,13 @@ from typing import Any, NamedTuple
 
 from dpagent.extensions.api import Decision, Port, Section
 
+DESCRIPTIONS = {
+    "logs": "Logs, by id. One with neither ports nor security_groups is for every filtered port.",
+    "event": "What to log: new connections, dropped packets, or all, which is the default.",
+    "ports": "Only these ports.",
+    "security_groups": "Only the ports in these groups, and only the connections that these groups allow.",
+    "enabled": "With false, it logs nothing.",
+}
 _Key = tuple[str, str | None]
 
 
