@@ -50,19 +50,15 @@ compute.main()
 """
 
 
-class Compute:
-    def __init__(self, host: Host, cloud: NovaCloud, *, creates_taps: bool = False) -> None:
+class Libvirt:
+    def __init__(self, host: Host) -> None:
         self.host = host
-        self._cloud = cloud
-        self._creates_taps = creates_taps
         self._processes: dict[str, subprocess.Popen[str]] = {}
         # Under the userspace datapath, the host's own stack hears each tap too.
         host.sysctl("ipv6/conf/default/disable_ipv6", 1)
         host.sysctl("ipv4/conf/default/arp_ignore", 1)
-        host.run("mkdir", "-p", f"{_STATE}/instances")
         self._launch("taps", "sh", "-c", _RAISING_TAPS)
         self._start_libvirt()
-        self.start_nova()
 
     def _launch(self, name: str, *command: object) -> None:
         with (self.host.folder / f"{name}.log").open("a") as log:
@@ -94,6 +90,22 @@ class Compute:
         ]
         namespaces = ("--mount", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child")
         self._launch("libvirtd", "unshare", *namespaces, "sh", "-c", " && ".join(script))
+
+    def stop(self, *names: str) -> None:
+        """Each was started in a process group of its own."""
+        for name in names or list(self._processes):
+            process = self._processes.pop(name)
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+class Compute(Libvirt):
+    def __init__(self, host: Host, cloud: NovaCloud, *, creates_taps: bool = False) -> None:
+        super().__init__(host)
+        self._cloud = cloud
+        self._creates_taps = creates_taps
+        host.run("mkdir", "-p", f"{_STATE}/instances")
+        self.start_nova()
 
     def start_nova(self) -> None:
         host, venv = self.host, self._cloud.nova_venv
@@ -136,13 +148,6 @@ class Compute:
             return bool(found.body["resource_providers"])
 
         wait_for(f"nova-compute on {self.host.name}", has_resources, _SECONDS, pause=0.5)
-
-    def stop(self, *names: str) -> None:
-        """Each was started in a process group of its own."""
-        for name in names or list(self._processes):
-            process = self._processes.pop(name)
-            os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
 
 
 def register(cloud: NovaCloud, *computes: Compute) -> None:
