@@ -16,7 +16,7 @@ class TestPorts(CloudScenario):
         baseline = host.switch.all_flows()
         network = self.add_network(dhcp_on=host)
         port = self.add_port("a", network, host, device_id="instance-1")
-        self.neutron.update_port(port, name="web \x1b[2J")
+        self.neutron.update_port(port, name="[red]web")
         self.eventually("the port to be known", lambda: self.local_state(host, "a") == "waiting")
         self.eventually("DHCP", lambda: host.agent.status()["segments"][0]["dhcp"])
         assert self.neutron.get_port(port).status == "DOWN"
@@ -34,9 +34,9 @@ class TestPorts(CloudScenario):
         self.await_status("a", "ACTIVE")
         self.eventually("the new address", lambda: (a.try_lease(tries=1) or {}).get("ip") == "198.51.100.77")
         assert a.reaches(lease["serverid"])
-        for known_as in ("web \x1b[2J", "instance-1", port.id[:8]):
+        for known_as in ("[red]web", "instance-1", port.id[:8]):
             assert host.agent.status(known_as)["ports"][0]["id"] == port.id
-        assert f"{port.id}   'web \\x1b[2J'" in host.agent.command("status").stdout
+        assert f"{port.id}   [red]web" in host.agent.command("status").stdout
 
         dhcp_agent = self.agent_of(host, "DHCP agent")
         for is_up in (False, True):
@@ -48,7 +48,7 @@ class TestPorts(CloudScenario):
         self.neutron.delete_network(network)
         self.eventually("nothing to be left", lambda: not host.agent.converge()["segments"])
         assert (host.switch.all_flows(), host.namespaces(), host.dnsmasq_pids()) == (baseline, [], {})
-        past = told(host, "web \x1b[2J")
+        past = told(host, "[red]web")
         assert f"{port.id} state: down: its admin_state_up is false" in past
         assert past[-1] == f"{port.id} removed: it is no longer on this host"
         assert [name for name, text in unpacked(host).items() if "guest:guest" in text] == []
