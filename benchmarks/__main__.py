@@ -11,6 +11,13 @@ from benchmarks.distributed import distributed, distributed_under_neutron
 from benchmarks.evpn import evpn
 from benchmarks.failover import failover, failover_under_neutron
 from benchmarks.figure import Figure
+from benchmarks.large_resources import (
+    many_connections,
+    many_dhcp_clients,
+    many_floating_ips,
+    many_forwardings,
+    many_routes,
+)
 from benchmarks.packets import packets
 from benchmarks.routers import routers, routers_under_neutron
 from benchmarks.scale import large_segment, many_peers, scale
@@ -32,7 +39,12 @@ ALL = {
         large_segment,
         many_peers,
         dhcp,
+        many_dhcp_clients,
         routers,
+        many_floating_ips,
+        many_forwardings,
+        many_routes,
+        many_connections,
         failover,
         distributed,
         packets,
