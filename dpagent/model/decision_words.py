@@ -6,13 +6,14 @@ from ipaddress import ip_network
 from dpagent.model import protocols
 from dpagent.model.decisions import Check, Decision, Sighting
 from dpagent.model.format.canonical import rule_fields
-from dpagent.model.headers import ARP, VLAN_TAGS, Headers, read_headers
+from dpagent.model.headers import ARP, Headers, read_headers
 from dpagent.model.resources import Address, Direction, Port, RemoteSet, Rule, Service
 from dpagent.model.share import Kind, LocalPort, Members, PortState
 from dpagent.model.view import HostView
 
 _ROUTER_ADVERT, _NEIGHBOUR_ADVERT = 134, 136
 _MOST_GROUPS_NAMED = 10
+_PORT_SECURITY = Check.SOURCE_ADDRESS, Check.ADVERTS, Check.SENDER_MAC, Check.SECOND_TAG
 
 
 def describe(view: HostView, sighting: Sighting) -> Decision:
@@ -27,7 +28,7 @@ def describe(view: HostView, sighting: Sighting) -> Decision:
         reason = _allowance(groups)
     elif sighting.check is Check.ADMISSION:
         cause, reason = _not_admitted(view, local, headers)
-    elif sighting.check in (Check.SOURCE_ADDRESS, Check.ADVERTS, Check.SENDER_MAC):
+    elif sighting.check in _PORT_SECURITY:
         cause, reason = "port_security", _forgery(sighting.check, headers)
     elif sighting.check is Check.STATE:
         cause, reason = "invalid_state", "it is malformed, or fits no connection that conntrack knows"
@@ -74,7 +75,7 @@ def _not_admitted(view: HostView, local: LocalPort, headers: Headers) -> tuple[s
 
 
 def _forgery(check: Check, headers: Headers) -> str:
-    if headers.ethertype in VLAN_TAGS:
+    if check is Check.SECOND_TAG:
         return "it has two VLAN tags, and port security can't see behind the second"
     if check is Check.SENDER_MAC:
         return f"it announces {headers.carried_mac or 'a MAC'}, which is not the port's MAC"

@@ -19,6 +19,7 @@ class Check(IntEnum):
     RULES = auto()
     # The rules, for a reply.
     CONNECTION = auto()
+    SECOND_TAG = auto()
 
 
 class Topic(NamedTuple):

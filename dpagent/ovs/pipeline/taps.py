@@ -72,8 +72,6 @@ class Place(NamedTuple):
 def taps(has_firewall: bool) -> Iterator[Flow]:
     """The same for all watchers, so the switch holds them once."""
     fixed = [*classify.base(), *spoofing.base(has_firewall), *firewall.base(())]
-    # Each port that can send a second tag has a flow that drops it.
-    fixed += [Flow(SOURCE_ADDRESS, Priority.RESOURCE, match(**tag), []) for tag in VLAN_TAGS]
     for table, priority, fields, actions in fixed:
         if not actions and (check := _CHECKS.get(table)):
             is_reply = check is Check.RULES and priority > Priority.MISS
@@ -82,6 +80,10 @@ def taps(has_firewall: bool) -> Iterator[Flow]:
             if table is CLASSIFY:
                 show = clone([move(whole("in_port_nxm"), PORT), show])
             yield _tap(table, priority, fields, _IN_DROP, show)
+    # Each port that can send a second tag has a flow that drops it.
+    for tag in VLAN_TAGS:
+        show = _marks(_DROPPED, Check.SECOND_TAG, Direction.EGRESS) + _SHOW
+        yield _tap(SOURCE_ADDRESS, Priority.RESOURCE, match(**tag), _IN_DROP, show)
     for stage in (FROM_PORT, TO_PORT):
         yield from _openings(stage)
         yield _reopening(stage)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from dpagent.extensions.api import Decision, Port, Section
 
 DESCRIPTIONS = {
-    "logs": "Logs, by id. One with neither ports nor security_groups is for every filtered port.",
+    "logs": "Logs, by id. One with neither ports nor security_groups is for all that have port security.",
     "event": "What to log: new connections, dropped packets, or all, which is the default.",
     "ports": "Only these ports.",
     "security_groups": "Only the ports in these groups, and only the connections that these groups allow.",
@@ -84,10 +84,10 @@ class Logs:
                 self._index[key].append(entry)
 
     def of(self, port: Port) -> list[LogEntry]:
-        """A port that no group filters has nothing to log."""
-        if port.security_groups is None:
+        """A port without port security has nothing to log."""
+        if not port.port_security_enabled:
             return []
         keys = [("port", port.id), ("project", port.project_id), ("project", None)]
-        keys += [("group", name) for name in port.security_groups]
+        keys += [("group", name) for name in port.security_groups or ()]
         found = {entry for key in keys for entry in self._index.get(key, ()) if entry.covers(port)}
         return sorted(found, key=lambda entry: entry.id)
