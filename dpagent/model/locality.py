@@ -12,6 +12,7 @@ class TunnelPath(NamedTuple):
 
     patch: int
     tunnel: int
+    is_offloaded: bool = False
 
 
 class Uplink(NamedTuple):

@@ -37,6 +37,8 @@ class Inventory:
         self.made_by_us: set[str] = set()
         self.on_trunks: set[str] = set()
         self.interface_types: tuple[str, ...] = ()
+        # Whether the switch hands its flows to the NICs.
+        self.offloads = False
         self.stored_vlans: dict[str, int] = {}
         self.stored_ids: dict[str, int] = {}
         # Ours, and those on the integration bridge, that ovs-vswitchd has not dealt with yet.
@@ -49,6 +51,7 @@ class Inventory:
     def apply(self, update: Update) -> tuple[set[str], set[str]]:
         """Returns the names of the interfaces that changed, and the port ids that they carry or carried."""
         interfaces, self.interface_types = dict(update.interfaces), update.interface_types
+        self.offloads = update.offloads
         if update.is_whole:
             self.bridges.clear()
             interfaces = dict.fromkeys(self.interfaces) | interfaces

@@ -10,7 +10,7 @@ from dpagent.ovs.rows import BridgeRow, ControllerRow, InterfaceRow, Update
 
 # Only what we read: every further column slows each start, and `statistics` never stops changing.
 COLUMNS = {
-    "Open_vSwitch": ["bridges", "iface_types"],
+    "Open_vSwitch": ["bridges", "iface_types", "other_config"],
     "Bridge": [
         "name",
         "ports",
@@ -120,13 +120,11 @@ class Replica(idl.Idl):  # type: ignore[misc]
         if not self._session.is_connected():
             self._lost()
         elif self.state == self.IDL_S_MONITORING and changed:
-            types = (
-                atom.value
-                for row in self.tables["Open_vSwitch"].rows.values()
-                for atom in _atoms(row, "iface_types")
-            )
+            roots = self.tables["Open_vSwitch"].rows.values()
+            types = tuple(sorted(atom.value for row in roots for atom in _atoms(row, "iface_types")))
+            offloads = any(_map(row, "other_config").get("hw-offload", "").lower() == "true" for row in roots)
             self._publish(
-                Update(not self._is_live, self._bridges, self._changed_interfaces(), tuple(sorted(types)))
+                Update(not self._is_live, self._bridges, self._changed_interfaces(), types, offloads)
             )
             self._is_live, self._bridges = True, {}
         return changed

@@ -51,6 +51,7 @@ class Update:
     bridges: Mapping[str, BridgeRow | None]
     interfaces: Mapping[str, InterfaceRow | None]
     interface_types: tuple[str, ...] = ()
+    offloads: bool = False
 
 
 @dataclass(frozen=True, slots=True)

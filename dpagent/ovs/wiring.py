@@ -173,9 +173,8 @@ class Wiring:
         uplinks = {}
         for kind in self._settings.tunnel_types:
             ofports, problem = self._ofports([*self._tunnel_patches(), self._tunnel_port(kind)])
-            uplinks[kind] = (
-                Uplink(ofports[0], TunnelPath(*ofports[1:])) if ofports else Uplink(problem=problem)
-            )
+            path = TunnelPath(ofports[1], ofports[2], self.inventory.offloads) if ofports else None
+            uplinks[kind] = Uplink(ofports[0], path) if path else Uplink(problem=problem)
         return uplinks
 
     def plan(self, vlans: Mapping[str, int], devices: Mapping[str, str | None] | None) -> list[Write]:

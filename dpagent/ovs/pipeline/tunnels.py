@@ -109,13 +109,10 @@ def segment(local: LocalSegment, underlay_version: int) -> Iterator[Flow]:
     if path is None or tunnel_id is None:
         return
     here = SEGMENT.holds(local.local_vlan)
-    # A mark left by the host's own rules must not steer the encapsulated packet.
-    outward = [
-        load(here),
-        load(PORT.holds(path.tunnel)),
-        set_field("tunnel_id", tunnel_id),
-        set_field("pkt_mark", 0),
-    ]
+    outward = [load(here), load(PORT.holds(path.tunnel)), set_field("tunnel_id", tunnel_id)]
+    # A mark left by the host's own rules must not steer the encapsulated packet. But clearing it makes the
+    # datapath's flow match on it, which no NIC can.
+    outward += [] if path.is_offloaded else [set_field("pkt_mark", 0)]
     from_patch = match(in_port=path.patch, vlan_vid=tagged(local.local_vlan))
     yield Flow(TUN_CLASSIFY, Priority.RESOURCE, from_patch, [POP_VLAN, *outward, goto(TUN_FORWARD)])
     to_peers = [_aim_at(ip) + output(path.tunnel) for ip in local.flood_peers]
