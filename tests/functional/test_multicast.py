@@ -1,5 +1,6 @@
 """IGMP and MLD snooping."""
 
+import functools
 import socket
 from ipaddress import ip_address
 
@@ -29,12 +30,20 @@ def joining(guest, group):
     return member
 
 
+def igmp(guest, kind, group, to):
+    return (
+        Ether(src=guest.mac, dst="01:00:5e:00:00:01")
+        / ip(guest.address, to, ttl=1)
+        / IGMP(type=kind, gaddr=group)
+    )
+
+
 class TestSnooping(Scenario):
-    def build(self, kind):
+    def build(self, kind, **options):
         physnets = ["p1"] if kind == "vlan" else []
         self.hosts = [self.create_host(name, tunnels=True, physnets=physnets) for name in ("h1", "h2")]
         for host in self.hosts:
-            host.agent.options["ovs"]["igmp_snooping_enable"] = True
+            host.agent.options["ovs"] |= {"igmp_snooping_enable": True, **options}
         self.create_network("n", kind, 7, *physnets)
         self.client.create_subnet("n", "2001:db8::/64")
         for name, host, last in (
@@ -68,6 +77,18 @@ class TestSnooping(Scenario):
                     self.await_audience(group, "far", "near", "old")
                 self.await_audience(group, "far")
 
+    def test_the_options_flood_unjoined_groups_and_keep_reports_on_their_host(self):
+        source, near, far, old = self.build("vxlan", igmp_flood_unregistered=True, igmp_flood_reports=False)
+        for group in STREAMS:
+            assert self.audience(group) == ["far", "near", "old"]
+            with joining(old, group):
+                self.await_audience(group, "near", "old")
+        for querier, neighbour in ((old, far), (near, source)):
+            assert self.receivers(querier, igmp(querier, 0x11, "0.0.0.0", "224.0.0.1"))
+            report = igmp(neighbour, 0x16, "233.252.0.9", "233.252.0.9")
+            wait_for("it to count as a querier", functools.partial(self.receivers, neighbour, report))
+            assert self.receivers(neighbour, report) == [querier.name]
+
     @pytest.mark.long
     def test_a_restart_cuts_no_stream_and_finds_who_joined_meanwhile(self):
         source, near, far, old = self.build("vxlan")
@@ -82,13 +103,6 @@ class TestSnooping(Scenario):
                     self.await_audience(group, "far", "near")
                 self.await_audience(group, "far")
             self.await_audience(group)
-
-        def igmp(guest, kind, group, to):
-            return (
-                Ether(src=guest.mac, dst="01:00:5e:00:00:01")
-                / ip(guest.address, to, ttl=1)
-                / IGMP(type=kind, gaddr=group)
-            )
 
         assert self.receivers(old, igmp(old, 0x11, "0.0.0.0", "224.0.0.1")) == ["far", "near", "source"]
         self.await_audience("233.252.0.1", "old")

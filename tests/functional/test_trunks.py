@@ -74,7 +74,8 @@ class TestTransparency(Scenario):
         self.client.create_port("far", "clear", "h2", address(13), security_groups=["g"])
         self.client.create_port("bare", "clear", "h2", address(14), port_security_enabled=False)
         a, unsecured, far, bare = self.boot("a", "open", "far", "bare")
-        assert a.reaches(bare)
+        # Until a remote MAC has been heard, its frames go to ports without port security too.
+        assert all(each.reaches(a) for each in (far, bare))
         for receiver in (far, unsecured):
             [copy] = self.copies(a, tagged(udp(a, receiver), 7))[receiver.name]
             assert Ether(copy)[Dot1Q].vlan == 7
