@@ -154,7 +154,17 @@ def test_both_judge_a_value_alike(validator, old, new, is_valid):
 def test_every_key_has_a_description_and_no_description_is_left_over(validator):
     assert all(declared["description"].endswith(".") for _, declared in declarations(validator.schema))
     assert validator.schema["properties"].keys() == keys.MODEL.keys()
-    for name in ("bgpvpn", "conntrack_helper", "fip_qos", "fwaas", "mirror", "port_forwarding", "qos", "sfc"):
+    for name in (
+        "bgpvpn",
+        "conntrack_helper",
+        "fip_qos",
+        "fwaas",
+        "log",
+        "mirror",
+        "port_forwarding",
+        "qos",
+        "sfc",
+    ):
         section = validator.schema["properties"]["extensions"]["properties"][name]
         used = {declared["description"] for _, declared in declarations(section)}
         assert used == set(registry.load(name).descriptions.values())
