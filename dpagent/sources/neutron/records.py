@@ -83,20 +83,33 @@ class Port(PortHead, frozen=True):
     @property
     def hosts(self) -> set[str]:
         """Where it is bound, or is migrating to."""
-        return set(filter(None, [*self.bindings, *(each.migrating_to for each in self.bindings.values())]))
+        # Plain loops, here and below, since each change asks this of every port several times.
+        hosts = set(self.bindings)
+        for binding in self.bindings.values():
+            if binding.migrating_to:
+                hosts.add(binding.migrating_to)
+        hosts.discard("")
+        return hosts
 
     @property
     def active_host(self) -> str:
-        return next((host for host, binding in self.bindings.items() if binding.status == ACTIVE), "")
+        for host, binding in self.bindings.items():
+            if binding.status == ACTIVE:
+                return host
+        return ""
 
     @property
     def migration_target(self) -> str | None:
         """The host that Nova says it is moving the port to."""
-        return self.bindings.get(self.active_host, Binding()).migrating_to
+        binding = self.bindings.get(self.active_host)
+        return binding.migrating_to if binding else None
 
     def is_parent_on(self, host: str) -> bool:
         """A migration's target may be known by name before it has a binding."""
-        return host in self.hosts and any(each.is_trunk for each in self.bindings.values())
+        for binding in self.bindings.values():
+            if binding.is_trunk:
+                return host in self.hosts
+        return False
 
     def qos_policy_on(self, network: "Network") -> str | None:
         owner = self.device_owner

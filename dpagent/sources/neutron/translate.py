@@ -44,6 +44,7 @@ from dpagent.sources.neutron.mirror import Mirror
 _T = TypeVar("_T")
 _R = TypeVar("_R", bound=records.Record)
 _Ports = dict[str, tuple[records.Port, Port, bool]]
+_Members = dict[str, tuple[records.Port, frozenset[Prefix]]]
 
 
 # The last two are switchdev representors, which are interfaces like any other.
@@ -101,7 +102,8 @@ class Translation:
         reachable = {name for name, address in mirror.tunnel_ips.items() if address}
         peers = map(records.Record, sorted(reachable.union(mirror.routing_macs)))
         hosts = self._by_id("host", peers, self._host)
-        self._add_members()
+        self._members: _Members = {}
+        self._add_members(earlier._members if earlier else {})
         of_ha = ha_ports(mirror)
 
         def router(record: records.Router) -> Router:
@@ -174,7 +176,7 @@ class Translation:
             record.stateful,
         )
 
-    def _add_members(self) -> None:
+    def _add_members(self, earlier: _Members) -> None:
         """A remote group becomes a list of addresses, so its members' networks need not be known here."""
         members: dict[str, set[Prefix]] = {
             rule.remote.id: set()
@@ -183,9 +185,15 @@ class Translation:
             if isinstance(rule.remote, RemoteSet) and rule.remote.id not in self._address_groups
         }
         ports = (port for port in self._mirror.ports.values() if not members.keys().isdisjoint(port.groups))
-        for name, prefixes in self._by_id("group member", ports, _member_prefixes).items():
-            for group in members.keys() & self._mirror.ports[name].groups:
-                members[group].update(prefixes)
+
+        def with_prefixes(record: records.Port) -> tuple[records.Port, frozenset[Prefix]]:
+            known = earlier.get(record.id)
+            return known if known and known[0] is record else (record, _member_prefixes(record))
+
+        self._members = self._by_id("group member", ports, with_prefixes)
+        for record, prefixes in self._members.values():
+            for group in members.keys() & record.groups:
+                members[group] |= prefixes
         self._address_groups |= {
             name: AddressGroup(name, frozenset(each), is_security_group=True)
             for name, each in members.items()
@@ -297,9 +305,9 @@ def _number(value: object, highest: int) -> int:
     return values.number(0, highest)(str(value))
 
 
-def _member_prefixes(record: records.Port) -> list[Prefix]:
+def _member_prefixes(record: records.Port) -> frozenset[Prefix]:
     prefixes = (values.prefix(address) for address, _ in record.fixed_ips + record.pairs)
-    return [prefix for prefix in prefixes if prefix.prefixlen]
+    return frozenset(prefix for prefix in prefixes if prefix.prefixlen)
 
 
 def _dns_name(record: records.Port) -> str | None:
