@@ -1,13 +1,13 @@
 """What a router's rendered rules and routes do to the first packet of a connection. Pure."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from ipaddress import ip_address, ip_interface, ip_network
 from typing import Any, NamedTuple
 
 from dpagent.l3.nftables import Json
 from dpagent.l3.render import Rendering
 from dpagent.model.packet import Packet
-from dpagent.model.resources import Address
+from dpagent.model.resources import Address, link_local_of
 
 _DEEPEST = 16
 
@@ -21,36 +21,59 @@ class Act(NamedTuple):
     kind: str
 
 
+class Way(NamedTuple):
+    device: str
+    next_hop: Address
+
+
 class Passage(NamedTuple):
     packet: Packet
     acts: list[Act]
     # None if it is dropped, has no route, or is for the router itself.
-    device: str | None = None
-    next_hop: Address | None = None
+    way: Way | None = None
     is_local: bool = False
 
 
-def route(rendering: Rendering, in_device: str, packet: Packet) -> Passage:
+def own_addresses(rendering: Rendering) -> dict[str, set[Address]]:
+    """By device, with the link-local address that the kernel gives each."""
+    own: dict[str, set[Address]] = {
+        device: {ip_interface(text).ip for text in texts} for device, texts in rendering.addresses.items()
+    }
+    for device in rendering.network.devices:
+        own.setdefault(device.name, set()).add(link_local_of(device.mac))
+    return own
+
+
+def route(
+    rendering: Rendering, in_device: str | None, packet: Packet, choose: Callable[[list[Way]], Way]
+) -> Passage:
+    """With no `in_device`, the router sends the packet itself. `choose` picks one of several equal ways."""
     walk = _Walk(rendering.tables, packet, in_device)
-    walk.run("prerouting")
-    addresses, routes = rendering.addresses, rendering.routes
-    own = [(ip_interface(text), device) for device, texts in addresses.items() for text in texts]
-    destination = walk.packet.destination
-    if any(address.ip == destination for address, _ in own):
+    if in_device and not walk.run("prerouting"):
+        return Passage(walk.packet, walk.acts)
+    if any(walk.packet.destination in each for each in own_addresses(rendering).values()):
         return Passage(walk.packet, walk.acts, is_local=walk.run("input"))
-    ways = [(address.network, None, device) for address, device in own]
-    ways += [(ip_network(cidr), *hops[0]) for cidr, hops in routes.items()]  # type: ignore[misc]
-    fitting = [way for way in ways if destination in way[0]]
-    if not fitting:
+    if not (ways := _ways(rendering, walk.packet.destination)):
         return Passage(walk.packet, walk.acts)
-    _, via, walk.out_device = max(fitting, key=lambda way: way[0].prefixlen)
-    if not (walk.run("forward") and walk.run("postrouting")):
-        return Passage(walk.packet, walk.acts)
-    return Passage(walk.packet, walk.acts, walk.out_device, ip_address(via) if via else destination)
+    way = choose(ways) if len(ways) > 1 else ways[0]
+    walk.out_device = way.device
+    goes_on = (not in_device or walk.run("forward")) and walk.run("postrouting")
+    return Passage(walk.packet, walk.acts, way if goes_on else None)
+
+
+def _ways(rendering: Rendering, destination: Address) -> list[Way]:
+    routes = {
+        ip_network(cidr): [Way(device, ip_address(via) if via else destination) for via, device in hops]
+        for cidr, hops in rendering.routes.items()
+    }
+    for device, texts in rendering.addresses.items():
+        routes |= {ip_interface(text).network: [Way(device, destination)] for text in texts}
+    fitting = [cidr for cidr in routes if destination in cidr]
+    return routes[max(fitting, key=lambda cidr: cidr.prefixlen)] if fitting else []
 
 
 class _Walk:
-    def __init__(self, tables: Mapping[str, list[Json]], packet: Packet, in_device: str) -> None:
+    def __init__(self, tables: Mapping[str, list[Json]], packet: Packet, in_device: str | None) -> None:
         self.packet = packet
         self.acts: list[Act] = []
         self.out_device: str | None = None

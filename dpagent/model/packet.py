@@ -7,6 +7,11 @@ from dpagent.model.resources import Address, Direction, RemoteSet, Rule
 from dpagent.model.store import Store
 
 ECHO_REQUEST = {4: 8, 6: 128}
+SOME_SOURCE_PORT = 50_000
+# By IP version: the port of a DHCP server, and that of a client.
+_DHCP_PORTS = {4: (67, 68), 6: (547, 546)}
+# By IP version and destination port. Filters know DHCP by both of its ports.
+DHCP_SOURCE_PORTS = {version: dict([ports, ports[::-1]]) for version, ports in _DHCP_PORTS.items()}
 
 
 class Packet(NamedTuple):
@@ -15,7 +20,16 @@ class Packet(NamedTuple):
     protocol: int
     # The destination port, or the ICMP type.
     port: int
-    source_port: int = 50_000
+    source_port: int = SOME_SOURCE_PORT
+
+    @property
+    def is_dhcp_request(self) -> bool:
+        ports = self.port, self.source_port
+        return self.protocol == protocols.UDP and ports == _DHCP_PORTS[self.source.version]
+
+    @property
+    def is_dhcp_reply(self) -> bool:
+        return self._replace(port=self.source_port, source_port=self.port).is_dhcp_request
 
     def __str__(self) -> str:
         name = {protocols.TCP: "TCP", protocols.UDP: "UDP"}.get(self.protocol)
