@@ -49,5 +49,7 @@ def _conclusion(verdict: str, onward: dict[str, str | None] | None) -> str:
         return "Not known." if verdict == "unknown" else f"{verdict.capitalize()}."
     if verdict == "forwarded":
         return f"Forwarded. To see whether host {onward['host']} delivers it, run there:"
-    where = f"host {onward['host']}" if onward["host"] else "the host of the port or router that has the address"
+    where = (
+        f"host {onward['host']}" if onward["host"] else "the host of the port or router that has the address"
+    )
     return f"Not known here. Go on with this command on {where}:"

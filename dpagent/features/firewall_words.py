@@ -27,7 +27,11 @@ def _named(port: Port) -> str:
 def _as_written(store: Store, rule: Rule) -> Rule:
     """Under Neutron, the model has a remote group as a list of addresses."""
     remote = rule.remote
-    if isinstance(remote, RemoteSet) and remote.is_address_group and store.address_groups[remote.id].is_security_group:
+    if (
+        isinstance(remote, RemoteSet)
+        and remote.is_address_group
+        and store.address_groups[remote.id].is_security_group
+    ):
         return dataclasses.replace(rule, remote=remote._replace(is_address_group=False))
     return rule
 
@@ -36,7 +40,9 @@ def allowing(
     store: Store, groups: Sequence[str], direction: Direction, packet: Packet
 ) -> list[tuple[str, Rule]]:
     found = ((name, rule) for name in groups for rule in store.security_groups[name].rules)
-    covering = ((name, _as_written(store, rule)) for name, rule in found if covers(rule, direction, packet, store))
+    covering = (
+        (name, _as_written(store, rule)) for name, rule in found if covers(rule, direction, packet, store)
+    )
     return sorted(covering, key=str)
 
 

@@ -18,6 +18,9 @@ _LOOKUP = re.compile(r"( *\d+)\. (.*)")
 _COOKIE = re.compile(r"cookie (0x[0-9a-f]+)")
 _OUTPUT = re.compile(r"output:(\d+)|-> output port is (\d+)")
 _SETTING = re.compile(r"set_field:(\S+)->(\w+)")
+_PEER = re.compile(r"tun_(?:ipv6_)?dst=([0-9a-f.:]+)(?:,|$)")
+# There, OVS shows its own hidden flow in place of "No match".
+_MISS_BEHIND_A_PATCH = "reg0=0x2, priority 0"
 _NAMES = {protocols.TCP: "tcp", protocols.UDP: "udp"}
 # OVS has one name for a field in a flow's description, and others in actions.
 _FIELDS = {
@@ -154,38 +157,61 @@ def _count_inner_actions(action: str) -> int:
 
 
 def parse(text: str) -> tuple[list[Hit], list[Exit]]:
-    hits: list[Hit] = []
-    exits: list[Exit] = []
-    # A patch port nests one bridge's lines in another's, by their indentation.
-    bridges: list[tuple[int, str]] = []
-    headers, follows_output = _Headers(), False
+    reader = _Reader()
     for line in text.splitlines():
-        words = line.strip()
-        depth = len(line) - len(line.lstrip())
+        reader.read(line)
+    return reader.hits, reader.exits
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.hits: list[Hit] = []
+        self.exits: list[Exit] = []
+        self._headers = _Headers()
+        # A patch port nests one bridge's lines in another's, by their indentation.
+        self._bridges: list[tuple[int, str]] = []
+        # Where the packet went to conntrack. When it resumes, OVS names the trace's first bridge instead.
+        self._suspended_on: list[str] = []
+        self._follows_output = False
+
+    def read(self, line: str) -> None:
+        words, depth = line.strip(), len(line) - len(line.lstrip())
         if line.startswith("Flow: "):
-            headers.start(line.removeprefix("Flow: "))
+            self._headers.start(line.removeprefix("Flow: "))
         elif entered := _BRIDGE.fullmatch(line):
-            bridges = [*(each for each in bridges if each[0] < depth), (depth, entered[1])]
-            headers.enter(depth)
+            self._bridges = [*(each for each in self._bridges if each[0] < depth), (depth, entered[1])]
+            self._headers.enter(depth)
+        elif words == "thaw" and self._suspended_on:
+            self._bridges = [(0, self._suspended_on.pop(0))]
         elif lookup := _LOOKUP.fullmatch(line):
-            headers.enter(depth)
-            if "No match" not in words:
-                cookie = _COOKIE.search(words)
-                hits.append(
-                    Hit(bridges[-1][1], int(lookup[1]), int(cookie[1], 16) if cookie else 0, lookup[2])
-                )
-        elif hits and depth and words and set(words) != {"-"}:
-            while len(bridges) > 1 and depth <= bridges[-1][0]:
-                bridges.pop()
-            hits[-1].actions.append(words)
-            if not words.startswith(("->", ">>")):
-                headers.act(depth, words)
-            if follows_output and words.startswith(">>"):
-                exits.pop()
-            follows_output = False
-            if output := _OUTPUT.fullmatch(words):
-                exits.append(Exit(bridges[-1][1], int(output[1] or output[2]), headers.fields))
-                follows_output = True
-            elif words == "NORMAL":
-                exits.append(Exit(bridges[-1][1], None, headers.fields))
-    return hits, exits
+            self._headers.enter(depth)
+            self._look_up(int(lookup[1]), lookup[2])
+        elif self.hits and depth and set(words) - {"-"}:
+            while len(self._bridges) > 1 and depth <= self._bridges[-1][0]:
+                self._bridges.pop()
+            self._act(depth, words)
+
+    def _look_up(self, table: int, match: str) -> None:
+        if match.startswith("No match") or match == _MISS_BEHIND_A_PATCH:
+            return
+        cookie = _COOKIE.search(match)
+        self.hits.append(Hit(self._bridges[-1][1], table, int(cookie[1], 16) if cookie else 0, match))
+        # A learnt flow loads the peer in pieces, and the flow that outputs then matches it whole.
+        if peer := _PEER.search(match):
+            self._headers.fields = self._headers.fields | {"peer": peer[1]}
+
+    def _act(self, depth: int, words: str) -> None:
+        bridge = self._bridges[-1][1]
+        self.hits[-1].actions.append(words)
+        if not words.startswith(("->", ">>")):
+            self._headers.act(depth, words)
+        elif "forked to recirculate" in words:
+            self._suspended_on.append(bridge)
+        elif self._follows_output and words.startswith(">>"):
+            self.exits.pop()
+        output = _OUTPUT.fullmatch(words)
+        self._follows_output = bool(output)
+        if output or words == "NORMAL":
+            self.exits.append(
+                Exit(bridge, int(output[1] or output[2]) if output else None, self._headers.fields)
+            )

@@ -1,5 +1,6 @@
 """The agent's end of `dpagent trace`."""
 
+import asyncio
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,13 +9,15 @@ from dpagent.agent.explain.trace import endpoints, router, start, switch
 from dpagent.agent.explain.trace.question import Question
 from dpagent.agent.explain.trace.story import End, Story, dropped
 from dpagent.common.errors import Failure
+from dpagent.ovs import links
 
 
-async def answer(agent: Agent, request: Mapping[str, object]) -> dict[str, Any]:
+async def answer(agent: Agent, request: Mapping[Any, object]) -> dict[str, Any]:
     question = Question.read(request)
     if not agent.source.has_model:
         raise Failure("the agent has no model yet, so it can't tell where a packet should go")
-    story = Story(agent, question)
+    states = await asyncio.to_thread(links.read, agent.settings.switch.ovsdb_connection, ())
+    story = Story(agent, question, states.faults)
     try:
         end = await _follow(story)
     except End as raised:

@@ -42,7 +42,9 @@ def refusal(story: Story, port: Port, packet: Packet) -> str | None:
 
 
 def _has(port: Port, address: Address) -> bool:
-    in_a_pair = any(address in prefix and prefix.num_addresses == 1 for prefix, _ in port.allowed_address_pairs)
+    in_a_pair = any(
+        address in prefix and prefix.num_addresses == 1 for prefix, _ in port.allowed_address_pairs
+    )
     return in_a_pair or address in (*port.fixed_ips, link_local_of(port.mac_address))
 
 
@@ -70,9 +72,15 @@ def receive(story: Story, port: Port, frame: Frame) -> End:
     if server and server.namespace.spec:
         held = {text.partition("/")[0] for own in server.namespace.spec.addresses.values() for text in own}
         if not (str(packet.destination) in held or _has(port, packet.destination)):
-            return dropped("DHCP", f"the {server.name} does not have {packet.destination}, and routes nothing")
-    elif not (_has(port, packet.destination) or (frame.next_hop == packet.destination and is_chosen(story, port))):
-        text = f"{packet.destination} is not this port's address, and what it does with the packet is not known"
+            return dropped(
+                "DHCP", f"the {server.name} does not have {packet.destination}, and routes nothing"
+            )
+    elif not (
+        _has(port, packet.destination) or (frame.next_hop == packet.destination and is_chosen(story, port))
+    ):
+        text = (
+            f"{packet.destination} is not this port's address, and what it does with the packet is not known"
+        )
         hint = f"if it forwards it, go on with --from {port.id} --source {packet.source}"
         return unknown("guest", f"{text}; {hint}")
     return End(Outcome.FORWARDED, story.steps.pop())

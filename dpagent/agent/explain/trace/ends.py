@@ -18,17 +18,23 @@ def port_named(story: Story, flag: str, text: str) -> str | None:
     except UnknownPort as error:
         if address_or_none(text) is not None:
             return None
-        hint = "" if story.has_whole_model else ". This host knows only some ports, so try the port's own host"
+        hint = (
+            "" if story.has_whole_model else ". This host knows only some ports, so try the port's own host"
+        )
         raise BadInput(f"{flag} takes a port or an IP address, and {error}{hint}") from None
     except AmbiguousPort as error:
         raise BadInput(f"{flag} {error}") from None
 
 
 def destination_of(story: Story, sources: Sequence[Address]) -> tuple[Address, Port | None]:
-    """The address, and the port if `--to` names one. Of a port's addresses, it is the first that can be reached."""
+    """The address, and the port if `--to` names one. Then it is the first of a source's IP version."""
     text = story.question.to
     if (address := address_or_none(text)) is not None:
-        if address.is_unspecified or address.is_loopback or (address.is_multicast and address != ALL_DHCP_SERVERS):
+        if (
+            address.is_unspecified
+            or address.is_loopback
+            or (address.is_multicast and address != ALL_DHCP_SERVERS)
+        ):
             raise BadInput(f"--to {quote(text)} is neither another machine's address nor a broadcast")
         return address, None
     port = story.store.ports.get(port_named(story, "--to", text) or "")

@@ -6,7 +6,8 @@ from dpagent.agent.explain.trace.story import Story
 from dpagent.model.resources import Segment
 from dpagent.ovs.flow import Role
 from dpagent.ovs.inventory import MADE_FOR
-from dpagent.ovs.trace import Exit
+from dpagent.ovs.pipeline.layout import TUN_FLOOD
+from dpagent.ovs.trace import Exit, Hit
 
 _MOST_NAMED = 8
 
@@ -33,7 +34,7 @@ def listed(places: list[str]) -> str:
     return ", ".join(places[:_MOST_NAMED]) + more
 
 
-def sort_exits(story: Story, segment: Segment, outputs: list[Exit]) -> Exits:
+def sort_exits(story: Story, segment: Segment, hits: list[Hit], outputs: list[Exit]) -> Exits:
     agent, exits, switch = story.agent, Exits(), story.agent.settings.switch
     rows = {(row.bridge, row.ofport): row for row in agent.inventory.interfaces.values()}
     attached = {local.attachment[:2]: name for name, local in agent.ports.committed.items()}
@@ -55,11 +56,17 @@ def sort_exits(story: Story, segment: Segment, outputs: list[Exit]) -> Exits:
             else:
                 exits.others.append(words)
         # The userspace switch goes on to show a tunnel's own packet on the underlay.
-        elif bridge and bridge.role is Role.PHYSICAL and not (is_encapsulated or (row and row.type == "patch")):
+        elif (
+            bridge and bridge.role is Role.PHYSICAL and not (is_encapsulated or (row and row.type == "patch"))
+        ):
             words = f"physnet {physnets[each.bridge]} (bridge {each.bridge})"
             if physnets[each.bridge] == segment.physical_network:
                 exits.physnet = each
                 exits.uplinks.append(words)
             else:
                 exits.others.append(words)
+    # OVS traces only the first chunk of a flood to very many hosts.
+    is_flooded = any((hit.bridge, hit.table) == (switch.tunnel_bridge, TUN_FLOOD.number) for hit in hits)
+    if is_flooded and (first := exits.uplink) and (local := story.view.local_segments.get(segment.id)):
+        exits.peers = {hosts[peer]: first for peer in local.flood_peers if peer in hosts} | exits.peers
     return exits

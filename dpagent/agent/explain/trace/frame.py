@@ -59,7 +59,9 @@ class Arrival(NamedTuple):
     def frame(self, packet: Packet) -> Frame:
         assert self.segment
         hop, sender = self.hop or packet.destination, self.src or OUTSIDERS_MAC
-        return Frame(packet, self.segment, hop, sender, self.dst, None, self.peer, self.routers or 0, self.tried)
+        return Frame(
+            packet, self.segment, hop, sender, self.dst, None, self.peer, self.routers or 0, self.tried
+        )
 
     def __str__(self) -> str:
         hosts = "+".join(escape(host, safe="") for host in self.tried or ()) or None

@@ -51,7 +51,9 @@ def _unique(hosts: Iterable[str]) -> tuple[str, ...]:
 
 def is_broadcast(network: Network, address: Address) -> bool:
     cidrs = (each.cidr for each in network.subnets if each.cidr.version == 4 and each.cidr.prefixlen < 31)
-    return address in (ALL_HOSTS, ALL_DHCP_SERVERS) or any(address == each.broadcast_address for each in cidrs)
+    return address in (ALL_HOSTS, ALL_DHCP_SERVERS) or any(
+        address == each.broadcast_address for each in cidrs
+    )
 
 
 def dhcp_servers(story: Story, network_id: str, segment_id: str, version: int) -> list[Port]:
@@ -200,7 +202,8 @@ class Link:
         owners = [
             port
             for port in self._ports
-            if address in port.fixed_ips or (address.is_link_local and address == link_local_of(port.mac_address))
+            if address in port.fixed_ips
+            or (address.is_link_local and address == link_local_of(port.mac_address))
         ]
         if any(port.device_owner == _FLOATING_OWNER for port in owners):
             return Neighbour(f"floating IP {address}", is_sure=False)
@@ -208,7 +211,9 @@ class Link:
         sharing = [
             port
             for port in self._ports
-            if any(prefix.num_addresses == 1 and address in prefix for prefix, _ in port.allowed_address_pairs)
+            if any(
+                prefix.num_addresses == 1 and address in prefix for prefix, _ in port.allowed_address_pairs
+            )
         ]
         chosen = [port for port in self._may_have(address) if is_chosen(self._story, port)]
         if not (ports := list({port.id: port for port in bound + sharing}.values()) or chosen or owners):
@@ -223,7 +228,8 @@ class Link:
             port
             for port in self._ports
             if port.host and not port.device_owner and port.id != self._frame.sender
-            if not port.port_security_enabled or any(address in each for each, _ in port.allowed_address_pairs)
+            if not port.port_security_enabled
+            or any(address in each for each, _ in port.allowed_address_pairs)
         ]
 
     def _one_of(self, ports: list[Port], what: object) -> Port:
@@ -234,7 +240,9 @@ class Link:
     def _open_choice(self, ports: list[Port], what: object) -> str:
         names = [self._story.port(port.id) for port in ports[:_MOST_NAMED]]
         names += [f"{len(ports) - _MOST_NAMED} more"] if len(ports) > _MOST_NAMED else []
-        return f"only the guests know who has {what}, and {' or '.join(names)} may; name the one with --via PORT"
+        return (
+            f"only the guests know who has {what}, and {' or '.join(names)} may; name the one with --via PORT"
+        )
 
     def doubt(self) -> str | None:
         """For a next hop that the model gives to no port: who may have it all the same."""

@@ -37,7 +37,7 @@ def first_frame(story: Story, source: Address) -> Frame:
     )
     if not entrances:
         raise _no_way_in(story, source, destination, target)
-    network, segment, next_hop, gateway = _only(story, entrances)
+    _, segment, next_hop, gateway = _only(story, entrances)
     if gateway:
         story.tell(_STAGE, f"the outside must route {destination} to {story.port(gateway.id)}")
     mac = gateway.mac_address if gateway else None
@@ -45,19 +45,25 @@ def first_frame(story: Story, source: Address) -> Frame:
 
 
 def _physnet_segment(story: Story, network: Network, segment_id: str | None) -> Segment | None:
-    segments = tuple(each for each in network.segments if each.physical_network and segment_id in (None, each.id))
+    segments = tuple(
+        each for each in network.segments if each.physical_network and segment_id in (None, each.id)
+    )
     return story.view.locality.first_served(segments) or next(iter(segments), None)
 
 
 def _on_physnets(story: Story, address: Address) -> Iterator[tuple[Network, Segment, Subnet]]:
     for network in story.store.networks.values():
-        if (subnet := network.subnet_of(address)) and (segment := _physnet_segment(story, network, subnet.segment)):
+        if (subnet := network.subnet_of(address)) and (
+            segment := _physnet_segment(story, network, subnet.segment)
+        ):
             yield network, segment, subnet
 
 
 def _has_router(story: Story, network: Network, subnet: Subnet) -> bool:
     ports = story.store.ports_on(network.id).values()
-    return any(port.device_owner in INTERFACE_OWNERS and subnet.gateway_ip in port.fixed_ips for port in ports)
+    return any(
+        port.device_owner in INTERFACE_OWNERS and subnet.gateway_ip in port.fixed_ips for port in ports
+    )
 
 
 def _from_neighbour(story: Story, source: Address, to: Address, target: Port | None) -> Iterator[_Entrance]:
@@ -74,7 +80,8 @@ def _straight_in(story: Story, to: Address, target: Port | None) -> Iterator[_En
     """The destination's gateway is outside."""
     for network, segment, subnet in _on_physnets(story, to):
         if (not target or target.network == network.id) and not _has_router(story, network, subnet):
-            yield _Entrance(network, _physnet_segment(story, network, target and target.segment) or segment, to)
+            own = _physnet_segment(story, network, target.segment) if target and target.segment else None
+            yield _Entrance(network, own or segment, to)
 
 
 def _leads_to(story: Story, router: Router, to: Address, target: Port | None) -> bool:
@@ -108,7 +115,11 @@ def _only(story: Story, entrances: list[_Entrance]) -> _Entrance:
 
 def _no_way_in(story: Story, source: Address, to: Address, target: Port | None) -> End | BadInput:
     store = story.store
-    networks = [store.networks[target.network]] if target else [n for n in store.networks.values() if n.subnet_of(to)]
+    networks = (
+        [store.networks[target.network]]
+        if target
+        else [n for n in store.networks.values() if n.subnet_of(to)]
+    )
     if inner := next((each for each in networks if each.subnet_of(source)), None):
         return BadInput(
             f"no port has {source}, and network {inner.id} is on no physnet that a stranger could use; "

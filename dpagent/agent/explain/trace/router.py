@@ -18,7 +18,9 @@ from dpagent.privileged.router import CORE_TABLE
 _SECONDS_TO_READ = 30
 
 
-async def cross(story: Story, router: HostedRouter, in_port: str | None, packet: Packet, passed: int) -> Frame:
+async def cross(
+    story: Story, router: HostedRouter, in_port: str | None, packet: Packet, passed: int
+) -> Frame:
     """With no `in_port`, the router sends the packet itself. `passed` counts the routers before it."""
     stage = router.name
     if passed >= MOST_ROUTERS:
@@ -40,7 +42,9 @@ async def cross(story: Story, router: HostedRouter, in_port: str | None, packet:
         raise forwarded(stage, "it is for the router itself")
     if not passage.way or not (port := ports[passage.way.device]):
         raise _without_route(stage, result, routed)
-    if in_port and (routed.source.is_unspecified or (routed.source.version == 6 and routed.source.is_link_local)):
+    if in_port and (
+        routed.source.is_unspecified or (routed.source.version == 6 and routed.source.is_link_local)
+    ):
         raise dropped(stage, f"it routes nothing from {routed.source}")
     if in_port and is_broadcast(story.store.networks[port.network], routed.destination):
         raise dropped(stage, "it does not forward broadcasts")
@@ -54,7 +58,9 @@ async def _check(router: HostedRouter) -> None:
     namespace = router.namespace
     try:
         reading = off_loop(lambda: list(namespace.differences(with_extras=True)))
-        found = [each for each in await asyncio.wait_for(reading, _SECONDS_TO_READ) if each != namespace.unsaved]
+        found = [
+            each for each in await asyncio.wait_for(reading, _SECONDS_TO_READ) if each != namespace.unsaved
+        ]
     except (Failure, OSError) as error:
         raise unknown(router.name, f"its namespace can't be read: {explain(error)}") from None
     if found and not router.is_settled:
@@ -83,11 +89,15 @@ def _tell_acts(story: Story, stage: str, result: Result, packet: Packet, passage
         elif act.kind == "snat":
             story.tell(stage, f"{who} translates the source to {routed.source}")
         else:
-            raise dropped(stage, result.hold or f"{who} {act.kind}s it, by rule {act.rule} of its chain {act.chain}")
+            raise dropped(
+                stage, result.hold or f"{who} {act.kind}s it, by rule {act.rule} of its chain {act.chain}"
+            )
 
 
 def _without_route(stage: str, result: Result, packet: Packet) -> End:
-    if packet.destination.version == 6 and any(each.accepts_adverts for each in result.rendering.network.devices):
+    if packet.destination.version == 6 and any(
+        each.accepts_adverts for each in result.rendering.network.devices
+    ):
         text = f"the model gives it no route to {packet.destination}, but a router outside may advertise one"
         return unknown(stage, text)
     return dropped(stage, f"it has no route to {packet.destination}", "give it a gateway or a route")

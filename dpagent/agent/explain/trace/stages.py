@@ -25,7 +25,13 @@ _SIGNS = {
     "controller(": "hands it to the extension",
 }
 # Those of the signs after which a frame may be anywhere.
-_DIVERSIONS = ("redirects it", "forwards it", "sends it out", "gives it to a group", "hands it to the extension")
+_DIVERSIONS = (
+    "redirects it",
+    "forwards it",
+    "sends it out",
+    "gives it to a group",
+    "hands it to the extension",
+)
 
 
 def steps(hits: Sequence[Hit], agent: Agent, packet: Packet) -> Iterator[TraceStep]:
@@ -44,7 +50,8 @@ def steps(hits: Sequence[Hit], agent: Agent, packet: Packet) -> Iterator[TraceSt
         )
         if owner == "foreign":
             if hit.actions[:1] != ["NORMAL"] and (
- hit.bridge == integration_bridge or (is_drop and hit.bridge in agent.dataplane.bridges)):
+                hit.bridge == integration_bridge or (is_drop and hit.bridge in agent.dataplane.bridges)
+            ):
                 yield TraceStep(
                     "foreign flow",
                     f"table {hit.table} of {hit.bridge} has a flow of someone else's: {hit.match}",

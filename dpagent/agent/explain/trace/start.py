@@ -90,10 +90,16 @@ def _elsewhere(story: Story, port: Port, source: Address | None, to: Address, ta
     rest = [host for host in place.hosts if host not in tried]
     standing_by = endpoints.standing_by(endpoints.router_with(story, port))
     if not rest and place.is_sure:
-        text = f"{standing_by}, and no other is its master" if standing_by else f"{place.words} is bound to no host"
+        text = (
+            f"{standing_by}, and no other is its master"
+            if standing_by
+            else f"{place.words} is bound to no host"
+        )
         return dropped("port", text)
     # Under Neutron, the sender's host may not know a port of another network.
-    is_known = target and (story.has_whole_model or target.network == port.network) and to in target.fixed_ips[:1]
+    is_known = (
+        target and (story.has_whole_model or target.network == port.network) and to in target.fixed_ips[:1]
+    )
     onward = question._replace(
         sender=port.id,
         to=target.id if target and is_known else str(to),
@@ -113,7 +119,9 @@ def _source(story: Story, port: Port, hosted: HostedRouter | None, destination: 
     if not own and hosted and hosted.applied and hosted.result:
         held = simulate.own_addresses(hosted.result.rendering)
         leased = (ip for each in hosted.applied.ports if each.id == port.id for ip in held[each.device])
-        own = sorted((ip for ip in leased if ip.version == destination.version and not ip.is_link_local), key=int)
+        own = sorted(
+            (ip for ip in leased if ip.version == destination.version and not ip.is_link_local), key=int
+        )
     if not own:
         raise BadInput(f"port {quote(port.id)} has no IPv{destination.version} address to send from")
     network = story.store.networks[port.network]
@@ -129,9 +137,15 @@ def _next_hop(story: Story, port: Port, segment_id: str, packet: Packet) -> Addr
         return to
     if server := _metadata_server(story, port, segment_id, own, to):
         return server
-    routes = [(route.destination.prefixlen, route.nexthop) for route in own.host_routes if to in route.destination]
+    routes = [
+        (route.destination.prefixlen, route.nexthop) for route in own.host_routes if to in route.destination
+    ]
     theirs = network.subnet_of(to)
-    if theirs and theirs.segment == own.segment and (to.version == 4 or theirs in held or theirs.ipv6_ra_mode):
+    if (
+        theirs
+        and theirs.segment == own.segment
+        and (to.version == 4 or theirs in held or theirs.ipv6_ra_mode)
+    ):
         routes.insert(0, (theirs.cidr.prefixlen, to))
     if hop := max(routes, key=lambda route: route[0])[1] if routes else own.gateway_ip:
         return to if hop.is_unspecified else hop
@@ -139,12 +153,18 @@ def _next_hop(story: Story, port: Port, segment_id: str, packet: Packet) -> Addr
     raise dropped("guest", text, "give the subnet a gateway_ip, and a router")
 
 
-def _metadata_server(story: Story, port: Port, segment_id: str, subnet: Subnet, to: Address) -> Address | None:
+def _metadata_server(
+    story: Story, port: Port, segment_id: str, subnet: Subnet, to: Address
+) -> Address | None:
     """The DHCP server that a guest is told to ask for its metadata, where that is no router's job."""
     metadata = story.agent.settings.metadata
     if not (metadata and to == metadata.address):
         return None
     neighbours = story.store.ports_on(port.network).values()
-    is_routed = any("router" in each.device_owner and subnet.gateway_ip in each.fixed_ips for each in neighbours)
-    servers = dhcp_servers(story, port.network, segment_id, 4) if metadata.on_all_subnets or not is_routed else ()
+    is_routed = any(
+        "router" in each.device_owner and subnet.gateway_ip in each.fixed_ips for each in neighbours
+    )
+    servers = (
+        dhcp_servers(story, port.network, segment_id, 4) if metadata.on_all_subnets or not is_routed else ()
+    )
     return next((ip for server in servers for ip in server.fixed_ips if ip in subnet.cidr), None)

@@ -1,5 +1,6 @@
 """One trace on this host: its steps so far, and the ways in which it ends."""
 
+from collections.abc import Mapping
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -7,9 +8,9 @@ from dpagent.agent.agent import Agent
 from dpagent.agent.explain.naming import label
 from dpagent.agent.explain.trace.question import Question
 from dpagent.features.base import TraceStep
-from dpagent.host import devices
 from dpagent.model.packet import Packet
 from dpagent.model.share import PortState
+from dpagent.ovs.links import LinkFault, nics_of
 
 
 class Outcome(StrEnum):
@@ -46,7 +47,7 @@ def unknown(stage: str, text: str, onward: Onward | None = None) -> End:
 
 
 class Story:
-    def __init__(self, agent: Agent, question: Question) -> None:
+    def __init__(self, agent: Agent, question: Question, link_faults: Mapping[str, LinkFault]) -> None:
         self.agent = agent
         self.question = question
         self.view = agent.view
@@ -58,6 +59,7 @@ class Story:
         self.packet: Packet | None = None
         self.steps: list[TraceStep] = []
         self._snapshot = agent.snapshot()
+        self._link_faults = link_faults
 
     def tell(self, stage: str, text: str) -> None:
         self.steps.append(TraceStep(stage, text))
@@ -79,6 +81,16 @@ class Story:
         plug = self.view.plug_of(port_id)
         if plug and not plug.ofport:
             return f"interface {plug.name} of {self.port(port_id)} has no device yet"
-        if plug and devices.is_down(plug.name):
-            return f"interface {plug.name} of {self.port(port_id)} is down"
+        if plug and (fault := self._link_faults.get(plug.name)):
+            return f"interface {plug.name} of {self.port(port_id)} {fault}"
         return None
+
+    def outage(self, physnet: str | None) -> str | None:
+        """Why nothing passes between this host and a physnet."""
+        bridge = self.agent.settings.switch.bridge_mappings.get(physnet or "")
+        names = [nic.name for nic in nics_of(self.agent.inventory, bridge)] if bridge else []
+        if not names or not all(name in self._link_faults for name in names):
+            return None
+        return f"physnet {physnet} is cut off: " + ", ".join(
+            f"{name} {self._link_faults[name]}" for name in names
+        )

@@ -5,7 +5,7 @@ import asyncio
 from dpagent.agent.explain.trace import endpoints, stages
 from dpagent.agent.explain.trace.exits import Exits, listed, sort_exits
 from dpagent.agent.explain.trace.frame import OUTSIDERS_MAC, STRANGERS_MAC, Frame
-from dpagent.agent.explain.trace.neighbours import Link, Neighbour
+from dpagent.agent.explain.trace.neighbours import Link
 from dpagent.agent.explain.trace.story import End, Onward, Outcome, Story, dropped, forwarded, unknown
 from dpagent.common.errors import BadInput, Failure
 from dpagent.common.text import quote
@@ -38,7 +38,9 @@ class _Crossing:
 
     async def run(self) -> tuple[Port, Frame]:
         story, frame = self._story, self._frame
-        told, exits = await self._ask(*(self._from_port(frame.sender) if frame.sender else self._from_uplink()))
+        told, exits = await self._ask(
+            *(self._from_port(frame.sender) if frame.sender else self._from_uplink())
+        )
         # A copy may be dropped while the frame itself goes on.
         drop = next((step for step in reversed(told) if step.is_drop), None)
         story.steps += (step for step in told if not step.is_drop)
@@ -66,12 +68,18 @@ class _Crossing:
         story, frame, receiver, segment = self._story, self._frame, self._receiver, self._link.segment
         switch, local = story.agent.settings.switch, story.view.local_segments.get(segment.id)
         if story.host not in receiver.hosts:
-            raise self._not_taken(f"it is for {receiver.words}" + (", on another host" if receiver.hosts else ""))
+            raise self._not_taken(
+                f"it is for {receiver.words}" + (", on another host" if receiver.hosts else "")
+            )
         if not (local and local.uplink.ofport and receiver.mac):
             unserved = story.view.locality.uplink(segment).problem
             raise self._not_taken(self._obstacle() or unserved or f"segment {segment.id} is not in use here")
         if not (path := local.uplink.tunnel):
-            story.tell("arrival", f"it comes in from physnet {segment.physical_network}, on segment {segment.id}")
+            if outage := story.outage(segment.physical_network):
+                raise self._not_taken(outage)
+            story.tell(
+                "arrival", f"it comes in from physnet {segment.physical_network}, on segment {segment.id}"
+            )
             arrival = Attachment(local.uplink.ofport, uplink_vlan(local))
             return switch.integration_bridge, trace.from_interface(arrival)
         own = story.view.locality.local_ip
@@ -79,7 +87,9 @@ class _Crossing:
             raise BadInput(f"--arriving needs the peer whose tunnel brings segment {quote(segment.id)} here")
         way = f"the {segment.network_type} tunnel from {frame.peer}"
         story.tell("arrival", f"it comes in by {way}, on segment {segment.id}")
-        return switch.tunnel_bridge, trace.from_tunnel(path.tunnel, segment.segmentation_id or 0, frame.peer, own)
+        return switch.tunnel_bridge, trace.from_tunnel(
+            path.tunnel, segment.segmentation_id or 0, frame.peer, own
+        )
 
     async def _ask(self, bridge: str, arrival: list[str]) -> tuple[list[TraceStep], Exits]:
         agent, frame = self._story.agent, self._frame
@@ -89,12 +99,20 @@ class _Crossing:
         macs = frame.source_mac, self._receiver.mac or STRANGERS_MAC
         try:
             text = await asyncio.to_thread(
-                trace.ask, agent.settings.switch.rundir, channel.switch_pid, bridge, arrival, macs, frame.packet
+                trace.ask,
+                agent.settings.switch.rundir,
+                channel.switch_pid,
+                bridge,
+                arrival,
+                macs,
+                frame.packet,
             )
         except OSError as error:
             raise Failure(f"can't ask the switch: {error.strerror}") from None
         hits, outputs = trace.parse(text)
-        return list(stages.steps(hits, agent, frame.packet)), sort_exits(self._story, self._link.segment, outputs)
+        return list(stages.steps(hits, agent, frame.packet)), sort_exits(
+            self._story, self._link.segment, hits, outputs
+        )
 
     def _deliver(self, port: Port, exits: Exits) -> Frame:
         story, out = self._story, exits.ports[port.id]
@@ -112,23 +130,30 @@ class _Crossing:
     def _leave(self, out: trace.Exit, exits: Exits, refusal: str | None) -> None:
         """Ends the trace, unless no host that may take the frame gets it."""
         story, receiver = self._story, self._receiver
+        if outage := story.outage(self._link.segment.physical_network):
+            raise dropped(_STAGE, outage)
         source_mac, mac = out.macs
         if mac != (receiver.mac or STRANGERS_MAC):
             receiver = self._receiver = self._link.with_mac(mac)
             story.tell("switch", f"it is addressed anew, to {receiver.words}")
-        hosts = [each for each in receiver.hosts if each != story.host and (exits.physnet or each in exits.peers)]
+        hosts = [
+            each for each in receiver.hosts if each != story.host and (exits.physnet or each in exits.peers)
+        ]
         reaches_one = not exits.physnet and len(exits.peers) == 1
         if not (hosts or receiver.is_sure) and reaches_one:
             hosts = list(exits.peers)
         frame = self._frame._replace(
             packet=out.rewritten(self._frame.packet),
             source_mac=source_mac,
-            # A router's MAC for floating IPs differs from host to host, and a broadcast's follows from its address.
+            # The next host finds any other by itself: a broadcast's, or its own for floating IPs.
             destination_mac=mac if any(mac in port.macs and port.host for port in receiver.ports) else None,
             peer=None if exits.physnet else story.view.locality.local_ip,
-            tried=None if reaches_one or receiver.hosts == tuple(hosts[:1]) == self._homes() else (story.host,),
+            tried=None
+            if reaches_one or receiver.hosts == tuple(hosts[:1]) == self._homes()
+            else (story.host,),
         )
-        text = f"it leaves by {listed(exits.uplinks)}, for {receiver.words}"
+        translated = "" if frame.packet == story.packet else f" as {frame.packet},"
+        text = f"it leaves by {listed(exits.uplinks)},{translated} for {receiver.words}"
         if hosts or not receiver.is_sure:
             if refusal:
                 story.tell(_STAGE, refusal)
@@ -192,14 +217,18 @@ class _Crossing:
         if not receiver.hosts or not receiver.ports:
             return self._nobody()
         others = [host for host in receiver.hosts if host in tried and host != story.host]
-        return dropped(_STAGE, why + (f"; host {', '.join(others)} does not take it either" if others else ""))
+        return dropped(
+            _STAGE, why + (f"; host {', '.join(others)} does not take it either" if others else "")
+        )
 
     def _nobody(self) -> End:
         frame, receiver, segment = self._frame, self._receiver, self._link.segment
         if receiver.ports:
             return dropped(_STAGE, f"it is for {receiver.words}, which is bound to no host")
         if frame.packet.is_dhcp_request and receiver.mac:
-            remedy = "give the subnet dhcp_servers" if self._story.has_whole_model else "enable DHCP on the subnet"
+            remedy = (
+                "give the subnet dhcp_servers" if self._story.has_whole_model else "enable DHCP on the subnet"
+            )
             return dropped("DHCP", f"segment {segment.id} has no DHCP server on any host", remedy)
         if doubt := self._link.doubt():
             return unknown("neighbour", doubt)
