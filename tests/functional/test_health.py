@@ -328,6 +328,8 @@ class TestHaRouters(Failover, Scenario):
             await_health(host, ("gateway", "r"), ("switch", host.name), ("physnet", "p1"))
         assert [alarms(host) for host in self.lab.hosts.values()] == [[], [], []]
 
+        # The userspace switch stalls without its database, which may have moved the router again.
+        master, standby = self.await_roles(self.hosts)
         world.ip("address flush dev eth0")
         results = [
             await_faults(host, ("gateway", "r"))["gateway", "r"]["result"] for host in (master, standby)

@@ -1,5 +1,6 @@
 """What the kinds of check have in common."""
 
+import functools
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable
@@ -12,6 +13,7 @@ from dpagent.model.share import LocalPort
 from dpagent.ovs.pipeline import symptoms
 
 K = TypeVar("K", bound=Hashable)
+T = TypeVar("T")
 
 
 class Checker(ABC):
@@ -27,6 +29,11 @@ class Checker(ABC):
     @abstractmethod
     async def look(self) -> Iterable[Row]:
         """All its rows. It is called every few seconds, and raises Failure if it can't tell."""
+
+    def cached(self, compute: Callable[[], T]) -> Callable[[], T]:
+        """For what depends only on the agent's own state. An idle agent then goes through no port."""
+        by_version = functools.lru_cache(maxsize=1)(lambda version: compute())
+        return lambda: by_version(self.agent.loop.version)
 
     def guests(self) -> list[LocalPort]:
         """The wired ports, without those of routers and DHCP servers."""
@@ -45,7 +52,7 @@ class Checker(ABC):
         bridge = self.agent.dataplane.bridges.get(self.agent.settings.switch.integration_bridge)
         if not (bridge and bridge.channel):
             raise Failure("the integration bridge is not connected")
-        return symptoms.read(await bridge.channel.exchange(symptoms.question()))
+        return symptoms.read(await bridge.channel.exchange(symptoms.QUESTION))
 
 
 class Ages(Generic[K]):

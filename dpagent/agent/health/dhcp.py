@@ -36,8 +36,16 @@ class Dhcp(Checker):
         self._lacking, self._asking = Ages[str](), Ages[str]()
         # By segment: a port that has asked in vain, and when.
         self._unanswered: dict[str, tuple[str, float]] = {}
+        self._from_the_model = self.cached(self._read_model)
 
     async def look(self) -> list[Row]:
+        servers, unserved = self._from_the_model()
+        asking = (await self.read_symptoms()).asking if unserved else []
+        self._follow_clients([unserved[number] for number in asking if number in unserved])
+        return [*self._segments(servers), *self._daemons()]
+
+    def _read_model(self) -> tuple[dict[str, Servers], dict[int, LocalPort]]:
+        """Each segment's servers, and by their numbers the guests whose requests would show a lack."""
         agent, guests = self.agent, self.guests()
         # Offline, the copy of the cloud may lack a server that exists.
         in_use = {local.segment_id for local in guests} if agent.source.is_connected else set()
@@ -49,8 +57,7 @@ class Dhcp(Checker):
         }
         # Neutron says which subnets want DHCP. A model file doesn't, so there the guests must tell.
         unstated = {name for name, each in servers.items() if not (each.hosts or agent.settings.neutron)}
-        await self._follow_clients([local for local in guests if local.segment_id in unstated])
-        return [*self._segments(servers), *self._daemons()]
+        return servers, {local.number: local for local in guests if local.segment_id in unstated}
 
     def _servers(self, network: Network, segment_id: str) -> Servers:
         view, found = self.agent.view, Servers(set(), [])
@@ -79,11 +86,9 @@ class Dhcp(Checker):
         is_ours = port.host == self.host and not self.agent.settings.neutron
         return not is_ours or (locality.serves_dhcp and locality.serves(network, port))
 
-    async def _follow_clients(self, guests: list[LocalPort]) -> None:
-        """Takes the guests on the segments that have no server."""
-        numbers = set((await self.read_symptoms()).asking if guests else ())
-        asking = {local.port.id: local.segment_id for local in guests if local.number in numbers}
-        now, segments = time.monotonic(), {local.segment_id for local in guests}
+    def _follow_clients(self, guests: list[LocalPort]) -> None:
+        """Takes the guests that ask for an address on a segment with no server."""
+        asking, now = {local.port.id: local.segment_id for local in guests}, time.monotonic()
         for port_id, age in sorted(self._asking.of(asking).items(), reverse=True):
             local = self.agent.view.local_segments.get(asking[port_id])
             if local and (age >= _SECONDS_OF_ASKING_IN_VAIN or self._is_closed(local)):
@@ -91,7 +96,7 @@ class Dhcp(Checker):
         self._unanswered = {
             name: (port_id, when)
             for name, (port_id, when) in self._unanswered.items()
-            if name in segments and now - when < _SECONDS_TO_ASK_AGAIN
+            if port_id in self.agent.ports.committed and now - when < _SECONDS_TO_ASK_AGAIN
         }
 
     def _is_closed(self, local: LocalSegment) -> bool:
@@ -107,12 +112,12 @@ class Dhcp(Checker):
                     subnet = lacking[0]
                     reason = f"no host runs a DHCP server for subnet {subnet.cidr} of {self._named(name)}"
                     yield Row(Check.DHCP, name, Result.FAILED, reason)
+            elif hosts:
+                yield Row(Check.DHCP, name, Result.OK, f"DHCP is the job of {', '.join(sorted(hosts))}")
             elif name in self._unanswered:
                 port_id = self._unanswered[name][0]
                 reason = f"port {port_id} asks for an address, and {self._named(name)} has no DHCP server"
                 yield Row(Check.DHCP, name, Result.WARNING, reason)
-            elif hosts:
-                yield Row(Check.DHCP, name, Result.OK, f"DHCP is the job of {', '.join(sorted(hosts))}")
 
     def _named(self, segment_id: str) -> str:
         local = self.agent.view.local_segments.get(segment_id)

@@ -5,6 +5,7 @@ import fcntl
 import socket
 import struct
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from dpagent.agent.agent import Agent
 from dpagent.agent.components.underlay import device_with
@@ -12,7 +13,7 @@ from dpagent.agent.health.base import Ages, Checker
 from dpagent.agent.health.rows import Check, Result, Row
 from dpagent.agent.loop import Phase
 from dpagent.model.resources import Address
-from dpagent.ovs import links
+from dpagent.ovs import links, trunks
 from dpagent.ovs.links import LinkFault, LinkStates
 from dpagent.ovs.rows import InterfaceRow
 
@@ -20,6 +21,14 @@ from dpagent.ovs.rows import InterfaceRow
 _SECONDS_FOR_A_GUEST = 10
 _GET_FLAGS, _UP, _LOOPBACK, _RUNNING = 0x8913, 0x1, 0x8, 0x40
 _FLAGS_REQUEST = struct.Struct("16sH22x")
+
+
+class _Plugged(NamedTuple):
+    # By bridge.
+    nics: dict[str, list[InterfaceRow]]
+    # The port of each device. In a hybrid plug, the switch has only a veth that leads to the tap's bridge.
+    taps: dict[str, str]
+    hybrid_taps: dict[str, str]
 
 
 def _flags(control: socket.socket, device: str) -> int | None:
@@ -66,36 +75,45 @@ class Links(Checker):
         super().__init__(agent)
         self._underlay_device: str | None = None
         self._down_taps = Ages[str]()
+        self._plugged = self.cached(self._read_inventory)
 
     async def look(self) -> list[Row]:
         agent = self.agent
         self.require_switch()
         if agent.loop.phase is Phase.AWAITING_SWITCH:
             return []
-        # Gathered before the question, so that nothing newer than the answer is taken to be up.
-        physnets = {
-            name: links.nics_of(agent.inventory, bridge)
-            for name, bridge in agent.wiring.physnet_bridges().items()
-        }
-        # A subport has its parent's tap, and a migrating guest has a working one on only one host.
-        taps = {
-            local.port.id: plug.name
-            for local in self.guests()
-            if not (local.parent_id or local.port.other_hosts)
-            and (plug := agent.view.plugs.get(local.port.id))
-        }
         device = await self._find_underlay()
-        underlay_nics = links.nics_of(agent.inventory, device) if device in agent.inventory.bridges else []
-        states = LinkStates({}, {})
-        if physnets or taps or underlay_nics:
+        # Gathered before the question, so that nothing newer than the answer is taken to be up.
+        plugged, states = self._plugged(), LinkStates({}, {})
+        underlay_nics = plugged.nics.get(device, [])
+        physnets = {
+            name: plugged.nics.get(bridge, []) for name, bridge in agent.wiring.physnet_bridges().items()
+        }
+        if physnets or plugged.taps or underlay_nics:
             names = [nic.name for nics in physnets.values() for nic in nics]
             states = await asyncio.to_thread(links.read, agent.settings.switch.ovsdb_connection, names)
         with socket.socket(type=socket.SOCK_DGRAM) as control:
             return [
                 *self._underlay(control, underlay_nics, states),
                 *self._physnets(physnets, states),
-                *self._taps(control, taps, states),
+                *self._taps(control, plugged, states),
             ]
+
+    def _read_inventory(self) -> _Plugged:
+        agent, switch = self.agent, self.agent.settings.switch
+        # A subport has its parent's tap, and a migrating guest has a working one on only one host.
+        settled = (each.port.id for each in self.guests() if not (each.parent_id or each.port.other_hosts))
+        taps = {plug.name: name for name in settled if (plug := agent.view.plugs.get(name))}
+        bridges = (
+            name
+            for name in agent.inventory.bridges
+            if name != switch.integration_bridge and not name.startswith(trunks.BRIDGE_PREFIX)
+        )
+        return _Plugged(
+            {name: links.nics_of(agent.inventory, name) for name in bridges},
+            taps,
+            {f"tap{device[3:]}": name for device, name in taps.items() if device.startswith("qvo")},
+        )
 
     @property
     def _local_ip(self) -> Address | None:
@@ -157,16 +175,12 @@ class Links(Checker):
                 return f"{nic.name} has an MTU of {mtu}, and network {network_id} needs {needed}"
         return None
 
-    def _taps(self, control: socket.socket, taps: Mapping[str, str], states: LinkStates) -> Iterator[Row]:
-        down = {}
-        for port_id, device in taps.items():
-            if fault := states.faults.get(device):
-                down[port_id] = f"{device} {fault}"
-            elif device.startswith("qvo"):
-                # In a hybrid plug, the switch has only the veth that leads to the tap's Linux bridge.
-                tap = "tap" + device.removeprefix("qvo")
-                if (flags := _flags(control, tap)) is not None and (fault := _fault_of(flags)):
-                    down[port_id] = f"{tap} {fault}"
+    def _taps(self, control: socket.socket, plugged: _Plugged, states: LinkStates) -> Iterator[Row]:
+        taps = plugged.taps
+        down = {taps[name]: f"{name} {fault}" for name, fault in states.faults.items() if name in taps}
+        for name, port_id in plugged.hybrid_taps.items():
+            if (flags := _flags(control, name)) is not None and (fault := _fault_of(flags)):
+                down.setdefault(port_id, f"{name} {fault}")
         for port_id, age in self._down_taps.of(down).items():
             if age >= _SECONDS_FOR_A_GUEST:
                 yield Row(Check.TAP, port_id, Result.FAILED, f"port {port_id}: its interface {down[port_id]}")

@@ -33,9 +33,12 @@ class Macs(Checker):
     def __init__(self, agent: Agent) -> None:
         super().__init__(agent)
         self._offenders = Ages[str]()
+        self._secured = self.cached(
+            lambda: [each for each in self.guests() if each.port.port_security_enabled]
+        )
 
     async def look(self) -> list[Row]:
-        guests = [local for local in self.guests() if local.port.port_security_enabled]
+        guests = self._secured()
         refused = (await self.read_symptoms()).refused if guests else []
         rows = list(self._faults(wrong_macs(guests, refused) if refused else {}))
         if len(refused) >= MOST_NOTED:

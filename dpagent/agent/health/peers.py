@@ -1,6 +1,6 @@
 """The hosts that share an overlay with this one, and the largest packet that each tunnel must carry."""
 
-from collections.abc import Iterator
+import functools
 from typing import NamedTuple
 
 from dpagent.agent.health.rows import Check, Result, Row
@@ -42,17 +42,16 @@ class Peers:
         return self._peers
 
 
-def rows(peer: Peer, finding: Finding) -> Iterator[Row]:
+@functools.lru_cache(maxsize=4096)
+def rows(peer: Peer, finding: Finding) -> tuple[Row, ...]:
     host, address, size = peer
     if finding is Finding.SILENT:
-        yield Row(Check.PEER, host, Result.FAILED, f"host {host} does not answer pings at {address}")
-        return
-    yield Row(Check.PEER, host, Result.OK, f"it answers at {address}")
+        return (Row(Check.PEER, host, Result.FAILED, f"host {host} does not answer pings at {address}"),)
+    result, reason = Result.OK, f"packets of {size} bytes pass"
     if finding is Finding.ONLY_SMALL:
+        result = Result.FAILED
         reason = (
             f"the MTU of the path to host {host} at {address} is too small: "
             f"small packets pass, but not the {size} bytes that the tunnels need"
         )
-        yield Row(Check.MTU, host, Result.FAILED, reason)
-    else:
-        yield Row(Check.MTU, host, Result.OK, f"packets of {size} bytes pass")
+    return Row(Check.PEER, host, Result.OK, f"it answers at {address}"), Row(Check.MTU, host, result, reason)

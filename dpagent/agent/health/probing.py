@@ -28,13 +28,17 @@ class Probing(Checker):
         self._gateways: dict[Gateway, list[Asker]] = {}
         self._gateway_macs: dict[Gateway, str] = {}
         self._schedule = Schedule[Peer | Gateway]()
+        self._current = self.cached(lambda: (gateways.current(agent), self._peers.current()))
+        self._basis: object = None
         self._sending: asyncio.Task[None] | None = None
 
     async def look(self) -> list[Row]:
         schedule, now = self._schedule, time.monotonic()
-        self._gateways = gateways.current(self.agent)
-        self._gateway_macs = {key: mac for key, mac in self._gateway_macs.items() if key in self._gateways}
-        schedule.set_targets({key: isinstance(key, Peer) for key in self._wanted()}, now)
+        if (current := self._current()) != self._basis:
+            self._gateways, known_peers = self._basis = current
+            self._gateway_macs = {key: self._gateway_macs.get(key, "") for key in self._gateways}
+            wanted: list[Peer | Gateway] = [*self._gateways, *known_peers]
+            schedule.set_targets({key: isinstance(key, Peer) for key in wanted}, now)
         schedule.expire(now)
         ended = None
         if self._sending and self._sending.done():
@@ -46,9 +50,6 @@ class Probing(Checker):
         if schedule.targets and (problem := helper_problem()):
             raise Failure(problem)
         return list(self._rows())
-
-    def _wanted(self) -> list[Peer | Gateway]:
-        return [*self._gateways, *self._peers.current()]
 
     def _rows(self) -> Iterator[Row]:
         targets, is_behind = self._schedule.targets, False

@@ -35,6 +35,9 @@ class Finding(Enum):
     OVERDUE = auto()
 
 
+_FAULTS = Finding.SILENT, Finding.ONLY_SMALL
+
+
 @dataclass(slots=True)
 class Target:
     # A peer is probed in two sizes, and there may be thousands. Any other is probed in one, and often.
@@ -48,13 +51,13 @@ class Target:
     full_misses: int = 0
 
     @property
-    def is_faulty(self) -> bool:
-        return self.finding in (Finding.SILENT, Finding.ONLY_SMALL)
+    def fault(self) -> Finding | None:
+        return self.finding if self.finding in _FAULTS else None
 
     def note(self, has_answered: bool | None, now: float) -> None:
         self.is_suspect = has_answered is not None
         if has_answered is None:
-            self.finding = self.finding if self.is_faulty else None
+            self.finding = self.fault
         elif has_answered and not (self.gets_small and self.is_peer):
             self.small_misses = self.full_misses = 0
             self.finding, self.answered_at, self.is_suspect = Finding.ANSWERS, now, False
@@ -98,21 +101,22 @@ class Schedule(Generic[K]):
         return heapq.nsmallest(MOST_PACKETS - sum(self._misses), due, due.__getitem__)
 
     def note(self, answers: Mapping[K, bool | None], now: float) -> bool:
-        """None is for a probe that could not be sent. Says whether any finding has changed."""
+        """None is for a probe that could not be sent. Says whether a fault has come, gone or changed."""
         self._misses.append(sum(answer is False for answer in answers.values()))
-        is_news, faulty = False, sum(each.is_faulty for each in self.targets.values())
+        is_news = False
         for key, answer in answers.items():
             if not (target := self.targets.get(key)):
                 continue
-            before = target.finding
+            before = target.fault
             target.note(answer, now)
-            is_news |= target.finding is not before
+            is_news |= target.fault is not before
             if not target.is_suspect:
-                target.due = now + self._pause_for(target, faulty)
+                target.due = now + self._pause_for(target)
         return is_news
 
-    def _pause_for(self, target: Target, faulty: int) -> float:
-        if target.is_faulty:
+    def _pause_for(self, target: Target) -> float:
+        if target.fault:
+            faulty = sum(each.finding in _FAULTS for each in self.targets.values())
             return max(faulty / _FAULTY_A_SECOND, _SHORTEST_ROUND)
         return self._round if target.is_peer else _SHORTEST_ROUND
 
@@ -123,5 +127,5 @@ class Schedule(Generic[K]):
     def expire(self, now: float) -> None:
         """An old answer proves nothing."""
         for target in self.targets.values():
-            if not target.is_faulty and now - target.due > _SECONDS_LATE:
+            if now - target.due > _SECONDS_LATE and not target.fault:
                 target.finding = Finding.OVERDUE

@@ -16,6 +16,7 @@ from dpagent.ovs.pipeline.learning import cookie_of
 
 SECONDS_NOTED = 15
 MOST_NOTED = 1024
+QUESTION = messages.dump_table(SYMPTOMS.number)
 
 _REFUSED, _ASKING = cookie_of("refused senders"), cookie_of("DHCP clients")
 _VLAN_BITS = 0xFFF
@@ -55,11 +56,8 @@ def note_refused_senders(physnet_ofports: Iterable[int]) -> Iterator[Flow]:
         yield Flow(CLASSIFY, Priority.MISS + 2, match(_FIRST_TIME, in_port=ofport), [_TO_THE_MISS])
 
 
-def question() -> bytes:
-    return messages.dump_table(SYMPTOMS.number)
-
-
 def read(replies: Iterable[messages.Message]) -> Symptoms:
+    """Takes the replies to `QUESTION`."""
     found = Symptoms([], [])
     for flow in (flow for reply in replies for flow in messages.dumped_flows(reply)):
         fields = split_identity(flow.identity)[2]
