@@ -23,7 +23,20 @@ REMEDIES = {
 
 def lines(rows: Sequence[Mapping[str, str]]) -> Iterator[tuple[str, str]]:
     """Each with its style. `rows` has the worst first."""
-    faults = [row for row in rows if row["result"] != "ok"]
+    if faults := [row for row in rows if row["result"] != "ok"]:
+        yield from _described(faults)
+    elif rows:
+        yield f"Health: {len(rows):,} ok, no fault found", "green"
+    else:
+        yield "Health: nothing is checked yet", "dim"
+
+
+def lines_of_port(rows: Sequence[Mapping[str, str]], port_id: str) -> Iterator[tuple[str, str]]:
+    own = (row for row in rows if row["check"] in ("tap", "mac") and row["resource"] == port_id)
+    return _described([row for row in own if row["result"] != "ok"])
+
+
+def _described(faults: Sequence[Mapping[str, str]]) -> Iterator[tuple[str, str]]:
     for (result, check), group in groupby(faults, lambda row: (row["result"], row["check"])):
         reasons, style = [row["reason"] for row in group], _STYLES.get(result, "")
         for reason in reasons[:_SHOWN_FOR_A_CHECK]:
@@ -32,7 +45,3 @@ def lines(rows: Sequence[Mapping[str, str]]) -> Iterator[tuple[str, str]]:
             yield f"  and {more:,} more, which --json lists", style
         if check in REMEDIES:
             yield f"  Remedy: {REMEDIES[check]}", ""
-    if not rows:
-        yield "Health: nothing is checked yet", "dim"
-    elif not faults:
-        yield f"Health: {len(rows):,} ok, no fault found", "green"

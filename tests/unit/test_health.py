@@ -167,6 +167,14 @@ def test_the_text_has_causes_first_and_stays_short():
     assert [text for text, _ in health.lines([])] == ["Health: nothing is checked yet"]
 
 
+def test_a_port_is_shown_its_own_faults_only():
+    rows = [
+        Row(check, name, Result.FAILED, name)._asdict()
+        for check, name in (("peer", "a"), ("tap", "a"), ("tap", "b"))
+    ]
+    assert [text for text, _ in health.lines_of_port(rows, "a")][::2] == ["Failed (tap): a"]
+
+
 def test_metrics_count_every_fault_and_name_only_some():
     totals, faults = metrics.families(MANY)
     counts = {tuple(each.labels.values()): each.value for each in totals.samples}
