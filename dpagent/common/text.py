@@ -27,7 +27,7 @@ def decode(data: bytes) -> str:
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise NotText(line, "the file holds a NUL byte, so it is damaged or not text; save it as UTF-8")
-    return io.StringIO(text.lstrip("\ufeff"), newline=None).read()
+    return io.IncrementalNewlineDecoder(None, translate=True).decode(text.lstrip("\ufeff"), final=True)
 
 
 def quote(value: object) -> str:

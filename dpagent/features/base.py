@@ -95,6 +95,10 @@ class Feature(ABC, Generic[V]):
     def flows(self, value: V) -> Iterable[Flow]:
         return ()
 
+    def amendment(self, old: V, new: V) -> tuple[Iterable[Flow], Iterable[Flow]] | None:
+        """For a value that may be large: the flows that go and those that come, if that is easy to tell."""
+        return None
+
     def own_ports(self, value: V) -> Iterable[str]:
         """The ports whose devices the agent makes and plugs for this value."""
         return ()

@@ -35,10 +35,16 @@ FEATURES: list[type[Feature[Any]]] = [resolve_name(f"dpagent.features.{name}") f
 BASE = Key(Kind.BASE, "pipeline")
 
 
+def _on(role: Role, flows: list[Flow]) -> list[Flow]:
+    return [flow for flow in flows if flow.table.bridge is role]
+
+
 class Features:
     def __init__(self, view: HostView, settings: FeatureSettings) -> None:
         self.by_kind = {each.kind: each(view, settings) for each in FEATURES}
         self._view = view
+        # What the tables' flows were made from.
+        self._compiled: Changes = {}
         base = [flow for feature in self.by_kind.values() for flow in feature.base_flows()]
         self._base = list(drops.counting(base))
 
@@ -65,14 +71,22 @@ class Features:
         return changes
 
     def base_flows(self, role: Role) -> list[Flow]:
-        return [flow for flow in self._base if flow.table.bridge is role]
+        return _on(role, self._base)
 
     def compile(self, changes: Changes, tables: Mapping[Role, FlowTable]) -> None:
         """Replace the flows of the keys that changed."""
         for key, value in changes.items():
-            flows = [] if value is None else list(self.by_kind[key.kind].flows(value))
-            for role, table in tables.items():
-                table.set(key, [flow for flow in flows if flow.table.bridge is role])
+            feature, old = self.by_kind[key.kind], self._compiled.pop(key, None)
+            if value is not None:
+                self._compiled[key] = value
+            if old is not None and value is not None and (amendment := feature.amendment(old, value)):
+                gone, came = map(list, amendment)
+                for role, table in tables.items():
+                    table.amend(key, _on(role, gone), _on(role, came))
+            else:
+                flows = [] if value is None else list(feature.flows(value))
+                for role, table in tables.items():
+                    table.set(key, _on(role, flows))
 
     def refused(self, key: Key, why: str) -> None:
         """Call when the switch has refused a key's flows."""

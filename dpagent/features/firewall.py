@@ -48,15 +48,27 @@ class SecurityGroups(Feature[LocalGroup]):
             sets.hold(name, ())
             return None
         group = self.view.store.security_groups[name]
-        names = {remote: str(remote) for remote in group.named_sets}
+        uses = frozenset(
+            (rule.remote, rule.direction, rule.ip_version)
+            for rule in group.rules
+            if isinstance(rule.remote, RemoteSet)
+        )
+        names = {remote: str(remote) for remote, _, _ in uses}
         sets.hold(name, names.values())
-        return LocalGroup(number, group, {remote: sets.numbers[names[remote]] for remote in names})
+        return LocalGroup(number, group, {remote: sets.numbers[names[remote]] for remote in names}, uses)
 
     def base_flows(self) -> Iterable[Flow]:
         return firewall.base(self.settings.permitted_ethertypes)
 
     def flows(self, value: LocalGroup) -> Iterable[Flow]:
         return rules.group(value)
+
+    def amendment(self, old: LocalGroup, new: LocalGroup) -> tuple[Iterable[Flow], Iterable[Flow]] | None:
+        is_renumbered = any(old.sets.get(remote, number) != number for remote, number in new.sets.items())
+        if is_renumbered or (old.number, old.group.stateful) != (new.number, new.group.stateful):
+            return None
+        before, now = old.group.rules, new.group.rules
+        return rules.some_of(old, before - now), rules.some_of(new, now - before)
 
     def describe(self, visit: Visit) -> TraceStep | None:
         return firewall_words.describe(self.view.store, visit)
@@ -85,10 +97,9 @@ class GroupMembers(Feature[Members]):
 
     def _named_by(self, local: LocalGroup | None) -> set[tuple[str, int, _Use]]:
         return {
-            (remote.id, local.sets[remote], (rule.direction, rule.ip_version))
-            for rule in (local.group.rules if local else ())
-            if local and isinstance(remote := rule.remote, RemoteSet)
-            if remote.is_address_group == self._is_address_group
+            (remote.id, local.sets[remote], (direction, version))
+            for remote, direction, version in (local.uses if local else ())
+            if local and remote.is_address_group == self._is_address_group
         }
 
     def value(self, name: str) -> Members | None:
@@ -99,10 +110,18 @@ class GroupMembers(Feature[Members]):
         return Members(self.view.remote_sets.numbers[str(remote)], self._addresses(remote), frozenset(uses))
 
     def _addresses(self, remote: RemoteSet) -> frozenset[Addresses]:
-        return frozenset(self.view.store.members(remote))
+        return self.view.store.members(remote)
 
     def flows(self, value: Members) -> Iterable[Flow]:
         return rules.members(value)
+
+    def amendment(self, old: Members, new: Members) -> tuple[Iterable[Flow], Iterable[Flow]] | None:
+        if (old.number, old.uses) != (new.number, new.uses):
+            return None
+        gone = Members(old.number, old.addresses - new.addresses, old.uses)
+        return rules.members(gone), rules.members(
+            Members(new.number, new.addresses - old.addresses, new.uses)
+        )
 
     def culprits(self, name: str) -> Iterable[Key]:
         """A group can't work without the members that its rules name."""

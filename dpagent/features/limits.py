@@ -1,12 +1,12 @@
 """How much one tenant's rules may ask of a host. docs/limits.md has all the bounds."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
+from dpagent.model.resources import Rule, SecurityGroup
 from dpagent.model.store import Store
 from dpagent.ovs.pipeline import rules
 
-# A change to a group compiles all of its flows again, and every other change waits for that.
+# A group that comes into use is compiled at once, and every other change waits for that.
 MOST_FLOWS_FOR_A_PORT = 50_000
 MOST_ADDRESSES_IN_A_GROUP = 50_000
 # Each costs two of the 4,096 resubmits that OVS gives a packet, at the sender and again at the receiver.
@@ -14,6 +14,7 @@ MOST_LOOKUPS_FOR_A_PORT = 1000
 
 
 class _Size(NamedTuple):
+    group: SecurityGroup
     flows: int
     lookups: int
 
@@ -30,8 +31,10 @@ class GroupSizes:
         """Returns the groups whose ports may now get another verdict."""
         if not changed_groups & self._sizes.keys():
             return set()
-        for name in changed_groups:
-            self._sizes.pop(name, None)
+        for name in changed_groups & self._sizes.keys():
+            earlier = self._sizes.pop(name)
+            if group := self._store.security_groups.get(name):
+                self._sizes[name] = _measured(group, earlier)
         stale: set[str] = set()
         for groups in [each for each in self._verdicts if not changed_groups.isdisjoint(each)]:
             before = self._verdicts.pop(groups)
@@ -47,13 +50,21 @@ class GroupSizes:
 
     def _size(self, name: str) -> _Size:
         if name not in self._sizes:
-            group = self._store.security_groups[name]
-            self._sizes[name] = _Size(rules.count_flows(group), 1 + len(group.named_sets))
+            self._sizes[name] = _measured(self._store.security_groups[name], None)
         return self._sizes[name]
 
 
-def _excess(sizes: Iterable[_Size]) -> str | None:
-    flows, lookups = map(sum, zip(_Size(0, 0), *sizes, strict=True))
+def _measured(group: SecurityGroup, earlier: _Size | None) -> _Size:
+    counted, flows, stateful = frozenset[Rule](), 0, group.stateful
+    if earlier and earlier.group.stateful == stateful:
+        counted, flows = earlier.group.rules, earlier.flows
+    flows += rules.count_flows(group.rules - counted, stateful=stateful)
+    flows -= rules.count_flows(counted - group.rules, stateful=stateful)
+    return _Size(group, flows, 1 + len(group.named_sets))
+
+
+def _excess(sizes: list[_Size]) -> str | None:
+    flows, lookups = sum(each.flows for each in sizes), sum(each.lookups for each in sizes)
     if flows > MOST_FLOWS_FOR_A_PORT:
         return (
             f"its security groups have too many rules: they need {flows:,} flows, "

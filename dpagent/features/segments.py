@@ -1,7 +1,7 @@
 """Segments in use: switching within each, and its way off the host."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import chain
 
 from dpagent.features.base import Feature
@@ -18,9 +18,18 @@ class Segments(Feature[LocalSegment]):
     kind = Kind.SEGMENT
     tables = (*layout.SWITCHING_TABLES, layout.MULTICAST, layout.MULTICAST_ROUTERS, layout.REPORTS)
     noun = "segment"
+    # The other hosts' addresses as numbers, which are far quicker to sort, and the way back.
+    _peer_numbers: Mapping[str, int] = {}
+    _peers: Mapping[int, Address] = {}
 
     def stale(self, changed: Changed) -> Iterable[str]:
         with_other_users, self.view.vlans.changed = self.view.vlans.changed, set()
+        if changed.hosts:
+            reachable = {
+                name: peer for name in self.view.store.hosts if (peer := self.view.peer_address(name))
+            }
+            self._peer_numbers = {name: int(peer) for name, peer in reachable.items()}
+            self._peers = {int(peer): peer for peer in reachable.values()}
         return chain(changed.segments, with_other_users, self.values if changed.hosts else ())
 
     def value(self, name: str) -> LocalSegment | None:
@@ -42,7 +51,9 @@ class Segments(Feature[LocalSegment]):
         hosts = neighbours.hosts_on(name) if segment.is_overlay else ()
         if ANY_HOST in hosts:
             hosts = set(view.store.hosts)
-        peers = tuple(sorted(set(filter(None, map(view.peer_address, hosts))), key=int))
+        peers = tuple(
+            map(self._peers.__getitem__, sorted(set(filter(None, map(self._peer_numbers.get, hosts)))))
+        )
         if len(peers) > flooding.MOST_PEERS:
             view.over_limit[Key(self.kind, name)] = (
                 f"it has ports on {len(peers):,} other hosts, "

@@ -26,8 +26,6 @@ class RemotePorts(Feature[RemotePort]):
 
     def stale(self, changed: Changed) -> Iterable[str]:
         store = self.view.store
-        if changed.hosts:
-            return changed.ports.union(store.ports)
         return changed.ports.union(*map(store.ports_on, _networks_with_other_overlays(changed)))
 
     def value(self, name: str) -> RemotePort | None:

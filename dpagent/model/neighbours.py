@@ -9,7 +9,7 @@ from dpagent.model.resources import Address, Port
 _T = TypeVar("_T")
 
 
-def _count(counter: Counter[_T], items: Iterable[_T], step: int) -> None:
+def tally(counter: Counter[_T], items: Iterable[_T], step: int) -> None:
     for item in items:
         counter[item] += step
         if not counter[item]:
@@ -36,16 +36,16 @@ class Neighbours:
 
     def _note(self, port: Port, step: int) -> None:
         if port.device_owner:
-            _count(self._service_ports, [port.id], step)
+            tally(self._service_ports, [port.id], step)
         elif port.host and not port.port_security_enabled:
-            _count(self._open_macs, [port.mac_address], step)
-        _count(self._hosts_by_segment[port.segment], (port.host, *port.other_hosts), step)
+            tally(self._open_macs, [port.mac_address], step)
+        tally(self._hosts_by_segment[port.segment], (port.host, *port.other_hosts), step)
         if port.other_hosts and not port.is_distributed:
-            _count(self._roaming_macs, [port.mac_address], step)
-        _count(self._roaming_macs, port.macs - {port.mac_address}, step)
+            tally(self._roaming_macs, [port.mac_address], step)
+        tally(self._roaming_macs, port.macs - {port.mac_address}, step)
         for prefix, _ in port.allowed_address_pairs:
             host_bits = prefix.max_prefixlen - prefix.prefixlen
-            _count(
+            tally(
                 self._pair_prefixes[prefix.version, host_bits],
                 [int(prefix.network_address) >> host_bits],
                 step,

@@ -167,6 +167,8 @@ class LocalGroup:
     group: SecurityGroup
     # The number of each set that its rules name.
     sets: Mapping[RemoteSet, int]
+    # Each of those sets with the direction and IP version of a rule that names it.
+    uses: frozenset[tuple[RemoteSet, Direction, int]]
 
 
 @dataclass(frozen=True, slots=True)

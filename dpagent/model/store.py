@@ -2,11 +2,12 @@
 
 import itertools
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Generic, NamedTuple, TypeVar
 
+from dpagent.model.neighbours import tally
 from dpagent.model.resources import (
     Addresses,
     AddressGroup,
@@ -83,6 +84,9 @@ class Store:
         self._network_of_segment: dict[str, Network] = {}
         self._ports_by_network: defaultdict[str, dict[str, Port]] = defaultdict(dict)
         self._ports_by_group: defaultdict[str, dict[str, Port]] = defaultdict(dict)
+        self._ports_by_host: defaultdict[str, dict[str, Port]] = defaultdict(dict)
+        # For each security group whose members have been asked for: how many of its ports have each address.
+        self._members: dict[str, Counter[Addresses]] = {}
 
     def apply(self, delta: Delta) -> None:
         _apply(self.hosts, delta.hosts)
@@ -104,6 +108,8 @@ class Store:
             name: SubPort(parent, tag) for parent, _, new in delta.ports if new for name, tag in new.sub_ports
         }
         for port_id, old, new in delta.ports:
+            self._count_member(new, 1)
+            self._count_member(old, -1)
             for index, key in self._index_entries(old):
                 del index[key][port_id]
                 if not index[key]:
@@ -118,6 +124,7 @@ class Store:
     def _index_entries(self, port: Port | None) -> Iterator[tuple[dict[str, dict[str, Port]], str]]:
         if port:
             yield self._ports_by_network, port.network
+            yield self._ports_by_host, port.host
             for group in port.security_groups or ():
                 yield self._ports_by_group, group
 
@@ -133,15 +140,28 @@ class Store:
     def ports_in(self, group_id: str) -> Mapping[str, Port]:
         return self._ports_by_group.get(group_id, {})
 
-    def members(self, remote: RemoteSet) -> tuple[Addresses, ...]:
+    def ports_at(self, host: str) -> Mapping[str, Port]:
+        return self._ports_by_host.get(host, {})
+
+    def members(self, remote: RemoteSet) -> frozenset[Addresses]:
         if remote.is_address_group:
-            return tuple(self.address_groups[remote.id].addresses)
-        members: list[Addresses] = []
-        for port in self.ports_in(remote.id).values():
-            members += port.fixed_ips
-            # A pair of length 0 lets its port send anything. It must not open the group to everyone.
-            members += (pair.ip_address for pair in port.allowed_address_pairs if pair.ip_address.prefixlen)
-        return tuple(members)
+            return self.address_groups[remote.id].addresses
+        if remote.id not in self._members and (ports := self.ports_in(remote.id)):
+            self._members[remote.id] = Counter(itertools.chain(*map(_member_addresses, ports.values())))
+        # From a plain dict, a set takes the hashes as they are.
+        return frozenset(dict(self._members.get(remote.id, {})))
+
+    def _count_member(self, port: Port | None, step: int) -> None:
+        for group in self._members.keys() & ((port and port.security_groups) or ()):
+            assert port
+            tally(self._members[group], _member_addresses(port), step)
+            if not self._members[group]:
+                del self._members[group]
+
+
+def _member_addresses(port: Port) -> list[Addresses]:
+    # A pair of length 0 lets its port send anything. It must not open the group to everyone.
+    return [*port.fixed_ips, *(prefix for prefix, _ in port.allowed_address_pairs if prefix.prefixlen)]
 
 
 def _apply(resources: dict[str, _Resource], changes: Iterable[Change[_Resource]]) -> None:

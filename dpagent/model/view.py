@@ -20,7 +20,7 @@ class Changed:
     """The ids of what has changed since the last computation."""
 
     def __init__(self) -> None:
-        # A port counts as changed with its network, and with an address that another port may take over.
+        # A port counts as changed with its network, its host, and an address that another port may take over.
         self.ports: set[str] = set()
         # A segment counts as changed with its network, and with any port of that network.
         self.segments: set[str] = set()
@@ -124,6 +124,7 @@ class HostView:
         changed.address_groups.update(change.id for change in delta.address_groups)
         changed.routers.update(change.id for change in delta.routers)
         changed.hosts |= bool(delta.hosts)
+        changed.ports.update(*(store.ports_at(change.id) for change in delta.hosts))
 
     def set_locality(self, locality: Locality) -> None:
         if locality != self.locality:

@@ -1,7 +1,8 @@
 """The flows wanted on one bridge, held under the key of the resource that wants them."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 
 from dpagent.model.ids import Exhausted
 from dpagent.model.share import Key
@@ -20,6 +21,15 @@ class Rejected(Exception):
         self.culprits = culprits
 
 
+def _named(flows: Iterable[Flow]) -> Iterator[tuple[bytes, Actions]]:
+    for table, priority, match, actions in flows:
+        try:
+            joined: Actions = b"".join(actions)  # type: ignore[arg-type]
+        except TypeError:
+            joined = tuple(actions)
+        yield identity(table.number, priority, match), joined
+
+
 class FlowTable:
     def __init__(self) -> None:
         # Identity to actions.
@@ -35,20 +45,50 @@ class FlowTable:
         self._retained: dict[bytes, bytes] = {}
         self._by_key: dict[Key, dict[bytes, Actions]] = {}
         self._keys: dict[bytes, tuple[Key, ...]] = {}
+        # How many more times than once a key has asked for a flow.
+        self._repeats: dict[Key, Counter[bytes]] = {}
 
     def set(self, key: Key, flows: Iterable[Flow]) -> None:
         """Replace all that `key` wanted."""
         new: dict[bytes, Actions] = {}
-        for table, priority, match, actions in flows:
-            try:
-                joined: Actions = b"".join(actions)  # type: ignore[arg-type]
-            except TypeError:
-                joined = tuple(actions)
-            if new.setdefault(identity(table.number, priority, match), joined) != joined:
+        repeats = []
+        for name, actions in _named(flows):
+            if name not in new:
+                new[name] = actions
+            elif new[name] == actions:
+                repeats.append(name)
+            else:
                 raise ValueError(_CLASH)
         old = self._by_key.pop(key, {})
+        self._repeats.pop(key, None)
         if new:
             self._by_key[key] = new
+        if repeats:
+            self._repeats[key] = Counter(repeats)
+        self._note(key, old, new)
+
+    def amend(self, key: Key, gone: Iterable[Flow], came: Iterable[Flow]) -> None:
+        """Like `set`, at the cost of what differs. `key` must have asked for each flow that is gone."""
+        held, repeats = self._by_key.pop(key, {}), self._repeats.pop(key, Counter())
+        old, new = {}, {}
+        for name, _ in _named(gone):
+            if repeats[name]:
+                repeats[name] -= 1
+            else:
+                repeats.pop(name, None)
+                old[name] = held.pop(name)
+        for name, actions in _named(came):
+            if name not in held:
+                held[name] = new[name] = actions
+            elif held[name] == actions:
+                repeats[name] += 1
+            else:
+                raise ValueError(_CLASH)
+        if held:
+            self._by_key[key], self._repeats[key] = held, repeats
+        self._note(key, old, new)
+
+    def _note(self, key: Key, old: dict[bytes, Actions], new: dict[bytes, Actions]) -> None:
         for name in old.keys() - new.keys():
             self._keys[name] = tuple(other for other in self._keys[name] if other != key)
             self.dirty.add(name)

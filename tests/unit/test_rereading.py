@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dpagent.extensions.registry import model_parser
+from dpagent.model.format import listings
 from dpagent.model.format.problems import ModelError
 from tests.unit.models import ROOT
 
@@ -15,6 +16,35 @@ SITE = (
     .replace("{network_type: local}", "{network_type: gre, segmentation_id: 1}")
 )
 IN_BLOCK_STYLE = yaml.safe_dump(yaml.safe_load(SITE), sort_keys=False)
+LISTS = """\
+version: 1
+hosts:
+  edge-1: {tunnel_ip: 192.0.2.1}
+  edge-2: {tunnel_ip: 192.0.2.2}
+networks:
+  shop: {segments: {shop: {network_type: gre, segmentation_id: 1}}}
+address_groups:
+  web:
+    addresses:
+      - 198.51.100.11
+      - 198.51.100.12
+      - 203.0.113.10
+      - 203.0.113.2
+security_groups:
+  web:
+    rules:
+      - {direction: ingress, protocol: tcp, port_range_min: 443}
+      - {direction: ingress, protocol: tcp, port_range_min: 444, ethertype: IPv4}
+      - {direction: ingress, protocol: udp, port_range_min: 10000}
+      - {direction: ingress, remote_address_group: web}
+      - direction: egress
+        remote_ip_prefix: 198.51.100.11
+    stateful: true
+ports:
+  till: {network: shop, host: edge-1, security_groups: [web]}
+  far: {network: shop, host: edge-2}
+"""
+LISTS_IN_BLOCK_STYLE = yaml.safe_dump(yaml.safe_load(LISTS), sort_keys=False)
 NEW_PORT = (
     '  new: {network: shop, host: edge-1, mac_address: "fa:16:3e:00:00:99", fixed_ips: 198.51.100.99}\n'
 )
@@ -39,6 +69,11 @@ SWAPS = [
     ("10000", "20000"),
     ("till", "new"),
     ("  web", "  'web'"),
+    ("192.0.2.2", "192.0.2.1"),
+    ("192.0.2.2", "'2001:db8::2'"),
+    ("hosts:\n", "hosts:\n  edge-3: {tunnel_ip: 192.0.2.3}\n"),
+    ("- ", "  "),
+    ("stateful: true", "stateful: false"),
     ("  ids", "  " + "i" * 65),
     ("  qos", "  absent"),
     ("network: shop", "network: &n shop"),
@@ -98,10 +133,13 @@ def afresh(*texts):
     return outcome(model_parser(under_neutron=False), *texts)
 
 
-def test_any_edits_read_as_the_whole_does(request):
+def test_any_edits_read_as_the_whole_does(request, monkeypatch):
+    monkeypatch.setattr(listings, "FEWEST_ITEMS", 1)
+
     @settings(max_examples=5000 if request.config.getoption("long") else 120)
     @given(
-        st.sampled_from([SITE, IN_BLOCK_STYLE]), st.lists(st.lists(EDITS, min_size=1, max_size=2), max_size=8)
+        st.sampled_from([SITE, IN_BLOCK_STYLE, LISTS, LISTS_IN_BLOCK_STYLE]),
+        st.lists(st.lists(EDITS, min_size=1, max_size=2), max_size=8),
     )
     def check(sound, rounds):
         parse = model_parser(under_neutron=False)
@@ -128,6 +166,31 @@ def test_untouched_entries_are_not_read_again(text, old, new):
     before, after = outcome(parse, text).model, outcome(parse, changed).model
     assert before != after == afresh(changed).model
     assert after.ports["till"] is before.ports["till"]
+
+
+@pytest.mark.parametrize("dump", [lambda text: text, lambda text: yaml.safe_dump(yaml.safe_load(text))])
+def test_untouched_items_of_a_long_list_are_not_read_again(dump):
+    def with_rules(ports):
+        rules = "".join(
+            f"      - {{direction: egress, protocol: sctp, port_range_min: {each}}}\n" for each in ports
+        )
+        return dump(
+            LISTS.replace("    rules:\n", f"    rules:\n{rules}").replace(
+                "edge-2: ", f"x{len(ports)}: {{}}\n  edge-2: "
+            )
+        )
+
+    parse = model_parser(under_neutron=False)
+    before = outcome(parse, with_rules(range(1, 40))).model.security_groups["web"].rules
+    kept = []
+    # The third lists a rule twice.
+    for ports in (range(1, 41), range(2, 41), [7, *range(2, 41)], range(2, 41), range(8, 41)):
+        after = outcome(parse, with_rules(ports))
+        assert after == afresh(with_rules(ports))
+        rules = after.model.security_groups["web"].rules
+        kept.append(len({*map(id, rules)} & {*map(id, before)}) > 60)
+        before = rules
+    assert kept == [True, True, False, False, True]
 
 
 def test_an_entry_may_move_between_files_but_not_be_in_two():

@@ -5,7 +5,7 @@ It is a sum over the model's entries, so their order does not count, and a chang
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,12 @@ from dpagent.model.resources import Model
 _BYTES = 16
 _MODULUS = 256**_BYTES
 _encode = json.JSONEncoder(sort_keys=True, check_circular=False).encode
+# What may have thousands of items. Each item is a term of its own.
+_LONG_KEYS = {
+    "security_groups": ["rules"],
+    "address_groups": ["addresses"],
+    "routers": ["floating_ips", "routes"],
+}
 
 # A section's name, and an id in it.
 Entry = tuple[str, str]
@@ -41,20 +47,29 @@ def digest_of(entries: Iterable[Entry], model: Model, extensions: Mapping[str, N
     total = 0
     for section, name in entries:
         if name in getattr(model, section):
-            # As it is written, since a host that lacks the extension must get the same.
-            is_extension = section == "extensions"
-            meaning = _text(plain(extensions[name])) or {} if is_extension else _meaning(model, section, name)
-            data = _encode([section, name, meaning]).encode()
-            total += int.from_bytes(hashlib.blake2b(data, digest_size=_BYTES).digest())
+            for term in _terms(model, section, name, extensions):
+                data = _encode([section, name, term]).encode()
+                total += int.from_bytes(hashlib.blake2b(data, digest_size=_BYTES).digest())
     return Digest(total % _MODULUS)
 
 
-def _meaning(model: Model, section: str, name: str) -> object:
-    fields = _without_empty(WRITERS[section](model, name))
-    if section == "networks" and not model.networks[name].is_routed:
+def _terms(model: Model, section: str, name: str, extensions: Mapping[str, Node]) -> Iterator[object]:
+    if section == "extensions":
+        # As it is written, since a host that lacks the extension must get the same.
+        fields = _text(plain(extensions[name])) or {}
+        long_keys = (
+            [key for key in fields if isinstance(fields[key], dict)] if isinstance(fields, dict) else []
+        )
+    else:
+        fields, long_keys = _without_empty(WRITERS[section](model, name)), _LONG_KEYS.get(section, [])
+    for key in long_keys:
+        assert isinstance(fields, dict)
+        items = fields.pop(key, ())
+        yield from ([key, item] for item in (items.items() if isinstance(items, dict) else items))
+    yield fields
+    if section == "networks" and not (network := model.networks[name]).is_routed:
         # A port takes the first one that its host serves.
-        return [fields, list(fields["segments"])]
-    return fields
+        yield [segment.id for segment in network.segments]
 
 
 def _without_empty(fields: dict[str, Any]) -> dict[str, Any]:

@@ -69,14 +69,22 @@ def changed_entries(old: Block, new: Block) -> tuple[list[str], list[str]]:
         lambda near, far: first[-far : -near or None] == second[-far : -near or None], shorter - head
     )
     # Widen what differs to the nearest cuts that both texts share.
-    start, between = head - len(old.indent) - 1, old.between_entries
-    while start >= old.first_entry and not between.match(first, start - 1):
-        start = first.rfind("\n", 0, start - 1) + 1
-    start = max(start, old.first_entry)
+    start, between = _start_of_entry(old, head), old.between_entries
     after = between.search(first, len(first) - tail)
     tail = len(first) - after.start() if after else 0
     before, now = (Counter(between.split(text[start : len(text) - tail])) for text in (first, second))
     return list((before - now).elements()), list((now - before).elements())
+
+
+def _start_of_entry(block: Block, shared: int) -> int:
+    """The last cut that can be seen in so many characters."""
+    end, reach = shared, 256
+    while end > block.first_entry:
+        start = max(shared - reach, block.first_entry)
+        if cuts := [each.end() for each in block.between_entries.finditer(block.text, start, shared)]:
+            return cuts[-1]
+        end, reach = start, 8 * reach
+    return block.first_entry
 
 
 def _shared(is_equal: Callable[[int, int], bool], most: int) -> int:
@@ -94,26 +102,27 @@ def entry_id(entry: str) -> str:
     raise NeedsWhole
 
 
+def entries_of(block: Block) -> list[str]:
+    return block.between_entries.split(block.text[block.first_entry :])
+
+
 def check_cuts(blocks: Sequence[Block], root: Node) -> None:
     """Raises NeedsWhole unless each cut falls where the parser saw a section or an entry begin."""
     keys = root.value if isinstance(root.value, dict) else {}
     # Comments and a document's marker may come first.
-    lines = _first_lines((block.text for block in blocks), 1)
+    lines = first_lines((block.text for block in blocks), 1)
     if not keys or lines[-len(keys) :] != [node.line for node in keys.values()]:
         raise NeedsWhole
     for block, line in zip(blocks, lines, strict=True):
         if block.section:
-            nodes, entries = (
-                keys[block.section].value,
-                block.between_entries.split(block.text[block.first_entry :]),
-            )
+            nodes, entries = keys[block.section].value, entries_of(block)
             first = line + block.text.count("\n", 0, block.first_entry)
-            expected = list(zip(map(entry_id, entries), _first_lines(entries, first), strict=True))
+            expected = list(zip(map(entry_id, entries), first_lines(entries, first), strict=True))
             if not isinstance(nodes, dict) or _places(nodes) != expected:
                 raise NeedsWhole
 
 
-def _first_lines(pieces: Iterable[str], first: int) -> list[int]:
+def first_lines(pieces: Iterable[str], first: int) -> list[int]:
     return list(itertools.accumulate((piece.count("\n") + 1 for piece in pieces), initial=first))[:-1]
 
 

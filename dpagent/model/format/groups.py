@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from enum import StrEnum
+from typing import TypeVar
 
 from dpagent.common.text import quote
 from dpagent.model import protocols, values
@@ -11,6 +12,7 @@ from dpagent.model.format.problems import Problems
 from dpagent.model.format.record import Record, reference
 from dpagent.model.resources import AddressGroup, Direction, Prefix, RemoteSet, Rule, SecurityGroup, Service
 
+_T = TypeVar("_T")
 _REMOTE_KEYS = ("remote_ip_prefix", "remote_group", "remote_address_group")
 _RANGE_KEYS = ("port_range_min", "port_range_max")
 
@@ -22,19 +24,26 @@ class _Ethertype(StrEnum):
 
 def read_address_group(group_id: str, node: Node, problems: Problems) -> AddressGroup:
     record = Record(node, f"address group {quote(group_id)}", keys.ADDRESS_GROUP, problems)
-    return AddressGroup(group_id, frozenset(prefix for prefix, _ in record.each("addresses", values.prefix)))
+    prefixes = [prefix for prefix, _ in record.each("addresses", values.prefix)]
+    return AddressGroup(group_id, _distinct(prefixes, group_id, problems))
+
+
+def _distinct(items: list[_T], group_id: str, problems: Problems) -> frozenset[_T]:
+    if len(distinct := frozenset(items)) < len(items):
+        problems.repetitive.add(group_id)
+    return distinct
 
 
 def read_security_group(
     group_id: str, node: Node, groups: Collection[str], address_groups: Collection[str], problems: Problems
 ) -> SecurityGroup:
     record = Record(node, f"security group {quote(group_id)}", keys.SECURITY_GROUP, problems)
-    rules = frozenset(
+    rules = [
         rule
         for item in record.records("rules", keys.RULE)
         for rule in _read_rule(item, groups, address_groups)
-    )
-    return SecurityGroup(group_id, rules, record.switch("stateful"))
+    ]
+    return SecurityGroup(group_id, _distinct(rules, group_id, problems), record.switch("stateful"))
 
 
 def _read_rule(record: Record, groups: Collection[str], address_groups: Collection[str]) -> Iterator[Rule]:

@@ -41,6 +41,8 @@ class Problems:
     def __init__(self) -> None:
         self._errors: list[Problem] = []
         self.warnings: list[Problem] = []
+        # The ids of the groups that list something twice. That is no fault, but hinders rereading.
+        self.repetitive: set[str] = set()
         self._comparisons = 0
         self._hints: dict[tuple[str, int], str] = {}
 

@@ -41,6 +41,7 @@ class Whole(NamedTuple):
     roots: list[Node]
     sections: _Sections
     claims: Claims
+    repetitive: set[str]
 
 
 def read_whole(files: Files, find_reader: FindReader) -> Whole:
@@ -49,8 +50,8 @@ def read_whole(files: Files, find_reader: FindReader) -> Whole:
     parser = DocumentParser(problems)
     roots = [parser.parse(*file) for file in files]
     sections = _merge(roots, problems, is_whole=True)
-    hosts = {name: _read_host(name, node, claims, problems) for name, node in sections["hosts"].items()}
-    underlay_version = max((host.tunnel_ip.version for host in hosts.values() if host.tunnel_ip), default=4)
+    hosts = {name: read_host(name, node, claims, problems) for name, node in sections["hosts"].items()}
+    underlay_version = underlay_of(hosts.values())
     networks = {
         name: read_network(name, node, underlay_version, claims, problems)
         for name, node in sections["networks"].items()
@@ -106,7 +107,7 @@ def read_whole(files: Files, find_reader: FindReader) -> Whole:
             f"network {quote(network)} spans hosts, but {quote(', '.join(sorted(cut_off)))} "
             "has no tunnel_ip under hosts and can't be reached",
         )
-    return Whole(_reading(model, sections, problems), parser, roots, sections, claims)
+    return Whole(_reading(model, sections, problems), parser, roots, sections, claims, problems.repetitive)
 
 
 def read_extensions_only(files: Files, find_reader: FindReader) -> Reading:
@@ -175,11 +176,16 @@ def _version(text: str) -> int:
         raise ValueError(f"is not supported; this dpagent reads version {VERSION}") from None
 
 
-def _read_host(name: str, node: Node, claims: Claims, problems: Problems) -> Host:
+def read_host(name: str, node: Node, claims: Claims, problems: Problems) -> Host:
     record = Record(node, f"host {quote(name)}", keys.HOST, problems)
     if tunnel_ip := record.get("tunnel_ip", values.unicast_address):
         claims.claim(("tunnel_ip", tunnel_ip), record, record.at("tunnel_ip"), "tunnel_ip", tunnel_ip)
     return Host(name, tunnel_ip)
+
+
+def underlay_of(hosts: Iterable[Host]) -> int:
+    """The IP version whose headers the networks' MTUs leave room for."""
+    return max((host.tunnel_ip.version for host in hosts if host.tunnel_ip), default=4)
 
 
 def cut_off_hosts(model: Model, ports: Iterable[Port]) -> dict[str, set[str]]:

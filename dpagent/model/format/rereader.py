@@ -7,11 +7,11 @@ import contextlib
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Set
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from dpagent.common.text import NotText, decode
 from dpagent.model.format import trunks
-from dpagent.model.format.digest import digest_of
+from dpagent.model.format.digest import Entry, digest_of
 from dpagent.model.format.document import DocumentParser, Node
 from dpagent.model.format.entries import (
     Block,
@@ -20,9 +20,11 @@ from dpagent.model.format.entries import (
     check_cuts,
     cut,
     cut_like,
+    entries_of,
     entry_id,
 )
 from dpagent.model.format.groups import read_address_group, read_security_group
+from dpagent.model.format.listings import LISTS, Listing, find_listing
 from dpagent.model.format.ports import read_port
 from dpagent.model.format.problems import ModelError, Problems
 from dpagent.model.format.reader import (
@@ -32,15 +34,17 @@ from dpagent.model.format.reader import (
     Whole,
     cut_off_hosts,
     read_extensions,
+    read_host,
     read_whole,
+    underlay_of,
 )
 from dpagent.model.format.record import Record
 from dpagent.model.format.routers import Known, read_router
 from dpagent.model.resources import Model, Port
 
 _T = TypeVar("_T")
-# Everything else rests on hosts and networks.
-_AMENDABLE = ("address_groups", "security_groups", "ports", "routers", "extensions")
+# Everything else rests on networks.
+_AMENDABLE = ("hosts", "address_groups", "security_groups", "ports", "routers", "extensions")
 # By section and id: the new text of an entry, or None for one that is gone.
 _Edits = defaultdict[str, dict[str, str | None]]
 
@@ -79,22 +83,44 @@ class _LastReading:
         # These are read again whenever what they name changes.
         self._nodes = {section: whole.sections[section] for section in ("routers", "extensions")}
         self._files: dict[str, list[Block]] = {}
+        self._listings: dict[Entry, Listing] = {}
         for (name, data), root in zip(files, whole.roots, strict=True):
             self._files[name] = cut(decode(data))
             check_cuts(self._files[name], root)
+            for block in self._files[name]:
+                if block.section in LISTS:
+                    texts = {entry_id(each): each for each in entries_of(block)}
+                    self._note_listings(block.section, texts, whole.sections[block.section], whole.repetitive)
+
+    def _note_listings(
+        self, section: str, texts: Mapping[str, str | None], nodes: Mapping[str, Node], repetitive: Set[str]
+    ) -> None:
+        for name, text in texts.items():
+            self._listings.pop((section, name), None)
+            listing = text and name not in repetitive and find_listing(text, nodes[name], LISTS[section])
+            if listing and listing.is_long:
+                self._listings[section, name] = listing
 
     def amend(self, files: list[tuple[str, bytes]], find_reader: FindReader) -> Reading:
-        problems, edits = Problems(), self._edits(files)
+        problems, (edits, earlier) = Problems(), self._edits(files)
+        for (section, name), old in earlier.items():
+            if (section, name) in self._listings and (new := edits[section][name]):
+                with contextlib.suppress(NeedsWhole):
+                    self._amend_list(section, name, old, new)
+                    del edits[section][name]
         edited = [(section, name) for section, names in edits.items() for name in names]
         self._digest -= digest_of(edited, self._model, self._nodes["extensions"])
         nodes = {section: self._parse(section, edits[section], problems) for section in _AMENDABLE}
-        model = self._with_groups(self._model, edits, nodes, problems)
+        model = self._with_hosts(self._model, edits["hosts"].keys(), nodes["hosts"], problems)
+        model = self._with_groups(model, edits, nodes, problems)
+        for section in LISTS:
+            self._note_listings(section, edits[section], nodes[section], problems.repetitive)
         model = self._with_ports(model, edits["ports"].keys(), nodes["ports"], problems)
         for section, kept in self._nodes.items():
             self._nodes[section] = _replaced(kept, edits[section].keys(), nodes[section])
         model = self._with_routers(model, edits, problems)
         problems.raise_if_any()
-        if any(edits[section] for section in ("ports", "routers", "security_groups", "extensions")):
+        if any(edits.values()):
             extensions = read_extensions(self._nodes["extensions"], find_reader, model, problems)
             model = dataclasses.replace(model, extensions=extensions)
         problems.raise_if_any()
@@ -104,7 +130,45 @@ class _LastReading:
         self._digest += digest_of(edited, model, self._nodes["extensions"])
         return Reading(model, [], self._digest)
 
-    def _edits(self, files: list[tuple[str, bytes]]) -> _Edits:
+    def _amend_list(self, section: str, name: str, old: str, new: str) -> None:
+        """Raises NeedsWhole, and changes nothing, if the entry has to be read again."""
+        listing, key = self._listings[section, name], LISTS[section]
+        gone, came = (
+            self._read_items(section, name, listing, each) for each in listing.changed_items(old, new)
+        )
+        group = getattr(self._model, section)[name]
+        if not (kept := getattr(group, key) - gone).isdisjoint(came):
+            raise NeedsWhole
+
+        def holding(items: frozenset[object]) -> Model:
+            groups = getattr(self._model, section) | {name: dataclasses.replace(group, **{key: items})}
+            return dataclasses.replace(self._model, **{section: groups})
+
+        before, after = (digest_of([(section, name)], holding(each), {}) for each in (gone, came))
+        self._model, self._digest = holding(kept | came), self._digest - before + after
+
+    def _read_items(self, section: str, name: str, listing: Listing, items: list[str]) -> frozenset[object]:
+        if not items:
+            return frozenset()
+        problems, key, text = Problems(), LISTS[section], listing.entry_with(items)
+        node = self._parse(section, {name: text}, problems)[name]
+        found = find_listing(text, node, key)
+        group = self._read_group(section, name, node, problems)
+        problems.raise_if_any()
+        is_alone = isinstance(node.value, dict) and len(node.value) == 1
+        if not (found and is_alone) or problems.warnings or problems.repetitive:
+            raise NeedsWhole
+        return frozenset(getattr(group, key))
+
+    def _read_group(self, section: str, name: str, node: Node, problems: Problems) -> Any:
+        if section == "address_groups":
+            return read_address_group(name, node, problems)
+        return read_security_group(
+            name, node, self._ids["security_groups"], self._ids["address_groups"], problems
+        )
+
+    def _edits(self, files: list[tuple[str, bytes]]) -> tuple[_Edits, dict[Entry, str]]:
+        """With the earlier text of each entry that has changed or gone."""
         if [name for name, _ in files] != list(self._files):
             raise NeedsWhole
         changes = [change for name, data in files for change in self._follow(name, data)]
@@ -120,7 +184,7 @@ class _LastReading:
                 self._ids[section].add(name)
         if any(each for section, each in edits.items() if section not in _AMENDABLE):
             raise NeedsWhole
-        return edits
+        return edits, {(section, entry_id(each)): each for section, gone, _ in changes for each in gone}
 
     def _follow(self, name: str, data: bytes) -> Iterator[tuple[str, list[str], list[str]]]:
         """Each changed section of a file, with the entries that went and that came."""
@@ -142,20 +206,31 @@ class _LastReading:
         self._values = parser.values
         return root.entries(section)
 
+    def _with_hosts(
+        self, model: Model, edited: Set[str], nodes: dict[str, Node], problems: Problems
+    ) -> Model:
+        if not edited:
+            return model
+        self._claims.release("host", edited)
+        read = {name: read_host(name, node, self._claims, problems) for name, node in nodes.items()}
+        changed = dataclasses.replace(model, hosts=_replaced(model.hosts, edited, read))
+        if underlay_of(changed.hosts.values()) != underlay_of(model.hosts.values()):
+            raise NeedsWhole
+        if cut_off := {name for name in edited if not (name in read and read[name].tunnel_ip)}:
+            self._unreachable |= _without_tunnels(
+                changed, (each for each in model.ports.values() if each.host in cut_off)
+            )
+        return changed
+
     def _with_groups(
         self, model: Model, edits: _Edits, nodes: Mapping[str, dict[str, Node]], problems: Problems
     ) -> Model:
         if None in (*edits["address_groups"].values(), *edits["security_groups"].values()):
             raise NeedsWhole
-        lists = {
-            name: read_address_group(name, node, problems) for name, node in nodes["address_groups"].items()
-        }
-        groups = {
-            name: read_security_group(
-                name, node, self._ids["security_groups"], self._ids["address_groups"], problems
-            )
-            for name, node in nodes["security_groups"].items()
-        }
+        lists, groups = (
+            {name: self._read_group(section, name, node, problems) for name, node in nodes[section].items()}
+            for section in ("address_groups", "security_groups")
+        )
         if any(
             group.stateful != model.security_groups.get(name, group).stateful
             for name, group in groups.items()
@@ -190,6 +265,7 @@ class _LastReading:
             router.id
             for router in model.routers.values()
             if any(each.port_id in edits["ports"] for each in router.floating_ips)
+            or (edits["hosts"] and router.ha)
         }
         if not stale:
             return model

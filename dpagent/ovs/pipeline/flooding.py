@@ -31,12 +31,13 @@ def flood_apart(table: Table, scope: Bits, restore: bytes, outputs: Sequence[byt
     way to recirculate any kind of frame. `restore` sets again what a recirculation forgets.
     """
     chunks = [
-        outputs[start : start + _OUTPUTS_PER_FLOW] for start in range(0, len(outputs), _OUTPUTS_PER_FLOW)
+        b"".join(outputs[start : start + _OUTPUTS_PER_FLOW])
+        for start in range(0, len(outputs), _OUTPUTS_PER_FLOW)
     ]
     recirculate = Group(((goto(table),),), selects_one=True)
     # A recirculation ends the actions that follow it, except those outside its bucket.
     buckets = tuple((load(FLOOD_CHUNK.holds(number)), recirculate) for number in range(1, len(chunks)))
     others = [Group(buckets)] if buckets else []
     for number, chunk in enumerate(chunks):
-        actions: list[Action] = [restore, *chunk] if number else [*others, *chunk]
+        actions: list[Action] = [restore, chunk] if number else [*others, chunk]
         yield Flow(table, Priority.RESOURCE, match(scope, FLOOD_CHUNK.holds(number)), actions)

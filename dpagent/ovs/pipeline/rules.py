@@ -6,10 +6,10 @@ flows longer, and a set's members cost one flow each, however many rules name th
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from dpagent.model import protocols
-from dpagent.model.resources import Direction, RemoteSet, SecurityGroup, Service
+from dpagent.model.resources import Direction, RemoteSet, Rule, Service
 from dpagent.model.share import LocalGroup, Members, Profile
 from dpagent.ovs.actions import goto, load
 from dpagent.ovs.flow import Flow
@@ -51,30 +51,34 @@ def profile(local: Profile) -> Iterator[Flow]:
 
 
 def group(local: LocalGroup) -> Iterator[Flow]:
+    return some_of(local, local.group.rules)
+
+
+def some_of(local: LocalGroup, rules: Iterable[Rule]) -> Iterator[Flow]:
+    """The flows of these of its rules, and those that belong to no one rule."""
     own = GROUP.holds(local.number), REFUSED
-    named: defaultdict[tuple[Direction, int], set[int]] = defaultdict(set)
-    for rule in local.group.rules:
+    for rule in rules:
         direction, version, remote = rule.direction, rule.ip_version, rule.remote
         scope, fields = ANY_REMOTE, IP[version]
         if isinstance(remote, RemoteSet):
             scope = REMOTE.holds(local.sets[remote])
-            named[direction, version].add(local.sets[remote])
         elif remote is not None and remote.prefixlen:
             scope, fields = BY_ADDRESS, fields | {remote_field(direction, version): remote}
         # A rule for all traffic goes first, so that the datapath's flow need not look at ports.
         priority = Priority.RESOURCE if rule.service else Priority.EXCEPTION
         for bits, traffic in _traffic(rule.service, version, local.group.stateful):
             yield Flow(RULES[direction], priority, match(*own, scope, *bits, **fields, **traffic), _ALLOW)
+    named: defaultdict[tuple[Direction, int], set[int]] = defaultdict(set)
+    for remote, direction, version in local.uses:
+        named[direction, version].add(local.sets[remote])
     for (direction, version), numbers in named.items():
         each_set = [load(REMOTE.holds(number)) + goto(MEMBERS[direction]) for number in sorted(numbers)]
         no_prefix_fits = match(*own, BY_ADDRESS, **IP[version])
         yield Flow(RULES[direction], Priority.CLASS, no_prefix_fits, [*each_set, load(BY_ADDRESS)])
 
 
-def count_flows(security_group: SecurityGroup) -> int:
-    return sum(
-        len(_traffic(rule.service, rule.ip_version, security_group.stateful)) for rule in security_group.rules
-    )
+def count_flows(rules: Iterable[Rule], *, stateful: bool) -> int:
+    return sum(len(_traffic(rule.service, rule.ip_version, stateful)) for rule in rules)
 
 
 def members(local: Members) -> Iterator[Flow]:

@@ -1,6 +1,8 @@
 """The tunnel bridge: local VLANs on one side, tunnel ids and peers on the other."""
 
+import functools
 from collections.abc import Iterator
+from ipaddress import IPv4Address, IPv6Address
 
 from dpagent.model.locality import TunnelPath
 from dpagent.model.resources import Address
@@ -20,7 +22,7 @@ from dpagent.ovs.actions import (
 from dpagent.ovs.flow import Flow
 from dpagent.ovs.match import UNTAGGED, match, tagged
 from dpagent.ovs.pipeline import arp
-from dpagent.ovs.pipeline.flooding import flood_apart, start_flood
+from dpagent.ovs.pipeline.flooding import MOST_PEERS, flood_apart, start_flood
 from dpagent.ovs.pipeline.headers import (
     ARP_REQUEST,
     BROADCAST_MAC,
@@ -52,6 +54,12 @@ _FLOOD = [start_flood(TUN_FLOOD)]
 
 def _aim_at(peer: Address) -> bytes:
     return set_field(f"tun_ipv{peer.version}_dst", peer)
+
+
+@functools.lru_cache(maxsize=2 * MOST_PEERS)
+def _send_to(version: int, peer: int, tunnel: int) -> bytes:
+    """Each segment asks this for each of its peers, and an address is slow to hash."""
+    return _aim_at(IPv4Address(peer) if version == 4 else IPv6Address(peer)) + output(tunnel)
 
 
 def base() -> Iterator[Flow]:
@@ -115,7 +123,7 @@ def segment(local: LocalSegment, underlay_version: int) -> Iterator[Flow]:
     outward += [] if path.is_offloaded else [set_field("pkt_mark", 0)]
     from_patch = match(in_port=path.patch, vlan_vid=tagged(local.local_vlan))
     yield Flow(TUN_CLASSIFY, Priority.RESOURCE, from_patch, [POP_VLAN, *outward, goto(TUN_FORWARD)])
-    to_peers = [_aim_at(ip) + output(path.tunnel) for ip in local.flood_peers]
+    to_peers = [_send_to(underlay_version, int(ip), path.tunnel) for ip in local.flood_peers]
     yield from flood_apart(TUN_FLOOD, here, set_field("tunnel_id", tunnel_id), to_peers)
 
     place = at_the_sending_peer(underlay_version)
