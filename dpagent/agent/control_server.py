@@ -105,10 +105,10 @@ async def answer(agent: Agent, request: object) -> dict[str, Any]:
             from dpagent.agent.explain import plan
 
             return await plan.answer(agent, model)
-        case {"command": "trace", **question}:
+        case {"command": "trace"} if isinstance(request, dict):
             from dpagent.agent.explain.trace import command
 
-            return await command.answer(agent, question)
+            return await command.answer(agent, request)
     raise BadInput("the agent knows no such request; restart it if dpagent has been upgraded")
 
 

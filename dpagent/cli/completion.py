@@ -4,7 +4,7 @@ import argparse
 
 import shtab
 
-from dpagent.cli.main import make_parser
+from dpagent.cli.parser import make_parser
 
 
 def script(shell: str) -> str:

@@ -14,8 +14,13 @@ import inspect
 from pathlib import Path
 
 import dpagent
-from dpagent.cli.main import make_parser
 from dpagent.common.options import OPTIONS, TRANSPORT_URL
+
+try:
+    from dpagent.cli.parser import make_parser
+except ImportError:
+    # Release 20a255e.
+    from dpagent.cli.main import make_parser
 
 PUBLIC_MODULES = ("dpagent.extensions.api", "dpagent.extensions.testing")
 PACKAGE = Path(dpagent.__file__).parent

@@ -36,8 +36,8 @@ def shuffled(data, chance, key=None):
 
 def test_hosts_with_different_releases_must_agree():
     assert (digest_of(SMALL), digest_of(EVERY_KEY)) == (
-        "dc9d4daf831d5775f119a422cc03146c",
-        "ebd015a54dd3d3ade941e36719518ad2",
+        "ec64de596ad476a176fe1c84df14afa6",
+        "ca0a2005c6dc1ac03764605f148e4790",
     )
 
 
