@@ -1,5 +1,6 @@
 """Why the switch dropped or allowed a packet, in the model's words."""
 
+import dataclasses
 import json
 from ipaddress import ip_network
 
@@ -25,7 +26,7 @@ def describe(view: HostView, sighting: Sighting) -> Decision:
         cause, reason = "port_state", _not_active(view, port_id)
     elif is_allowed:
         groups = _allowing(view, local.port, sighting.direction, headers)
-        reason = _allowance(groups)
+        reason = _allowance(view, groups)
     elif sighting.check is Check.ADMISSION:
         cause, reason = _not_admitted(view, local, headers)
     elif sighting.check in _PORT_SECURITY:
@@ -105,8 +106,14 @@ def _refusal(port: Port, sighting: Sighting, headers: Headers) -> str:
     return f"no {sighting.direction} rule of {whose} allows it"
 
 
-def _allowance(groups: dict[str, Rule]) -> str:
+def _allowance(view: HostView, groups: dict[str, Rule]) -> str:
     for name, rule in groups.items():
+        # Under Neutron, an address group stands for each remote group.
+        members = (
+            view.store.address_groups.get(rule.remote.id) if isinstance(rule.remote, RemoteSet) else None
+        )
+        if members and members.is_security_group:
+            rule = dataclasses.replace(rule, remote=RemoteSet(False, members.id))
         in_yaml = json.dumps(rule_fields(rule)).replace('"', "")
         return f"group {name} has the rule {in_yaml}"
     return "a rule allowed it that the port's groups no longer have"
