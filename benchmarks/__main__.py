@@ -11,6 +11,7 @@ from benchmarks.distributed import distributed, distributed_under_neutron
 from benchmarks.evpn import evpn
 from benchmarks.failover import failover, failover_under_neutron
 from benchmarks.figure import Figure
+from benchmarks.large_groups import large_groups
 from benchmarks.large_resources import (
     many_connections,
     many_dhcp_clients,
@@ -38,6 +39,7 @@ ALL = {
         scale,
         large_segment,
         many_peers,
+        large_groups,
         dhcp,
         many_dhcp_clients,
         routers,
