@@ -11,6 +11,7 @@ from benchmarks.distributed import distributed, distributed_under_neutron
 from benchmarks.evpn import evpn
 from benchmarks.failover import failover, failover_under_neutron
 from benchmarks.figure import Figure
+from benchmarks.health import health
 from benchmarks.large_groups import large_groups
 from benchmarks.large_resources import (
     many_connections,
@@ -36,6 +37,7 @@ ALL = {
         large_group,
         recovery,
         commands,
+        health,
         scale,
         large_segment,
         many_peers,

@@ -29,7 +29,7 @@ def main(arguments: argparse.Namespace) -> int:
         if arguments.port is None:
             tables.print_status(status)
         else:
-            tables.print_port(status["ports"][0])
+            tables.print_port(status["ports"][0], status.get("health", ()))
     if arguments.wait is not None and status["source"]["error"]:
         raise Failure(f"the model is refused:\n{status['source']['error']}")
     if arguments.wait is not None and not status["converged"]:

@@ -125,9 +125,11 @@ def print_status(status: dict[str, Any]) -> None:
         out.print(f"Warning: {harmless(warning)}", style="yellow")
 
 
-def print_port(port: dict[str, Any]) -> None:
+def print_port(port: dict[str, Any], health_rows: Sequence[dict[str, str]]) -> None:
     out = console()
     out.print(Text.assemble((f"Port {harmless(port['id'])}: ", "bold"), state(port["state"])))
+    for line, style in health.lines_of_port(health_rows, port["id"]):
+        out.print(harmless(line), style=style, soft_wrap=True)
     rows = []
     for name, value in port.items():
         if name not in ("id", "state") and value is not None and (value != [] or name == "security_groups"):
