@@ -1,10 +1,10 @@
 """dnsmasq's lease file, and the messages that make it give a lease up. Pure."""
 
-import contextlib
 import re
+import socket
 import struct
 import time
-from collections.abc import Callable, Container, Iterable, Mapping, Set
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence, Set
 from ipaddress import ip_address, ip_interface
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from dpagent.dhcp import dhcpv6
 _NEVER_EXPIRES = "0"
 _EXPIRY = re.compile("[0-9]{1,11}")
 _SHORTEST_LEASE = 120
+_MOST_SOUGHT = 20
 _DHCP_MAGIC = bytes([99, 130, 83, 99])
 
 
@@ -42,18 +43,36 @@ class LeaseFile(NamedTuple):
     server_duid: str | None
 
 
+def _lease(expiry: str, holder: str, address: str, name: str, client_id: str) -> Lease:
+    if ":" not in address:
+        # It checks as strictly as ipaddress, in a tenth of the time.
+        socket.inet_pton(socket.AF_INET, address)
+        return Lease(expiry, holder, address, name, client_id)
+    if int(holder) >= 2**32 or not _octets(client_id):
+        raise ValueError(holder)
+    return Lease(expiry, holder, str(ip_address(address)), name, client_id)
+
+
 def parse(text: str) -> LeaseFile:
     """Lines that make no sense are left out: dnsmasq rewrites the file in place, and may be at it."""
     leases, duid = [], None
     for fields in map(str.split, text.splitlines()):
-        with contextlib.suppress(ValueError):
-            if len(fields) == 2 and fields[0] == "duid" and _octets(fields[1]):
+        try:
+            if len(fields) == len(Lease._fields) and _EXPIRY.fullmatch(fields[0]):
+                leases.append(_lease(*fields))
+            elif len(fields) == 2 and fields[0] == "duid" and _octets(fields[1]):
                 duid = fields[1]
-            elif len(fields) == len(Lease._fields) and _EXPIRY.fullmatch(fields[0]):
-                lease = Lease(*fields)._replace(address=str(ip_address(fields[2])))
-                if not lease.is_ipv6 or (int(lease.holder) < 2**32 and _octets(lease.client_id)):
-                    leases.append(lease)
+        except (ValueError, OSError):
+            continue
     return LeaseFile(leases, duid)
+
+
+def still_in(text: str, leases: Sequence[Lease]) -> list[Lease]:
+    """Those that the file has. Looking for a few costs far less than parsing it."""
+    if len(leases) <= _MOST_SOUGHT and not any(lease.is_ipv6 for lease in leases):
+        return [lease for lease in leases if f" {lease.holder} {lease.address} " in text]
+    held = {(lease.holder, lease.address) for lease in parse(text).leases}
+    return [lease for lease in leases if (lease.holder, lease.address) in held]
 
 
 def stale(

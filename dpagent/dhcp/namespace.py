@@ -23,6 +23,7 @@ _SECONDS_BETWEEN_READINGS = 60
 _SECONDS_TO_WRITE = 0.2
 _RELEASE_ATTEMPTS = 3
 _RELEASES_AT_ONCE = 100
+_CLIENTS_READ_IN_A_PAUSE = 1000
 _RELEASE_PAUSES = (0.005, 0.02, 0.1, 0.3)
 
 
@@ -53,20 +54,19 @@ class DhcpNamespace(Namespace):
 
     def apply(self, wanted: Rendering) -> None:
         self.set_network(wanted.network)
+        digest = wanted.digest
         served = load_record(self._record) or Served("", {}, False)
         self._owners, self._earlier_owners = wanted.owners, served.owners
         self._pooling, self._withdrawn = wanted.pooling, self._withdrawn or served.withdrawn
         # Up to 2.90, dnsmasq frees a bad pointer when it rereads a host line whose tag it has used.
         was_reloaded = self.dnsmasq.apply(
-            wanted.dnsmasq, is_outdated=served.digest != wanted.digest, may_reload=not served.has_tags
+            wanted.dnsmasq, is_outdated=served.digest != digest, may_reload=not served.has_tags
         )
         if was_reloaded and not self._release_stale_leases(wanted):
             LOG.warning("segment %s: dnsmasq keeps a stale lease, so it is restarted", self._segment_id)
             self.dnsmasq.restart()
         self._withdrawn = tuple(each for each in self._withdrawn if not each.has_ended(time.time()))
-        self._record.save(
-            Served(wanted.digest, wanted.owners, wanted.has_tags, self._withdrawn), durable=False
-        )
+        self._record.save(Served(digest, wanted.owners, wanted.has_tags, self._withdrawn), durable=False)
         self._usage = None, usage(self._pooling, (), (), {}, 0)
 
     def remove(self) -> None:
@@ -123,35 +123,39 @@ class DhcpNamespace(Namespace):
         self._withdrawn = (*(each for each in self._withdrawn if each.holder not in moved), *strangers)
         return leases.seeded(file, owners, earlier, now, self._lease_seconds, is_pooled)
 
-    def _read_leases(self) -> leases.LeaseFile:
+    def _lease_text(self) -> str:
         try:
-            return leases.parse((self.folder / verbs.LEASES).read_text(errors="replace"))
+            return (self.folder / verbs.LEASES).read_text(errors="replace")
         except FileNotFoundError:
-            return leases.LeaseFile([], None)
+            return ""
 
-    def _read_settled_leases(self) -> leases.LeaseFile:
+    def _read_leases(self) -> leases.LeaseFile:
+        return leases.parse(self._lease_text())
+
+    def _settled_lease_text(self) -> str:
         """dnsmasq empties the file before it writes it again, so one reading may miss leases."""
-        file = self._read_leases()
+        text = self._lease_text()
         for pause in _RELEASE_PAUSES:
             time.sleep(pause)
-            previous, file = file, self._read_leases()
-            if file == previous:
+            previous, text = text, self._lease_text()
+            if text == previous:
                 break
-        return file
+        return text
 
     def _release_stale_leases(self, wanted: Rendering) -> bool:
-        file = self._read_settled_leases()
+        file = leases.parse(self._settled_lease_text())
         remaining = leases.stale(file.leases, self._owners, self._earlier_owners, self._pooling.allows)
         addresses, attempts = wanted.network.addresses[INNER_DEVICE], 0
+        # dnsmasq hears nothing until it has read its files again.
+        pauses = _RELEASE_PAUSES + _RELEASE_PAUSES[-1:] * (len(self._owners) // _CLIENTS_READ_IN_A_PAUSE)
         while remaining and attempts < _RELEASE_ATTEMPTS:
             batch = remaining[:_RELEASES_AT_ONCE]
             self._release(batch, addresses, file.server_duid)
-            for pause in _RELEASE_PAUSES:
+            for pause in pauses:
                 time.sleep(pause)
-                held = {(lease.holder, lease.address) for lease in self._read_settled_leases().leases}
-                if not any((lease.holder, lease.address) in held for lease in batch):
+                remaining = leases.still_in(self._settled_lease_text(), remaining)
+                if set(batch).isdisjoint(remaining):
                     break
             else:
                 attempts += 1
-            remaining = [lease for lease in remaining if (lease.holder, lease.address) in held]
         return not remaining

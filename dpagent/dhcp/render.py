@@ -4,7 +4,9 @@ import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, ip_network
+from typing import NamedTuple
 
+from dpagent.common.memo import Memo
 from dpagent.dhcp.pools import Pooling, shares_of
 from dpagent.host.daemon import DaemonSpec
 from dpagent.host.metadata_settings import MetadataSettings
@@ -47,7 +49,53 @@ class Rendering:
         return hashlib.blake2s(repr(self.dnsmasq.files).encode()).hexdigest()
 
 
-def render(wanted: DhcpSegment, default_domain: str, metadata: MetadataSettings | None = None) -> Rendering:
+class _PortLines(NamedTuple):
+    """All that one port adds."""
+
+    # So that no other takes its `id` while these are remembered.
+    port: Port
+    leased: tuple[str, ...]
+    hosts: tuple[str, ...]
+    options: tuple[str, ...]
+    names: tuple[str, ...]
+    local_names: tuple[str, ...]
+    problems: tuple[str, ...]
+    is_barred_from_pools: bool
+
+
+PortMemo = Memo[_PortLines]
+
+
+def _port_lines(port: Port, leasing: Sequence[Subnet], domain: str, has_pools: bool) -> _PortLines:
+    leased, problems = _leased_addresses(port, leasing), list[str]()
+    tag = "port-" + port.mac_address.replace(":", "")
+    extras = tuple(_fitting(_extra_options(port, tag, problems), problems))
+    hosts = list(_host_lines(port, tag if extras else None, leased, domain))
+    has_ipv4 = any(address.version == 4 for address in leased)
+    is_barred = has_pools and (has_ipv4 or port.port_security_enabled)
+    if is_barred and not has_ipv4:
+        # Port security would not let it use an address from a pool.
+        hosts.append(f"{port.mac_address},tag:!dhcpv6,ignore")
+    names = [(address, _full_name(port, address, domain)) for address in port.fixed_ips]
+    lines = (" ".join(dict.fromkeys((str(ip), name, name.partition(".")[0]))) for ip, name in names)
+    return _PortLines(
+        port,
+        tuple(map(str, leased)),
+        tuple(_fitting(hosts, problems)),
+        extras,
+        tuple(_fitting(lines, problems)),
+        tuple(_fitting(_local_names(name for _, name in names), problems)),
+        tuple(problems),
+        is_barred,
+    )
+
+
+def render(
+    wanted: DhcpSegment,
+    default_domain: str,
+    metadata: MetadataSettings | None = None,
+    memo: PortMemo | None = None,
+) -> Rendering:
     network, problems = wanted.network, list[str]()
     domain = network.dns_domain or default_domain
     own = {subnet: address for address in wanted.server.fixed_ips if (subnet := network.subnet_of(address))}
@@ -60,22 +108,13 @@ def render(wanted: DhcpSegment, default_domain: str, metadata: MetadataSettings 
         line for subnet in served for line in _subnet_options(wanted, subnet, ways[subnet], domain, problems)
     ]
     shares = tuple(share for subnet in served for share in shares_of(subnet, wanted.server.host))
-    hosts, owners, barred = list[str](), {}, set()
-    for port in wanted.clients:
-        leased = _leased_addresses(port, leasing)
-        owners.update(dict.fromkeys(map(str, leased), port.mac_address))
-        tag = "port-" + port.mac_address.replace(":", "")
-        extras = list(_extra_options(port, tag, problems))
-        options += extras
-        hosts += _host_lines(port, tag if extras else None, leased, domain)
-        has_ipv4 = any(address.version == 4 for address in leased)
-        if shares and (has_ipv4 or port.port_security_enabled):
-            barred.add(port.mac_address)
-            # Port security would not let it use an address from a pool.
-            hosts += [] if has_ipv4 else [f"{port.mac_address},tag:!dhcpv6,ignore"]
-    names = [
-        (address, _full_name(port, address, domain)) for port in wanted.named for address in port.fixed_ips
-    ]
+    memo = memo or PortMemo()
+    memo.begin(context := (leasing, domain, bool(shares)))
+    clients, named = (
+        [memo.get(id(port), _port_lines, port, *context) for port in ports]
+        for ports in (wanted.clients, wanted.named)
+    )
+    problems += [problem for each in clients for problem in each.problems]
 
     ipv6 = [subnet for subnet in own if subnet.cidr.version == 6]
     if metadata and metadata.address_v6 and any(_proxies(wanted, subnet, metadata) for subnet in ipv6):
@@ -89,10 +128,10 @@ def render(wanted: DhcpSegment, default_domain: str, metadata: MetadataSettings 
         {str(ip_network((via, 0), strict=False)): [(str(via), INNER_DEVICE)] for via in gateways},
     )
     files = {
-        HOSTS: hosts,
-        OPTIONS: options,
-        NAMES: [" ".join(dict.fromkeys((str(ip), name, name.partition(".")[0]))) for ip, name in names],
-        LOCAL_NAMES: list(_local_names(name for _, name in names)),
+        HOSTS: [line for each in clients for line in each.hosts],
+        OPTIONS: [*_fitting(options, problems), *(line for each in clients for line in each.options)],
+        NAMES: [line for each in named for line in each.names],
+        LOCAL_NAMES: list(dict.fromkeys(line for each in named for line in each.local_names)),
     }
     versions = {subnet.cidr.version for subnet in served}
     tells_ipxe_apart = any(
@@ -102,7 +141,7 @@ def render(wanted: DhcpSegment, default_domain: str, metadata: MetadataSettings 
     ranges = tuple((str(subnet.cidr), str(pool.start), str(pool.end)) for subnet, pool in shares)
     probe = probes.DHCP if 4 in versions else probes.DHCPV6 if versions else probes.DNS
     dnsmasq = DaemonSpec(
-        {name: "".join(f"{line}\n" for line in _fitting(lines, problems)) for name, lines in files.items()},
+        {name: "\n".join([*lines, ""]) for name, lines in files.items()},
         (cidrs, domain, network.mtu, tells_ipxe_apart, ranges),
         # While dnsmasq pings a pool's address to see whether it is free, it reads only DNS.
         probes.DNS if shares else probe,
@@ -110,11 +149,11 @@ def render(wanted: DhcpSegment, default_domain: str, metadata: MetadataSettings 
     return Rendering(
         namespace,
         dnsmasq,
-        owners,
+        {address: each.port.mac_address for each in clients for address in each.leased},
         tuple(problems),
         frozenset(ip_network(each).version for each in proxied),
         6 in versions,
-        Pooling(shares, frozenset(barred)),
+        Pooling(shares, frozenset(each.port.mac_address for each in clients if each.is_barred_from_pools)),
     )
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from dpagent.common.errors import Failure
 from dpagent.dhcp.namespace import DhcpNamespace
-from dpagent.dhcp.render import render
+from dpagent.dhcp.render import PortMemo, render
 from dpagent.dhcp.watch import Watch
 from dpagent.host.daemon import Daemon
 from dpagent.host.hosted import Hosted, check
@@ -46,6 +46,7 @@ class Server(Hosted[DhcpSegment]):
         self.device: str | None = None
         self._left_out: tuple[str, ...] = ()
         self._settings = settings
+        self._memo = PortMemo()
         self._plugged = asyncio.Event()
         self._watch = Watch(self.name, lambda solicitors: off_loop(namespace.make_room, solicitors))
 
@@ -74,7 +75,7 @@ class Server(Hosted[DhcpSegment]):
         await super().remove()
 
     async def apply(self, spec: DhcpSegment, is_suspect: bool) -> None:
-        rendering = await off_loop(render, spec, self._settings.domain, self._settings.metadata)
+        rendering = await off_loop(render, spec, self._settings.domain, self._settings.metadata, self._memo)
         self._left_out = rendering.problems
         with self._changing_daemons():
             if is_suspect:

@@ -34,6 +34,7 @@ class L3AgentApi(AgentApi):
         super().__init__(context)
         self._subscribers: dict[RouterEvent, list[Callable[[RouterInfo, Any], object]]] = {}
         self._numbers = itertools.count()
+        self._memos: dict[str, nftables.RuleMemo] = {}
 
     def get_router_info(self, router_id: str) -> RouterInfo | None:
         return self.view.routers.get(router_id)
@@ -67,9 +68,14 @@ class L3AgentApi(AgentApi):
     def set_chains(self, router_id: str, chains: Iterable[Chain]) -> None:
         """Its own nftables table in the router."""
         chains = list(chains)
-        table = nftables.table(chains, devices_of(self._router(router_id))) if chains else []
-        self._state(router_id, TABLE, table)
-        self._state(router_id, TRANSLATIONS, nftables.translations(chains))
+        memo, table = self._memos.pop(router_id, None) or nftables.RuleMemo(), nftables.Table([], [])
+        if chains:
+            table = nftables.table(chains, devices_of(self._router(router_id)), memo)
+            self._memos[router_id] = memo
+        if len(self._memos) > len(routers := self.view.routers):
+            self._memos = {name: each for name, each in self._memos.items() if name in routers}
+        self._state(router_id, TABLE, table.chains)
+        self._state(router_id, TRANSLATIONS, table.translations)
         self._runner.state((CHAINS, router_id), chains)
 
     def set_addresses(self, router_id: str, addresses: Iterable[tuple[str, AddressLike]]) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple, TypeVar
 
+from dpagent.common.errors import Failure
 from dpagent.common.state_file import StateFile, UnusableState
 from dpagent.host.daemon import Daemon
 from dpagent.privileged import inspection
@@ -96,11 +97,29 @@ class Namespace:
             return {}
         if not self.spec or self.spec.devices != spec.devices:
             self.plugs = verbs.set_devices(self.name, spec.devices)
-        added = verbs.set_addresses_and_routes(
-            self.name, spec.addresses, dict(spec.daemon_addresses), spec.routes
-        )
+        if (added := self._amend(spec)) is None:
+            added = verbs.set_addresses_and_routes(
+                self.name, spec.addresses, dict(spec.daemon_addresses), spec.routes
+            )
         self.spec = spec
         return added
+
+    def _amend(self, spec: NamespaceSpec) -> dict[str, list[str]] | None:
+        """Write only what differs from the last spec. None if the namespace must be read and compared."""
+        old = self.spec
+        if not old or old.devices != spec.devices or old.daemon_addresses or spec.daemon_addresses:
+            return None
+        (addresses, routes), replaced = _beyond(spec, old), _beyond(old, spec)
+        for device, gone in replaced[0].items():
+            # A device that loses a prefix, or its last IPv4 address, loses routes with it.
+            kept = {each for each in old.addresses.get(device, ()) if "." in each}.difference(gone)
+            if gone and not (kept and all("." in each and each.endswith("/32") for each in gone)):
+                return None
+        try:
+            return verbs.set_addresses_and_routes(self.name, addresses, {}, routes, replaced)
+        except Failure:
+            # Someone else has changed it.
+            return None
 
     def differences(self, *, with_extras: bool) -> Iterator[str]:
         """Extras are the addresses and routes that someone else has added."""
@@ -126,6 +145,14 @@ class Namespace:
         if with_extras:
             extras = have - want - _named(spec.daemon_addresses, {})
             yield from (f"{thing} is not wanted" for thing in sorted(extras))
+
+
+def _beyond(spec: NamespaceSpec, other: NamespaceSpec) -> tuple[Addresses, Routes]:
+    addresses = {
+        device: sorted(set(spec.addresses.get(device, ())).difference(other.addresses.get(device, ())))
+        for device in {*spec.addresses, *other.addresses}
+    }
+    return addresses, {to: hops for to, hops in spec.routes.items() if hops != other.routes.get(to)}
 
 
 def _named(addresses: Addresses, routes: Routes) -> set[str]:

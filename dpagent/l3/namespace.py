@@ -1,8 +1,6 @@
 """Bringing one router's namespace in step. Every method blocks."""
 
 import contextlib
-import hashlib
-import json
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from ipaddress import ip_interface
@@ -15,7 +13,7 @@ from dpagent.common.errors import Failure, explain
 from dpagent.common.state_file import StateFile
 from dpagent.host.daemon import DaemonSpec, make_folder
 from dpagent.host.namespace import Namespace, load_record
-from dpagent.l3 import nftables
+from dpagent.l3 import nftables, pieces
 from dpagent.l3.nftables import Json
 from dpagent.l3.render import Parts, Rendering, RouterSettings, is_stateful, render, table_name
 from dpagent.model.resources import Prefix
@@ -23,12 +21,14 @@ from dpagent.model.routers import RouterInfo
 from dpagent.privileged import ha, inspection, probes, udhcpc
 from dpagent.privileged import router as verbs
 
-# For each table, the digests of its source and of its listing, where they are known.
+# For each table and piece, the digests of its source and of its listing, where they are known.
 _Digests = dict[str, tuple[str | None, str | None]]
 _UNKNOWN = None, None
 # It says on which link the client's lease is valid.
 _LESSEE = "lessee"
 _LONGEST_NOTE = 256
+# Each costs a process.
+_PIECES_LISTED_ALONE = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,8 +73,8 @@ class Result(NamedTuple):
     is_stateful: bool
 
 
-def _digest(content: object) -> str:
-    return hashlib.blake2s(json.dumps(content, sort_keys=True).encode(), digest_size=12).hexdigest()
+def _table_of(unit: str) -> str:
+    return unit.partition("/")[0]
 
 
 def _record_file(folder: Path) -> StateFile[Applied]:
@@ -121,6 +121,7 @@ class RouterNamespace(Namespace):
         self._udhcpc = self.add_daemon(udhcpc.UDHCPC, lambda: _read_start(self.folder / udhcpc.LEASE))
         self._file = _record_file(self.folder)
         self._record: Applied | None = None
+        self._memo = nftables.RuleMemo()
 
     def remove(self) -> None:
         self._record = self.unsaved = self._vrrp = None
@@ -132,7 +133,8 @@ class RouterNamespace(Namespace):
         added, hold = _choose_parts(router, extensions, record)
         intact = record.tables if self.spec else self._intact_tables(record)
 
-        wanted, refusals = render(router, self._settings, added, is_held=bool(hold)), dict[str, str]()
+        wanted = render(router, self._settings, added, is_held=bool(hold), memo=self._memo)
+        refusals: dict[str, str] = {}
         try:
             tables = self._commit(wanted, intact)
         except Failure:
@@ -162,9 +164,7 @@ class RouterNamespace(Namespace):
         self._radvd.apply(wanted.radvd, is_outdated=has_new_devices)
         self._run_dhcp_client(router)
 
-        if any(listed is None for _, listed in tables.values()):
-            listing = verbs.list_tables(self.name)
-            tables = {name: (written, listing.get(name)) for name, (written, _) in tables.items()}
+        tables = self._with_listings(tables)
         handled = {name: [port.id for port in router.ports] for name in extensions.fail_closed}
         needs_both_ways = router._is_routing_part and is_stateful(router, added)
         self._record = Applied(
@@ -235,9 +235,12 @@ class RouterNamespace(Namespace):
         if self.spec and (record := self._record):
             with contextlib.suppress(Failure):
                 listing = verbs.list_tables(self.name)
-                for name in sorted({*record.tables, *listing}):
-                    if record.tables.get(name, _UNKNOWN)[1] != listing.get(name):
-                        yield f"the nftables table {name} was changed"
+                changed = {
+                    _table_of(name)
+                    for name in {*record.tables, *listing}
+                    if record.tables.get(name, _UNKNOWN)[1] != listing.get(name)
+                }
+                yield from (f"the nftables table {name} was changed" for name in sorted(changed))
 
     def _intact_tables(self, record: Applied) -> _Digests:
         """Each table in the kernel, with its digests if it is unchanged."""
@@ -247,14 +250,30 @@ class RouterNamespace(Namespace):
         }
 
     def _commit(self, wanted: Rendering, intact: _Digests) -> _Digests:
-        digests = {name: _digest(content) for name, content in wanted.tables.items()}
-        changes: dict[str, list[Json] | None] = dict.fromkeys(intact.keys() - digests.keys())
-        changes |= {
-            name: wanted.tables[name] for name in digests if intact.get(name, _UNKNOWN)[0] != digests[name]
+        units = pieces.units(wanted.tables)
+        stale = {name for name, unit in units.items() if intact.get(name, _UNKNOWN)[0] != unit.digest}
+        stale |= intact.keys() - units.keys()
+        # A table that is written anew takes all its pieces along.
+        whole = {name for name in stale if "/" not in name}
+        changes: dict[str, list[Json] | None] = {
+            name: None for name in stale if name in whole or _table_of(name) not in whole
         }
+        digests: _Digests = {}
+        for name, unit in units.items():
+            key = _table_of(name) if _table_of(name) in whole else name
+            if key in changes:
+                changes[key] = [*(changes[key] or ()), *unit.chains]
+            digests[name] = (unit.digest, None) if key in changes else intact[name]
         if changes:
             verbs.commit_tables(self.name, changes, False)
-        return {name: (digest, None) if name in changes else intact[name] for name, digest in digests.items()}
+        return digests
+
+    def _with_listings(self, tables: _Digests) -> _Digests:
+        if not (written := [name for name, (_, listed) in tables.items() if listed is None]):
+            return tables
+        are_few = len(written) <= _PIECES_LISTED_ALONE and all("/" in name for name in written)
+        listing = verbs.list_tables(self.name, written if are_few else ())
+        return tables | {name: (tables[name][0], listing.get(name)) for name in written}
 
     def _refusals(self, wanted: Rendering, added: Mapping[str, Parts]) -> dict[str, str]:
         refusals = {}
@@ -275,7 +294,7 @@ def _outdated_connections(
 ) -> list[Json]:
     """Those of translations that have gone, and those that are in the way of new ones."""
     before, after = (
-        {_digest(each): each for each in side} for side in (record.translations, wanted.translations)
+        {pieces.encode(each): each for each in side} for side in (record.translations, wanted.translations)
     )
     gone = [before[name] for name in before.keys() - after.keys()]
     # A router that has had no address has had no connection.

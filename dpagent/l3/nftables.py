@@ -2,9 +2,10 @@
 
 import ipaddress
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
+from dpagent.common.memo import Memo
 from dpagent.common.text import quote
 from dpagent.l3.rules import (
     Chain,
@@ -81,11 +82,29 @@ def _header(protocol: str, field: str) -> Json:
     return {"payload": {"protocol": protocol, "field": field}}
 
 
-def table(chains: Iterable[Chain], devices: Mapping[str, str], *, is_core: bool = False) -> list[Json]:
+class Table(NamedTuple):
+    chains: list[Json]
+    # The connections that each translating rule makes, which must end when it goes.
+    translations: list[Json]
+
+
+# Each rule's statements, and its translation if it has one.
+RuleMemo = Memo[tuple[list[Json], Json | None]]
+
+
+def table(
+    chains: Iterable[Chain],
+    devices: Mapping[str, str],
+    memo: RuleMemo | None = None,
+    *,
+    is_core: bool = False,
+) -> Table:
     """`devices` has the device of each of the router's ports. Raises RuleError."""
-    chains = list(chains)
+    chains, memo = list(chains), memo or RuleMemo()
     inner = {chain.name for chain in chains if chain.stage is None}
+    memo.begin((devices, inner))
     rendered: dict[str, Json] = {}
+    translations: list[Json] = []
     for chain in chains:
         try:
             name = values.identifier(chain.name)
@@ -93,11 +112,13 @@ def table(chains: Iterable[Chain], devices: Mapping[str, str], *, is_core: bool 
             raise RuleError(f"chain {quote(chain.name)} {error}") from None
         if name in rendered:
             raise RuleError(f"two chains are named {name!r}")
-        rendered[name] = {"name": name, "rules": [_rule(rule, inner, devices) for rule in chain.rules]}
+        rules = [memo.get(rule, _rule, rule, inner, devices) for rule in chain.rules]
+        rendered[name] = {"name": name, "rules": [statements for statements, _ in rules]}
+        translations += (translation for _, translation in rules if translation)
         if chain.stage:
             kind, hook, priority = _HOOKS[chain.stage]
             rendered[name]["hook"] = [kind, hook, priority - (0 if is_core else _EXTENSIONS_LEAD)]
-    return list(rendered.values())
+    return Table(list(rendered.values()), translations)
 
 
 def _version(rule: Rule) -> int | None:
@@ -110,17 +131,19 @@ def _version(rule: Rule) -> int | None:
     return found.pop() if found else None
 
 
-def _rule(rule: Rule, inner_chains: set[str], devices: Mapping[str, str]) -> list[Json]:
+def _rule(rule: Rule, inner_chains: set[str], devices: Mapping[str, str]) -> tuple[list[Json], Json | None]:
     if not isinstance(rule, Rule):
         raise RuleError(f"{quote(rule)} is not a Rule")
     version, protocol = _version(rule), _protocol(rule.protocol)
-    return [
+    statements = [
         *_places(rule, devices),
         *_headers(rule, version, protocol),
         *_tracking(rule),
         *([_rate(rule.action)] if isinstance(rule.action, Limit) else []),
         _action(rule, protocol, inner_chains),
     ]
+    made = _connections_of(rule)
+    return statements, selection(made) if made else None
 
 
 def _places(rule: Rule, devices: Mapping[str, str]) -> Iterator[Json]:
@@ -234,35 +257,25 @@ def selection(connections: Connections) -> Json:
     return {name: value for name, value in chosen.items() if value is not None}
 
 
-def translations(chains: Iterable[Chain]) -> list[Json]:
-    """The connections that each translating rule makes, which must end when it goes."""
-    found = []
-    for rule in (rule for chain in chains for rule in chain.rules):
-        if isinstance(action := rule.action, Dnat):
-            found.append(
-                Connections(
-                    protocol=rule.protocol,
-                    source=rule.source,
-                    destination=rule.destination,
-                    destination_ports=rule.destination_ports,
-                    translated_destination=action.address,
-                    translated_destination_ports=action.ports,
-                    is_dnat=True,
-                )
-            )
-        elif isinstance(action, Snat):
-            found.append(
-                Connections(
-                    protocol=rule.protocol,
-                    source=rule.source,
-                    translated_source=action.address,
-                    is_dnat=rule.is_dnat,
-                )
-            )
-    return [selection(each) for each in found]
+def _connections_of(rule: Rule) -> Connections | None:
+    if isinstance(action := rule.action, Dnat):
+        return Connections(
+            protocol=rule.protocol,
+            source=rule.source,
+            destination=rule.destination,
+            destination_ports=rule.destination_ports,
+            translated_destination=action.address,
+            translated_destination_ports=action.ports,
+            is_dnat=True,
+        )
+    if isinstance(action, Snat):
+        return Connections(
+            protocol=rule.protocol, source=rule.source, translated_source=action.address, is_dnat=rule.is_dnat
+        )
+    return None
 
 
-def stuck_before(translation: Json, own_addresses: Iterable[str], inside: Iterable[Prefix]) -> Json | None:
+def stuck_before(translation: Json, own_addresses: Collection[str], inside: Iterable[Prefix]) -> Json | None:
     """The connections that began before a new translation, and would never get it while they are in use."""
     untranslated = {name: value for name, value in translation.items() if not name.startswith("translated")}
     if "translated_source" in translation:
@@ -270,7 +283,9 @@ def stuck_before(translation: Json, own_addresses: Iterable[str], inside: Iterab
         stuck = {"is_snat": False, "is_answered": False, "leaves": list(map(str, inside))}
         return untranslated | stuck if translation.get("is_dnat") is False else None
     destination = translation.get("destination")
-    is_own = destination and any(
+    if not destination:
+        return None
+    is_own = destination in own_addresses or any(
         ipaddress.ip_interface(own).ip in prefix(destination) for own in own_addresses
     )
     return untranslated | {"is_dnat": False} if is_own else None

@@ -66,7 +66,12 @@ def devices_of(router: RouterInfo) -> dict[str, str]:
 
 
 def render(
-    router: RouterInfo, settings: RouterSettings, added: Mapping[str, Parts], *, is_held: bool
+    router: RouterInfo,
+    settings: RouterSettings,
+    added: Mapping[str, Parts],
+    *,
+    is_held: bool,
+    memo: nftables.RuleMemo | None = None,
 ) -> Rendering:
     problems, settings = list[str](), settings.for_part(router)
     devices, gateway = devices_of(router), router.gateway
@@ -77,15 +82,14 @@ def render(
             addresses[device].append(str(ip_network(metadata)))
     extras = [(gateway.id, each.address) for each in router.floating_ips if gateway and each.fixed_ip]
     extras += [tuple(pair) for parts in added.values() for pair in parts.get(ADDRESSES, ())]
-    for port_id, address in extras:
-        if port_id in devices and not any(
-            own.startswith(f"{address}/") for own in addresses[devices[port_id]]
-        ):
-            addresses[devices[port_id]].append(str(ip_network(address)))
+    held = {(device, each.partition("/")[0]) for device, own in addresses.items() for each in own}
+    for port_id, address in dict.fromkeys((port_id, str(address)) for port_id, address in extras):
+        if port_id in devices and (devices[port_id], address) not in held:
+            addresses[devices[port_id]].append(f"{address}/{128 if ':' in address else 32}")
 
     routes = _routes(router, settings, added, problems)
-    chains = list(_chains(router, settings, is_held))
-    tables = {CORE_TABLE: nftables.table(chains, devices, is_core=True)}
+    core = nftables.table(_chains(router, settings, is_held), devices, memo, is_core=True)
+    tables = {CORE_TABLE: core.chains}
     tables |= {table_name(name): parts[TABLE] for name, parts in added.items() if parts.get(TABLE)}
     links = tuple(_device(router, port, routes) for port in router.ports)
     adverts = "".join(_adverts(port, metadata, *settings.advert_intervals) for port in with_ipv6(router))
@@ -96,8 +100,7 @@ def render(
     return Rendering(
         network,
         tables,
-        nftables.translations(chains)
-        + [each for parts in added.values() for each in parts.get(TRANSLATIONS, ())],
+        core.translations + [each for parts in added.values() for each in parts.get(TRANSLATIONS, ())],
         DaemonSpec({ADVERTS: adverts}, (), probes.ADVERTS) if adverts else None,
         tuple(problems),
         addresses,
@@ -222,7 +225,10 @@ def _routes(
     for name, parts in sorted(added.items()):
         wanted = [Route(nftables.prefix(to), nftables.address(via)) for to, via in parts.get(ROUTES, ())]
         add(wanted, connected | routes.keys(), f"extension {name}'s")
-    return {str(destination): sorted(set(hops), key=str) for destination, hops in routes.items()}
+    return {
+        str(destination): sorted(set(hops), key=str) if hops[1:] else hops
+        for destination, hops in routes.items()
+    }
 
 
 def _adverts(port: RouterPort, metadata: Address | None, shortest: int, longest: int) -> str:

@@ -1,5 +1,6 @@
 """Addresses and routes in the calling thread's namespace, changed where they differ. For use inside verbs."""
 
+import contextlib
 import errno
 import socket
 from collections import defaultdict
@@ -46,15 +47,31 @@ def addresses(ip: Any) -> Addresses:
     return found
 
 
-def set_addresses(ip: Any, wanted: Addresses, spared: Addresses) -> Addresses:
-    """Returns those that were added."""
-    present = addresses(ip)
+def still_held(ip: Any, index: int, wanted: set[Interface]) -> set[Interface]:
+    """Those that the device has. An IPv4 one is asked for alone, since there may be thousands."""
+
+    def is_local(address: Interface) -> bool:
+        with contextlib.suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            probe.bind((str(address.ip), 0))
+            return True
+        return False
+
+    return (
+        wanted & addresses(ip)[index]
+        if any(each.version == 6 for each in wanted)
+        else set(filter(is_local, wanted))
+    )
+
+
+def set_addresses(ip: Any, wanted: Addresses, spared: Addresses, known: Addresses | None = None) -> Addresses:
+    """Returns those that were added. With `known`, only those are taken to be present."""
+    present = addresses(ip) if known is None else known
     stale = [(index, address) for index in wanted for address in present[index] - wanted[index]]
     stale = [(index, address) for index, address in stale if address not in spared.get(index, ())]
     for index, address in stale:
         ip.addr("del", index=index, address=str(address.ip), prefixlen=address.network.prefixlen)
     # Deleting an address may have taken others of its subnet along.
-    present = addresses(ip) if stale else present
+    present = addresses(ip) if stale and known is None else present
     added = {index: each - present[index] for index, each in wanted.items()}
     for index, each in added.items():
         # The shortest prefix first, so that a floating IP never becomes the device's first address.
@@ -79,7 +96,9 @@ def routes(ip: Any) -> Routes:
     return found
 
 
-def set_routes(ip: Any, wanted: Routes) -> None:
+def set_routes(ip: Any, wanted: Routes, known: Routes | None = None) -> None:
+    """With `known`, only those are taken to be present."""
+
     def place(destination: Prefix) -> dict[str, object]:
         return {
             "family": _FAMILIES[destination.version],
@@ -87,7 +106,7 @@ def set_routes(ip: Any, wanted: Routes) -> None:
             "dst_len": destination.prefixlen,
         }
 
-    present = routes(ip)
+    present = routes(ip) if known is None else known
     for destination in present.keys() - wanted.keys():
         ip.route("del", **place(destination), scope=255 if destination.version == 4 else 0, proto=0)
     # On-link routes first: the others may lead through them.

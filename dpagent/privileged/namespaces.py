@@ -26,6 +26,7 @@ from dpagent.privileged.context import default
 from dpagent.privileged.kinds import Kind, Program, kind_among
 
 KINDS = (dhcp.KIND, *router.KINDS)
+_Routes = Mapping[str, Sequence[tuple[str | None, str]]]
 
 
 def kind_of(namespace: str) -> Kind:
@@ -101,9 +102,13 @@ def set_addresses_and_routes(
     namespace: str,
     addresses: Mapping[str, Sequence[str]],
     daemon_addresses: Mapping[str, Sequence[str]],
-    routes: Mapping[str, Sequence[tuple[str | None, str]]],
+    routes: _Routes,
+    replaced: tuple[Mapping[str, Sequence[str]], _Routes] | None = None,
 ) -> dict[str, list[str]]:
-    """`daemon_addresses` are neither added nor deleted. Returns the addresses that are new, by device."""
+    """`daemon_addresses` are neither added nor deleted. Returns the addresses that are new, by device.
+
+    With `replaced`, only those addresses and routes give way, and the rest are neither read nor changed.
+    """
     kind = kind_of(namespace)
 
     def index(device: str) -> int:
@@ -115,17 +120,18 @@ def set_addresses_and_routes(
             for device, texts in by_device.items()
         }
 
+    def parsed_routes(by_destination: _Routes) -> addressing.Routes:
+        return {
+            ip_network(checked(ADDRESS, destination)): {
+                (via and str(ip_address(checked(ADDRESS, via))), index(device)) for via, device in hops
+            }
+            for destination, hops in by_destination.items()
+        }
+
     with netns.own(namespace) as ip:
-        added = addressing.set_addresses(ip, parsed(addresses), parsed(daemon_addresses))
-        addressing.set_routes(
-            ip,
-            {
-                ip_network(checked(ADDRESS, destination)): {
-                    (via and str(ip_address(checked(ADDRESS, via))), index(device)) for via, device in hops
-                }
-                for destination, hops in routes.items()
-            },
-        )
+        known, known_routes = (parsed(replaced[0]), parsed_routes(replaced[1])) if replaced else (None, None)
+        added = addressing.set_addresses(ip, parsed(addresses), parsed(daemon_addresses), known)
+        addressing.set_routes(ip, parsed_routes(routes), known_routes)
         return {socket.if_indextoname(device): sorted(map(str, new)) for device, new in added.items() if new}
 
 

@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import re
 import socket
 import struct
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 from dpagent.common.errors import Failure
@@ -15,6 +17,9 @@ from dpagent.privileged.checks import ID, checked
 Json = dict[str, Any]
 
 CORE_TABLE = "dpagent"
+# A chain named so is a piece of a long one, and can be written and listed alone.
+PIECE_PREFIX = "piece-"
+PIECE = re.compile(PIECE_PREFIX + "[0-9a-f]{16}")
 _FAMILY = "inet"
 # None of these reaches beyond the namespace, as `log` or `queue` would.
 _STATEMENTS = {
@@ -76,14 +81,19 @@ def elements(family: str, table: str, name: str) -> list[bytes] | None:
     return [bytes(each.get_nested("NFTA_SET_ELEM_KEY", "NFTA_DATA_VALUE")) for each in found]
 
 
-def listing() -> dict[tuple[str, str], str]:
-    """A digest of each table, by its family and name."""
+def listing(piece: tuple[str, str] | None = None) -> dict[tuple[str, str], str]:
+    """A digest of each table and piece, by its family and its name, as in `table` or `table/piece`."""
     contents: defaultdict[tuple[str, str], list[object]] = defaultdict(list)
-    for entry in json.loads(_run(["list", "ruleset"]))["nftables"]:
+    scope = ["chain", _FAMILY, *piece] if piece else ["ruleset"]
+    for entry in json.loads(_run(["list", *scope]))["nftables"]:
         [(kind, fields)] = entry.items()
         if kind != "metainfo":
             fields.pop("handle", None)
-            contents[fields["family"], fields["name" if kind == "table" else "table"]].append(entry)
+            name, chain = (
+                fields["name" if kind == "table" else "table"],
+                fields.get("name" if kind == "chain" else "chain", ""),
+            )
+            contents[fields["family"], f"{name}/{chain}" if PIECE.fullmatch(chain) else name].append(entry)
     return {
         table: hashlib.blake2s(json.dumps(content).encode(), digest_size=12).hexdigest()
         for table, content in contents.items()
@@ -102,12 +112,27 @@ def delete(tables: Sequence[tuple[str, str]]) -> None:
         _run([], [{"delete": {"table": {"family": family, "name": name}}} for family, name in tables])
 
 
-def replace(tables: Mapping[str, Sequence[Json] | None], *, only_check: bool) -> None:
-    """One transaction. None deletes a table."""
-    _run(
-        ["--check"] if only_check else [],
-        [command for table in tables.items() for command in _commands(*table)],
-    )
+def replace(
+    tables: Mapping[str, Sequence[Json] | None],
+    pieces: Mapping[tuple[str, str], Sequence[Sequence[Json]] | None] = MappingProxyType({}),
+    *,
+    only_check: bool,
+) -> None:
+    """One transaction. `pieces` has rules by table and chain. None deletes a table or a piece."""
+    commands = [command for table in tables.items() for command in _commands(*table)]
+    chains = {key: {"chain": {"family": _FAMILY, "table": key[0], "name": key[1]}} for key in pieces}
+    # Pieces jump to each other, so all are made and emptied before any is filled or deleted.
+    commands += ({verb: chain} for chain in chains.values() for verb in ("add", "flush"))
+    for key, rules in pieces.items():
+        commands += [{"delete": chains[key]}] if rules is None else _rule_commands(*key, rules)
+    _run(["--check"] if only_check else [], commands)
+
+
+def _rule_commands(table: str, chain: str, rules: Sequence[Sequence[Json]]) -> Iterator[Json]:
+    for rule in rules:
+        if not all(statement.keys() <= _STATEMENTS for statement in rule):
+            raise Failure("the privileged helper refuses that kind of rule")
+        yield {"add": {"rule": {"family": _FAMILY, "table": table, "chain": chain, "expr": rule}}}
 
 
 def _commands(name: str, chains: Sequence[Json] | None) -> Iterator[Json]:
@@ -127,7 +152,4 @@ def _commands(name: str, chains: Sequence[Json] | None) -> Iterator[Json]:
         hook = dict(zip(("type", "hook", "prio"), chain.get("hook", ()), strict=False))
         yield {"add": {"chain": {**place, "name": checked(ID, chain["name"]), **hook}}}
     for chain in chains:
-        for rule in chain["rules"]:
-            if not all(statement.keys() <= _STATEMENTS for statement in rule):
-                raise Failure("the privileged helper refuses that kind of rule")
-            yield {"add": {"rule": {**place, "chain": chain["name"], "expr": rule}}}
+        yield from _rule_commands(name, chain["name"], chain["rules"])

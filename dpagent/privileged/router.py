@@ -74,21 +74,34 @@ def _entered(namespace: str) -> contextlib.AbstractContextManager[Any]:
     return netns.own(namespace)
 
 
+def _piece(name: str) -> tuple[str, str]:
+    table, _, chain = name.partition("/")
+    return checked(_TABLE, table), checked(nft.PIECE, chain)
+
+
 @default.entrypoint
-def list_tables(namespace: str) -> dict[str, str]:
-    """A digest of each of our tables."""
+def list_tables(namespace: str, pieces: Sequence[str] = ()) -> dict[str, str]:
+    """A digest of each of our tables and of each piece in them, or of only these pieces."""
     with _entered(namespace):
         return {
             name: digest
-            for (family, name), digest in nft.listing().items()
-            if family == "inet" and _TABLE.fullmatch(name)
+            for piece in (map(_piece, pieces) if pieces else [None])
+            for (family, name), digest in nft.listing(piece).items()
+            if family == "inet" and _TABLE.fullmatch(name.partition("/")[0])
         }
 
 
 @default.entrypoint
-def commit_tables(namespace: str, tables: Mapping[str, Sequence[nft.Json] | None], only_check: bool) -> None:
+def commit_tables(namespace: str, changes: Mapping[str, Sequence[nft.Json] | None], only_check: bool) -> None:
+    """Takes the chains of each table, and the one chain of each `table/piece`."""
     with _entered(namespace):
-        nft.replace({checked(_TABLE, name): chains for name, chains in tables.items()}, only_check=only_check)
+        tables = {checked(_TABLE, name): chains for name, chains in changes.items() if "/" not in name}
+        pieces = {
+            _piece(name): chains[0]["rules"] if chains else None
+            for name, chains in changes.items()
+            if "/" in name
+        }
+        nft.replace(tables, pieces, only_check=only_check)
 
 
 @default.entrypoint
@@ -101,8 +114,10 @@ def end_connections(namespace: str, selections: Sequence[Mapping[str, Any]]) -> 
 def announce(namespace: str, device: str, addresses: Sequence[str]) -> None:
     """Only those of the addresses that the device still has."""
     with _entered(namespace) as ip:
-        present = addressing.addresses(ip)[socket.if_nametoindex(checked(KIND.device, device))]
-        for address in present & {ip_interface(checked(ADDRESS, text)) for text in addresses}:
+        index = socket.if_nametoindex(checked(KIND.device, device))
+        for address in addressing.still_held(
+            ip, index, {ip_interface(checked(ADDRESS, text)) for text in addresses}
+        ):
             announcements.send(device, address.ip)
 
 

@@ -205,7 +205,8 @@ class PortForwarding(L3Extension):
         for router in self._api.view.routers.values():
             rules = list(self._rules(router, problems))
             self._api.set_chains(router.id, [Chain("forwardings", rules, Stage.DNAT)] if rules else [])
-            addresses = [(router.gateway.id, str(rule.destination)) for rule in rules if router.gateway]
+            outer = {rule.destination for rule in rules}
+            addresses = [(router.gateway.id, str(address)) for address in outer if router.gateway]
             self._api.set_addresses(router.id, addresses)
             self._report_floating_ips(router)
         for name in self._shown | problems.keys():

@@ -89,13 +89,18 @@ def read_router(
         gateway.id if gateway else None,
         enable_snat,
         tuple(sorted(floating_ips, key=lambda each: int(each.address))),
-        tuple(sorted(set(_read_routes(record, connected if is_complete else None)), key=str)),
+        tuple(sorted(set(_read_routes(record, connected if is_complete else None)), key=_in_order)),
         ha=placement.ha,
         scopes=tuple(sorted(set(_scopes(ports, known)))),
         distribution=distribution,
         gateway_dhcp=by_dhcp,
     )
     return router, ports
+
+
+def _in_order(route: Route) -> tuple[int, ...]:
+    destination = route.destination
+    return destination.version, int(destination.network_address), destination.prefixlen, int(route.nexthop)
 
 
 def _distribute(

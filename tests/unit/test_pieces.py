@@ -1,0 +1,45 @@
+"""Cutting a router's long chains into pieces."""
+
+from ipaddress import IPv4Address
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dpagent.l3 import nftables, pieces
+from dpagent.l3.rules import Chain, Rule, Stage, Verdict
+
+RULES = [Rule(Verdict.DROP, source=IPv4Address("198.18.0.0") + number) for number in range(600)]
+MEMO = nftables.RuleMemo()
+
+
+def compiled(rules, memo=MEMO):
+    return nftables.table([Chain("long", rules, Stage.FORWARD)], {}, memo).chains
+
+
+def flattened(units, rules):
+    for rule in rules:
+        if target := rule[-1].get("jump", {}).get("target"):
+            yield from flattened(units, units[f"t/{target}"].chains[0]["rules"])
+        else:
+            yield rule
+
+
+@settings(max_examples=10)
+@given(st.integers(0, 599), st.integers(0, 599), st.integers(0, 300))
+def test_pieces_keep_every_rule_in_order_and_a_change_touches_few(removed, start, repeats):
+    rules = RULES + RULES[start : start + repeats]
+    table = compiled(rules)
+    before = pieces.units({"t": table})
+    assert list(flattened(before, before["t"].chains[0]["rules"])) == table[0]["rules"]
+
+    before, fewer = pieces.units({"t": compiled(RULES)}), RULES[:removed] + RULES[removed + 1 :]
+    after = pieces.units({"t": compiled(fewer)})
+    assert after == pieces.units({"t": compiled(fewer, None)})
+    changed = {name for name in before | after if before.get(name) != after.get(name)}
+    assert 1 <= len(changed) <= 3 < len(before)
+    assert "t" not in changed
+
+
+def test_a_chain_that_returns_stays_whole():
+    table = compiled([Rule(Verdict.RETURN, protocol="tcp"), *RULES])
+    assert {name: unit.chains for name, unit in pieces.units({"t": table}).items()} == {"t": table}
