@@ -85,6 +85,9 @@ class TestLog(ExtensionScenario):
         assert lines_with(path, "skipped=", "project_id=None vm_ports=['b']")
         assert len(lines_with(path, "vm_port=a")) == 20
         assert self.host.agent.command("verify").returncode == 0
+        traces = [self.host.agent.command("trace", "--from=a", "--to=b", f"--udp={port}") for port in (9, 10)]
+        assert [each.returncode for each in traces] == [0, 1]
+        assert "no ingress rule" in " ".join(traces[1].stdout.split())
 
         self.client.port("b")["security_groups"].remove("dns")
         self.set_section("log", {"logs": {}})
