@@ -277,6 +277,7 @@ class Fetch:
             for record in fetched:
                 mirror.has_changed |= held.get(record.id) != record
                 held[record.id] = record
+                mirror.records_taken += 1
                 mirror.absent.discard(record.id)
                 mirror.skipped.pop(record.id, None)
             self._skip(held, skipped)

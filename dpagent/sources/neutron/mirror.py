@@ -60,6 +60,8 @@ class Mirror:
         self.is_partial = False
         # Whether anything that the model is made of has changed. A port's status is not.
         self.has_changed = True
+        # Grows with each record that is stored, even if only its status is new.
+        self.records_taken = 0
         self.needs_resync = False
         self.networks_with_all_ports: set[str] = set()
         self.networks_with_dhcp_ports: set[str] = set()
@@ -283,8 +285,9 @@ class Mirror:
             self.forget_port(port.id, port.revision)
             return
         self.ports[port.id] = port
+        self.records_taken += 1
         # The server may change a trunk's status with its parent, and pushes nothing then.
-        if is_pushed and port.id in self.trunks:
+        if port.id in self.trunks and old and old.revision != port.revision:
             self.stale.add(port.id)
         if old is None or _without_status(old) != _without_status(port):
             self.has_changed = True

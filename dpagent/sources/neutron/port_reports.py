@@ -29,6 +29,10 @@ class _Reply(Struct):
     failed_devices_down: list[str]
 
 
+def _is_subport(port: Port | None) -> bool:
+    return bool(port and port.device_owner == "trunk:subport")
+
+
 class PortReports:
     def __init__(
         self,
@@ -60,7 +64,7 @@ class PortReports:
 
     def _forget_departed(self, ports: Mapping[str, Port]) -> None:
         plugged = self._report.plugged_ids()
-        here = {name: port for name, port in ports.items() if self._host in port.hosts}
+        here = {name: ports[name] for name in plugged if name in ports and self._host in ports[name].hosts}
         bound = {name for name, port in here.items() if port.active_host == self._host}
         if self._is_starting:
             # With no memory, only Nova's own word tells a migration's target from its source.
@@ -68,24 +72,25 @@ class PortReports:
         self._leaving = {
             name
             for name in (self._leaving | bound) & here.keys()
-            if name in plugged and here[name].migration_target != self._host
+            if here[name].migration_target != self._host
         }
         self._replicas &= plugged
-        self._arrived = {name for name in (self._arrived & here.keys()) - bound if name in plugged}
-        self._reported = {name: last for name, last in self._reported.items() if name in bound}
+        self._arrived = (self._arrived & here.keys()) - bound
+        self._reported = {
+            name: last
+            for name, last in self._reported.items()
+            if name in ports and ports[name].active_host == self._host
+        }
 
     def _needs_report(self, port: Port, is_up: bool) -> bool:
         if port.active_host != self._host:
             # On a migration's target, this is what lets Nova move the guest.
             return is_up and port.id not in self._leaving and port.id not in self._arrived
-        if is_up and port.migration_target not in (None, self._host):
-            # Nova would take our report for the target's.
-            return False
-        was_up, revision = self._reported.get(port.id, (None, -1))
+        was_up, revision = self._reported.get(port.id, (is_up, -1))
         # Our last report may still be in flight, so Neutron's status can't be trusted yet.
-        if was_up is not None and was_up != is_up:
-            return True
-        return bool((port.status == ACTIVE) != is_up and revision != port.revision)
+        differs = was_up != is_up or ((port.status == ACTIVE) != is_up and revision != port.revision)
+        # Nova would take our report for that of a migration's target.
+        return differs and not (is_up and port.migration_target not in (None, self._host))
 
     def _needs_flooding(self, port: Port, is_up: bool) -> bool:
         """A standby's report is what makes l2population have other hosts flood to this one."""
@@ -110,10 +115,9 @@ class PortReports:
             )
         }
         due |= dict.fromkeys(self._distributed - self._report.plugged_ids(), False)
-        # The newest come first.
-        self._due = {
-            name: due[name] for name in [*(due.keys() - self._due.keys()), *self._due] if name in due
-        }
+        # The newest come first. Nova waits for a trunk's parent, but not for its subports.
+        new = sorted(due.keys() - self._due.keys(), key=lambda name: _is_subport(ports.get(name)))
+        self._due = {name: due[name] for name in [*new, *self._due] if name in due}
         return dict([each for each in self._due.items() if each[0] not in failed][:_PORTS_PER_CALL])
 
     async def send(self, rpc: Rpc, turn: asyncio.Lock) -> None:

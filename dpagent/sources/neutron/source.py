@@ -82,7 +82,6 @@ class NeutronSource:
         self._dhcp_warnings: list[str] = []
 
         self._port_reports = PortReports(host, report, lambda: self._mirror.ports, self._stand_ins)
-        self._trunk_reports = TrunkReports(lambda: self._mirror, report, self._recheck)
         leases_path = cache.lease_reports_path(state_path)
         leases = LeaseReports(host, report, lambda: self._mirror.ports, leases_path, on_idle)
         # Either report can make a port ACTIVE, and two at once could tell Nova twice.
@@ -93,10 +92,13 @@ class NeutronSource:
         self._tunnels = self._online_feed("other hosts are not told of our tunnels", self._announce_tunnels)
         self._router_feed = self._online_feed("routers may be out of date", self._fetch_routers)
         ha_feed = self._online_feed("HA routers' states are not reported", self._report_ha_states)
+        trunk_feed = self._online_feed(
+            "trunks' states are not reported", lambda: self._trunk_reports.send(rpc, turn)
+        )
         self._reports = (
             ha_feed,
             self._online_feed("ports' states are not reported", lambda: self._port_reports.send(rpc, turn)),
-            self._online_feed("trunks' states are not reported", lambda: self._trunk_reports.send(rpc)),
+            trunk_feed,
             self._online_feed("leases are not reported", lambda: leases.send(rpc, turn)),
             self._online_feed("floating IPs' states are not reported", self._report_floating_ips),
         )
@@ -105,6 +107,7 @@ class NeutronSource:
         self._feeds = *self._fetching, *self._reports, *self._savers, self._heartbeats
         self._routers = Routers(rpc, host, self._router_feed.request, self._deliver_routers)
         self._ha_reports = HaReports(lambda: self._mirror, self._routers.refetch, ha_feed.request)
+        self._trunk_reports: TrunkReports = TrunkReports(lambda: self._mirror, report, trunk_feed.request)
         self.connection = SharedConnection(rpc, lambda: self.is_connected, self._request_sync)
         for topic in _ROUTER_TOPICS if settings.serves_routers else ():
             rpc.route(topic, CORE, self._routers.take)
@@ -259,10 +262,7 @@ class NeutronSource:
         # Nothing tells us when a migration is called off, or an address comes free for a DHCP port.
         migrating = [name for name, port in dict(mirror.ports).items() if len(port.hosts) > 1]
         if migrating or self._dhcp_warnings:
-            self._recheck(migrating)
-
-    def _recheck(self, port_ids: list[str]) -> None:
-        self._deliver(("recheck", {"port_ids": port_ids}))
+            self._deliver(("recheck", {"port_ids": migrating}))
 
     async def _announce_tunnels(self) -> None:
         """Stock agents without l2population learn of this host from it."""
@@ -287,6 +287,7 @@ class NeutronSource:
         if self._locality is None:
             return
         is_resync, self._needs_resync, announced = self._needs_resync, False, self._announced
+        taken = self._mirror.records_taken
         try:
             if translation := await asyncio.to_thread(
                 self._catch_up, self._locality, self._plugged, is_resync
@@ -315,8 +316,10 @@ class NeutronSource:
         elif is_resync:
             # Requests that came during an outage were dropped.
             self._request_sync()
-        for feed in self._reports:
-            feed.request()
+        # Each change is pushed in two versions, and each report looks at all the ports.
+        if is_resync or translation or self._settings.serves_routers or taken != self._mirror.records_taken:
+            for feed in self._reports:
+                feed.request()
         self._on_idle()
         self._mirror.raise_refusals()
 
