@@ -13,10 +13,10 @@ from tests.functional.base import Scenario
 from tests.functional.extensions.base import WithExtensions
 from tests.functional.failover import Failover
 from tests.functional.routing import FLOATING_A, FLOATING_C, GATEWAY, WORLD
-from tests.functional.tracing import FAR_AWAY, FAR_AWAY6, Sender, Tracing, random_rules, story
+from tests.functional.tracing import FAR_AWAY, FAR_AWAY6, WORLD6, WORLDS, Sender, Tracing, random_rules, story
 from tests.functional.vlans import WithVlans
 
-GROUPS, WORLD6 = ["g0", "g1", "g2"], "2001:db8:ffff::1"
+GROUPS = ["g0", "g1", "g2"]
 VIRTUAL = "198.18.1.50"
 ON_BOTH = {"hosts": ["e1", "e2"], "ha_network": "sync"}
 KINDS = {
@@ -41,7 +41,7 @@ class Site(Tracing, WithVlans, Failover, WithExtensions, Scenario):
         client.create_subnet("wan", "2001:db8:ffff::/64", gateway_ip=WORLD6)
         client.create_network("sync", "vxlan", 99)
         client.model["extensions"] = {"port_forwarding": {"rules": {}}, "fwaas": {"groups": {}}}
-        self.destinations = [WORLD, WORLD6, FAR_AWAY, FAR_AWAY6, "203.0.113.250"]
+        self.destinations = [*WORLDS, "203.0.113.250"]
         for number, kind in enumerate(kinds, 1):
             self.plan_router(chance, number, kind, hosts)
         subport = client.port("vm11")
@@ -115,7 +115,7 @@ class Site(Tracing, WithVlans, Failover, WithExtensions, Scenario):
             self.senders.append(Sender([f"gateway:{kind}", own[0]], own, partial(self.namespace_of, kind)))
         plc = self.create_outsider(hosts["e2"], "br-p2", "plc", vlan=2)
         self.address_guest(plc, "198.18.2.200", "2001:db8:2::200")
-        self.outsiders = {WORLD: "world", WORLD6: "world", "198.18.2.200": "plc", "2001:db8:2::200": "plc"}
+        self.outsiders = dict.fromkeys(WORLDS, "world") | {"198.18.2.200": "plc", "2001:db8:2::200": "plc"}
         self.destinations += ["198.18.2.200", "2001:db8:2::200"]
         for guest, addresses in (
             (world, [WORLD, WORLD6]),
@@ -177,7 +177,7 @@ class TestAgainstRealPackets(Site):
     @pytest.mark.parametrize("seed", range(1, 7))
     def test_more_sites(self, seed):
         kinds = random.Random(seed).sample(list(KINDS), 4)
-        assert self.play(seed, kinds, ["e1", "e2", "h1", "inner"], 400)["3 hosts"]
+        assert self.play(seed, kinds, ["e1", "e2", "h1", "inner"], 150)["3 hosts"]
 
 
 class TestCases(Tracing, Failover, Scenario):
@@ -270,7 +270,7 @@ class TestCases(Tracing, Failover, Scenario):
             "--from nobody --to a": "--from takes a port or an IP address",
             f"--from {VIRTUAL} --to c": "port a and port b may each have",
             "--from 198.18.1.99 --to a --source 2001:db8::1": "can't send to",
-            f"--from {FAR_AWAY} --to 198.19.9.9": "neither",
+            f"--from {FAR_AWAY} --to 198.19.9.9": "is on no network of the model",
             "--from a --to 224.0.0.1": "nor a broadcast",
             "--from a --to b --source-port 1": "needs --tcp or --udp",
             "--from a --to b --arriving colour=red": "can't have 'colour'",

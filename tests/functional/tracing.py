@@ -19,9 +19,12 @@ from dpagent.common import linux
 from dpagent.common.errors import Failure
 from dpagent.lab.waiting import wait_for
 from tests.functional.frames import Tap, ip
+from tests.functional.routing import WORLD
 
 SERVICES = [("tcp", 22), ("tcp", 80), ("tcp", 2222), ("udp", 53), ("udp", 5000), ("icmp", 0)]
-FAR_AWAY, FAR_AWAY6 = "198.19.0.1", "2001:db8:fa::1"
+WORLD6, FAR_AWAY, FAR_AWAY6 = "2001:db8:ffff::1", "198.19.0.1", "2001:db8:fa::1"
+# All that one machine outside has.
+WORLDS = WORLD, WORLD6, FAR_AWAY, FAR_AWAY6
 
 _MOST_COMMANDS = 12
 _TOKEN = re.compile(rb"<traced \d+>")
@@ -206,9 +209,8 @@ class Tracing:
     def random_probe(self, chance, senders, destinations):
         sender = chance.choice(senders)
         source = chance.choice([sender.addresses[0], *sender.addresses])
-        fitting = [
-            each for each in destinations if (":" in each) == (":" in source) and each not in sender.addresses
-        ]
+        own = WORLDS if source in WORLDS else sender.addresses
+        fitting = [each for each in destinations if (":" in each) == (":" in source) and each not in own]
         return Probe(sender, source, chance.choice(fitting), *chance.choice(SERVICES), next(_numbers))
 
     def compare(self, chance, count, senders, destinations, outsiders, hosts_for=None):

@@ -114,7 +114,7 @@ def test_the_next_host_reads_the_very_frame_that_was_handed_over(data, version, 
         data.draw(st.none() | macs),
         peer=data.draw(st.none() | st.just(ip_address("2001:db8::1"))),
         routers_passed=data.draw(st.integers(0, MOST_ROUTERS)),
-        tried=data.draw(st.none() | st.lists(st.text(min_size=1), min_size=1).map(tuple)),
+        tried=data.draw(st.lists(st.text(min_size=1)).map(tuple)),
     )
     with pytest.MonkeyPatch.context() as patch:
         request = run_command(patch, first.carrying_on(frame).command(), {"verdict": "unknown", "next": None})
@@ -130,7 +130,7 @@ def test_any_other_arrival_is_read_or_refused(pairs):
     except BadInput as error:
         assert "--arriving" in str(error)
     else:
-        assert any(each is not None for each in arrival)
+        assert arrival != Arrival()
 
 
 def test_only_configuration_below_etc_is_named_again(monkeypatch):

@@ -1,7 +1,7 @@
 """What a port does with the frame that the switch gives it."""
 
 from dpagent.agent.explain.trace.frame import OUTSIDERS_MAC, Frame
-from dpagent.agent.explain.trace.neighbours import ALL_DHCP_SERVERS, ALL_HOSTS, Neighbour, is_chosen
+from dpagent.agent.explain.trace.neighbours import ALL_DHCP_SERVERS, ALL_HOSTS, Neighbour
 from dpagent.agent.explain.trace.story import End, Outcome, Story, dropped, forwarded, unknown
 from dpagent.dhcp.render import render
 from dpagent.dhcp.service import Server
@@ -55,13 +55,13 @@ def forecast(story: Story, receiver: Neighbour, packet: Packet) -> tuple[bool, s
     if not story.has_whole_model:
         return False, f", whose security groups only host {port.host} knows"
     if not port.admin_state_up:
-        return False, f". Host {port.host} will drop it: the port's admin_state_up is false"
+        return False, f". By the model, {port.host} will drop it: the port's admin_state_up is false"
     if port.security_groups is None or packet.is_dhcp_reply:
         return _has(port, packet.destination), ""
     if firewall_words.allowing(story.store, port.security_groups, Direction.INGRESS, packet):
         return _has(port, packet.destination), ", whose groups allow it"
     refused = firewall_words.refusal(port, Direction.INGRESS, packet)
-    return False, f". Host {port.host} will drop it: {refused.text}; {refused.remedy}"
+    return False, f". By the model, {port.host} will drop it: {refused.text}; {refused.remedy}"
 
 
 def receive(story: Story, port: Port, frame: Frame) -> End:
@@ -76,7 +76,7 @@ def receive(story: Story, port: Port, frame: Frame) -> End:
                 "DHCP", f"the {server.name} does not have {packet.destination}, and routes nothing"
             )
     elif not (
-        _has(port, packet.destination) or (frame.next_hop == packet.destination and is_chosen(story, port))
+        _has(port, packet.destination) or (frame.next_hop == packet.destination and port.id == story.via)
     ):
         text = (
             f"{packet.destination} is not this port's address, and what it does with the packet is not known"

@@ -29,8 +29,8 @@ class Frame(NamedTuple):
     # The far end of the tunnel that it comes by.
     peer: Address | None = None
     routers_passed: int = 0
-    # The hosts that have not taken it. None if it reaches one host only.
-    tried: tuple[str, ...] | None = None
+    # The hosts that have not taken it. A tunnel's frame has none unless it is flooded.
+    tried: tuple[str, ...] = ()
 
 
 class Arrival(NamedTuple):
@@ -42,7 +42,7 @@ class Arrival(NamedTuple):
     dst: str | None = None
     peer: Address | None = None
     routers: int | None = None
-    tried: tuple[str, ...] | None = None
+    tried: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, frame: Frame) -> "Arrival":
@@ -64,7 +64,7 @@ class Arrival(NamedTuple):
         )
 
     def __str__(self) -> str:
-        hosts = "+".join(escape(host, safe="") for host in self.tried or ()) or None
+        hosts = "+".join(escape(host, safe="") for host in self.tried) or None
         fields = self._asdict() | {"tried": hosts}
         return ",".join(f"{name}={value}" for name, value in fields.items() if value is not None)
 

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from ipaddress import IPv4Address, IPv6Address
 from typing import NamedTuple
 
-from dpagent.agent.explain.naming import AmbiguousPort, UnknownPort, find_port
 from dpagent.agent.explain.trace.frame import BROADCAST_MAC, OUTSIDERS_MAC, Frame
 from dpagent.agent.explain.trace.story import Story, unknown
 from dpagent.l3 import simulate
@@ -27,7 +26,7 @@ from dpagent.model.share import Kind
 ALL_HOSTS, ALL_DHCP_SERVERS = IPv4Address("255.255.255.255"), IPv6Address("ff02::1:2")
 _DHCP_SERVERS_MAC = "33:33:00:01:00:02"
 # Neutron keeps a floating IP's address in a port that is never wired.
-_FLOATING_OWNER = "network:floatingip"
+FLOATING_OWNER = "network:floatingip"
 _MOST_NAMED = 5
 
 
@@ -85,14 +84,6 @@ def of_port(story: Story, port: Port) -> Neighbour:
         hosts.append(story.host)
     is_sure = ANY_HOST not in hosts or bool(router and router.ha)
     return Neighbour(story.port(port.id), (port,), port.mac_address, _unique(hosts), is_sure)
-
-
-def is_chosen(story: Story, port: Port) -> bool:
-    """Whether `--via` names the port. It may be meant for another host, which knows other ports."""
-    try:
-        return story.question.via is not None and find_port(story.view, story.question.via) == port.id
-    except (UnknownPort, AmbiguousPort):
-        return False
 
 
 class Link:
@@ -186,12 +177,12 @@ class Link:
         story, central = self._story, of_port(self._story, gateway)
         outside = self._store.ports[router.distribution.outside_port or ""]
         may_stand_in = not router.distribution.is_scheduled
-        if may_stand_in and guest.host in (self._frame.tried or ()):
+        if may_stand_in and guest.host in self._frame.tried:
             return central
         if guest.host != story.host:
             return Neighbour("", (outside,), None, _unique([guest.host]))
         if may_stand_in and not story.view.locality.serves(self.network, gateway):
-            return central
+            return central._replace(hosts=(story.host, *central.hosts))
         steered = story.view.values[Kind.STEERING].get(router.id)
         on_the_wire = steered.outside.host_mac if steered and steered.outside else None
         mac = outside.mac_address if self._frame.sender else on_the_wire
@@ -205,7 +196,7 @@ class Link:
             if address in port.fixed_ips
             or (address.is_link_local and address == link_local_of(port.mac_address))
         ]
-        if any(port.device_owner == _FLOATING_OWNER for port in owners):
+        if any(port.device_owner == FLOATING_OWNER for port in owners):
             return Neighbour(f"floating IP {address}", is_sure=False)
         bound = [port for port in owners if port.host or port.device_owner == DISTRIBUTED_OWNER]
         sharing = [
@@ -215,7 +206,7 @@ class Link:
                 prefix.num_addresses == 1 and address in prefix for prefix, _ in port.allowed_address_pairs
             )
         ]
-        chosen = [port for port in self._may_have(address) if is_chosen(self._story, port)]
+        chosen = [port for port in self._may_have(address) if port.id == self._story.via]
         if not (ports := list({port.id: port for port in bound + sharing}.values()) or chosen or owners):
             return None
         port = self._one_of(ports, address)
@@ -233,7 +224,7 @@ class Link:
         ]
 
     def _one_of(self, ports: list[Port], what: object) -> Port:
-        if len(chosen := [port for port in ports if is_chosen(self._story, port)] or ports) == 1:
+        if len(chosen := [port for port in ports if port.id == self._story.via] or ports) == 1:
             return chosen[0]
         raise unknown("neighbour", self._open_choice(ports, what))
 
@@ -248,6 +239,11 @@ class Link:
         """For a next hop that the model gives to no port: who may have it all the same."""
         ports = self._may_have(self._frame.next_hop)
         return self._open_choice(ports, self._frame.next_hop) if ports else None
+
+    @property
+    def has_open_guests(self) -> bool:
+        """Whether one may serve DHCP, since it has no port security."""
+        return any(not port.port_security_enabled for port in self._may_have(ALL_HOSTS))
 
     def _stranger(self) -> Neighbour:
         """A router on another host may have the address from an extension, or from a DHCP server."""

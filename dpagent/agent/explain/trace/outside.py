@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dpagent.agent.explain.trace.ends import destination_of
-from dpagent.agent.explain.trace.frame import OUTSIDERS_MAC, Frame
-from dpagent.agent.explain.trace.neighbours import ALL_DHCP_SERVERS, ALL_HOSTS, hosts_of_router, is_chosen
+from dpagent.agent.explain.trace.frame import MOST_ROUTERS, OUTSIDERS_MAC, Frame
+from dpagent.agent.explain.trace.neighbours import ALL_DHCP_SERVERS, ALL_HOSTS, Link, hosts_of_router
 from dpagent.agent.explain.trace.story import End, Onward, Story, dropped, unknown
 from dpagent.common.errors import BadInput
 from dpagent.model.resources import INTERFACE_OWNERS, Address, Network, Port, Router, Segment, Subnet
@@ -41,7 +41,24 @@ def first_frame(story: Story, source: Address) -> Frame:
     if gateway:
         story.tell(_STAGE, f"the outside must route {destination} to {story.port(gateway.id)}")
     mac = gateway.mac_address if gateway else None
-    return Frame(packet, segment.id, next_hop, OUTSIDERS_MAC, mac, tried=())
+    return Frame(packet, segment.id, next_hop, OUTSIDERS_MAC, mac)
+
+
+def way_back(story: Story, leaving: Frame) -> Onward | None:
+    """For a packet that goes to a router outside, and is for something on another physnet of the model."""
+    packet = leaving.packet
+    for network, segment, next_hop, _ in _straight_in(story, packet.destination, None):
+        frame = Frame(
+            packet,
+            segment.id,
+            next_hop,
+            OUTSIDERS_MAC,
+            routers_passed=min(leaving.routers_passed + 1, MOST_ROUTERS),
+        )
+        receiver = Link(story, frame, network, segment).receiver()
+        if receiver.ports or not receiver.is_sure:
+            return Onward(next(iter(receiver.hosts), None), story.question.carrying_on(frame))
+    return None
 
 
 def _physnet_segment(story: Story, network: Network, segment_id: str | None) -> Segment | None:
@@ -103,7 +120,7 @@ def _through_routers(story: Story, to: Address, target: Port | None) -> Iterator
 
 
 def _only(story: Story, entrances: list[_Entrance]) -> _Entrance:
-    chosen = [each for each in entrances if each.gateway and is_chosen(story, each.gateway)] or entrances
+    chosen = [each for each in entrances if each.gateway and each.gateway.id == story.via] or entrances
     if len(chosen) > 1:
         ways = (
             f"--via {gateway.id}" if gateway else f"--arriving segment={segment.id}"
@@ -127,7 +144,7 @@ def _no_way_in(story: Story, source: Address, to: Address, target: Port | None) 
         )
     if story.has_whole_model:
         if not networks:
-            return BadInput(f"neither {source} nor {to} is on a network of the model")
+            return BadInput(f"no port has {source}, and {to} is on no network of the model")
         text = f"no router's gateway and no physnet leads from outside to network {networks[0].id}"
         return dropped(_STAGE, text, "give the network a router with an external_gateway")
     # Under Neutron, only a router's own hosts know its gateway and its floating IPs.
@@ -139,7 +156,7 @@ def _no_way_in(story: Story, source: Address, to: Address, target: Port | None) 
     ]
     ports = (port for network in networks for port in store.ports_on(network.id).values())
     hosts += [port.host for port in ports if port.device_owner in INTERFACE_OWNERS and port.host]
-    tried = (*(story.question.arrival.tried or ()), story.host)
+    tried = (*story.question.arrival.tried, story.host)
     onward = story.question._replace(
         to=target.id if target else str(to), arrival=story.question.arrival._replace(tried=tried)
     )

@@ -4,7 +4,7 @@ import asyncio
 from functools import partial
 
 from dpagent.agent.explain.trace.frame import MOST_ROUTERS, Frame
-from dpagent.agent.explain.trace.neighbours import is_broadcast, is_chosen
+from dpagent.agent.explain.trace.neighbours import is_broadcast
 from dpagent.agent.explain.trace.question import address_or_none
 from dpagent.agent.explain.trace.story import End, Story, dropped, forwarded, unknown
 from dpagent.common.errors import Failure, explain
@@ -71,7 +71,8 @@ async def _check(router: HostedRouter) -> None:
 
 
 def _choose(story: Story, stage: str, ways: list[simulate.Way]) -> simulate.Way:
-    named = {ip for port in story.store.ports.values() if is_chosen(story, port) for ip in port.fixed_ips}
+    port = story.store.ports.get(story.via or "")
+    named = port.fixed_ips if port else ()
     for way in ways:
         if way.next_hop in named or way.next_hop == address_or_none(story.question.via or ""):
             return way

@@ -5,7 +5,13 @@ from ipaddress import IPv4Address
 from dpagent.agent.explain.trace import endpoints, outside, router
 from dpagent.agent.explain.trace.ends import destination_of, port_named
 from dpagent.agent.explain.trace.frame import Arrival, Frame
-from dpagent.agent.explain.trace.neighbours import ALL_DHCP_SERVERS, ALL_HOSTS, dhcp_servers, of_port
+from dpagent.agent.explain.trace.neighbours import (
+    ALL_DHCP_SERVERS,
+    ALL_HOSTS,
+    FLOATING_OWNER,
+    dhcp_servers,
+    of_port,
+)
 from dpagent.agent.explain.trace.question import address_in, address_or_none
 from dpagent.agent.explain.trace.story import End, Onward, Story, dropped, forwarded, unknown
 from dpagent.common.errors import BadInput
@@ -54,9 +60,13 @@ def _sender(story: Story) -> str | None:
     text, store = story.question.sender, story.store
     if text in store.routers and text not in store.ports:
         return _port_of_router(story, store.routers[text])
-    if port_id := port_named(story, "--from", text):
+    port_id, address = port_named(story, "--from", text), address_or_none(text)
+    port = store.ports.get(port_id or "")
+    if port and port.device_owner == FLOATING_OWNER:
+        raise BadInput(f"--from {quote(text)} is a floating IP; give the port that it belongs to")
+    # An unbound port may only reserve an address that others share.
+    if address is None or (port and port.host):
         return port_id
-    address = address_in("--from", text)
     sharing = [
         port.id
         for port in store.ports.values()
@@ -65,7 +75,7 @@ def _sender(story: Story) -> str | None:
     if len(sharing) > 1:
         names = " and ".join(map(story.port, sorted(sharing)))
         raise BadInput(f"{names} may each have {address}; give one as --from, and add --source {address}")
-    return sharing[0] if sharing else None
+    return sharing[0] if sharing else port_id
 
 
 def _may_use(port: Port, address: Address) -> bool:
@@ -86,7 +96,7 @@ def _port_of_router(story: Story, sender: Router) -> str:
 
 def _elsewhere(story: Story, port: Port, source: Address | None, to: Address, target: Port | None) -> End:
     question, place = story.question, of_port(story, port)
-    tried = (*(question.arrival.tried or ()), story.host)
+    tried = (*question.arrival.tried, story.host)
     rest = [host for host in place.hosts if host not in tried]
     standing_by = endpoints.standing_by(endpoints.router_with(story, port))
     if not rest and place.is_sure:
@@ -104,7 +114,7 @@ def _elsewhere(story: Story, port: Port, source: Address | None, to: Address, ta
         sender=port.id,
         to=target.id if target and is_known else str(to),
         source=source,
-        arrival=Arrival(tried=tried if standing_by else None),
+        arrival=Arrival(tried=tried if standing_by else ()),
     )
     text = standing_by or f"{place.words} is on {f'host {rest[0]}' if rest else 'another host'}"
     return unknown("port", text, Onward(rest[0] if rest else None, onward))

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from enum import StrEnum
+from functools import cached_property
 from typing import NamedTuple
 
 from dpagent.agent.agent import Agent
-from dpagent.agent.explain.naming import label
+from dpagent.agent.explain.naming import AmbiguousPort, UnknownPort, find_port, label
 from dpagent.agent.explain.trace.question import Question
 from dpagent.features.base import TraceStep
 from dpagent.model.packet import Packet
@@ -60,6 +61,14 @@ class Story:
         self.steps: list[TraceStep] = []
         self._snapshot = agent.snapshot()
         self._link_faults = link_faults
+
+    @cached_property
+    def via(self) -> str | None:
+        """The port that `--via` names. It may be meant for another host, which knows other ports."""
+        try:
+            return find_port(self.view, self.question.via) if self.question.via else None
+        except (UnknownPort, AmbiguousPort):
+            return None
 
     def tell(self, stage: str, text: str) -> None:
         self.steps.append(TraceStep(stage, text))

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from dpagent.agent.explain.trace import endpoints, stages
+from dpagent.agent.explain.trace import endpoints, outside, stages
 from dpagent.agent.explain.trace.exits import Exits, listed, sort_exits
 from dpagent.agent.explain.trace.frame import OUTSIDERS_MAC, STRANGERS_MAC, Frame
 from dpagent.agent.explain.trace.neighbours import Link
@@ -25,7 +25,7 @@ async def cross(story: Story, frame: Frame) -> tuple[Port, Frame]:
     if story.has_whole_model:
         raise BadInput(f"--arriving: this host's model has no segment {quote(frame.segment_id)}")
     text = f"this host has nothing on segment {frame.segment_id}"
-    onward = story.question.carrying_on(frame._replace(tried=(*(frame.tried or ()), story.host)))
+    onward = story.question.carrying_on(frame._replace(tried=(*frame.tried, story.host)))
     raise unknown("arrival", text, Onward(None, onward))
 
 
@@ -73,7 +73,7 @@ class _Crossing:
             )
         if not (local and local.uplink.ofport and receiver.mac):
             unserved = story.view.locality.uplink(segment).problem
-            raise self._not_taken(self._obstacle() or unserved or f"segment {segment.id} is not in use here")
+            raise self._not_taken(unserved or self._obstacle() or f"segment {segment.id} is not in use here")
         if not (path := local.uplink.tunnel):
             if outage := story.outage(segment.physical_network):
                 raise self._not_taken(outage)
@@ -148,9 +148,7 @@ class _Crossing:
             # The next host finds any other by itself: a broadcast's, or its own for floating IPs.
             destination_mac=mac if any(mac in port.macs and port.host for port in receiver.ports) else None,
             peer=None if exits.physnet else story.view.locality.local_ip,
-            tried=None
-            if reaches_one or receiver.hosts == tuple(hosts[:1]) == self._homes()
-            else (story.host,),
+            tried=self._as_tried() if exits.physnet else () if reaches_one else (story.host,),
         )
         translated = "" if frame.packet == story.packet else f" as {frame.packet},"
         text = f"it leaves by {listed(exits.uplinks)},{translated} for {receiver.words}"
@@ -164,20 +162,20 @@ class _Crossing:
                 Onward(hosts[0] if hosts else None, story.question.carrying_on(frame)),
             )
         if exits.physnet and not receiver.ports:
-            raise self._outside(text)
+            raise self._outside(text, frame)
 
-    def _homes(self) -> tuple[str, ...] | None:
-        """The host that the receiver is bound to, if it is on no other."""
-        match self._receiver.ports:
-            case [port] if not port.other_hosts:
-                return (port.host,)
-        return None
+    def _as_tried(self) -> tuple[str, ...]:
+        """This host, unless it has only pointed elsewhere: then it may yet turn out to be the one."""
+        host, receiver = self._story.host, self._receiver
+        return () if receiver.ports and receiver.is_sure and host not in receiver.hosts else (host,)
 
-    def _outside(self, text: str) -> End:
+    def _outside(self, text: str, frame: Frame) -> End:
         """For a frame on a physnet that is for nothing in the model."""
-        if self._frame.packet.is_dhcp_request:
+        if frame.next_hop != frame.packet.destination and (onward := outside.way_back(self._story, frame)):
+            return unknown(_STAGE, f"{text}; a router outside must bring it back in", onward)
+        if frame.packet.is_dhcp_request and self._receiver.mac:
             return unknown(_STAGE, f"{text}; the model has none there, so only a machine outside can answer")
-        return forwarded(_STAGE, f"{text}, so it is a machine outside that must answer")
+        return forwarded(_STAGE, f"{text}; a machine outside must take it")
 
     def _obstacle(self) -> str | None:
         story = self._story
@@ -187,7 +185,7 @@ class _Crossing:
 
     def _stuck(self, told: list[TraceStep], exits: Exits, drop: TraceStep | None, refusal: str | None) -> End:
         story, frame, receiver = self._story, self._frame, self._receiver
-        if drop and not exits.uplink:
+        if drop and (story.host in receiver.hosts or not exits.uplink):
             return End(Outcome.DROPPED, drop)
         if obstacle := refusal or self._obstacle():
             return self._not_taken(obstacle)
@@ -206,14 +204,14 @@ class _Crossing:
     def _not_taken(self, why: str) -> End:
         """Another host may have got the frame too."""
         story, frame, receiver = self._story, self._frame, self._receiver
-        tried = (*(frame.tried or ()), story.host)
-        if not frame.sender and (frame.tried is not None or story.host not in receiver.hosts):
+        tried = (*frame.tried, *self._as_tried())
+        if not frame.sender and (frame.tried or not frame.peer or story.host not in receiver.hosts):
             rest = [host for host in receiver.hosts if host not in tried]
             if rest or not receiver.is_sure:
                 onward = story.question.carrying_on(frame._replace(tried=tried))
                 return unknown(_STAGE, why, Onward(rest[0] if rest else None, onward))
         if not (receiver.ports or receiver.is_everyone) and frame.source_mac != OUTSIDERS_MAC:
-            return self._outside(why) if self._link.segment.physical_network else self._nobody()
+            return self._outside(why, frame) if self._link.segment.physical_network else self._nobody()
         if not receiver.hosts or not receiver.ports:
             return self._nobody()
         others = [host for host in receiver.hosts if host in tried and host != story.host]
@@ -226,6 +224,9 @@ class _Crossing:
         if receiver.ports:
             return dropped(_STAGE, f"it is for {receiver.words}, which is bound to no host")
         if frame.packet.is_dhcp_request and receiver.mac:
+            if self._link.has_open_guests:
+                text = f"segment {segment.id} has no DHCP server, unless a guest without port security is one"
+                return unknown("DHCP", text)
             remedy = (
                 "give the subnet dhcp_servers" if self._story.has_whole_model else "enable DHCP on the subnet"
             )
