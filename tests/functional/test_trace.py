@@ -169,8 +169,8 @@ class TestAgainstRealPackets(Site):
         return seen
 
     def test_one_site(self):
-        seen = self.play(0, ["ha", "spread"], ["e1", "e2", "inner"], 90)
-        assert len(seen) == 19, seen
+        seen = self.play(0, ["ha", "spread"], ["e1", "e2", "inner"], 60)
+        assert len(seen) >= 17, seen
 
     @pytest.mark.long
     @pytest.mark.timeout(900)

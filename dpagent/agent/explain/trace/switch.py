@@ -38,9 +38,8 @@ class _Crossing:
 
     async def run(self) -> tuple[Port, Frame]:
         story, frame = self._story, self._frame
-        told, exits = await self._ask(
-            *(self._from_port(frame.sender) if frame.sender else self._from_uplink())
-        )
+        bridge, arrival = self._from_port(frame.sender) if frame.sender else self._from_uplink()
+        told, exits = await self._ask(bridge, arrival)
         # A copy may be dropped while the frame itself goes on.
         drop = next((step for step in reversed(told) if step.is_drop), None)
         story.steps += (step for step in told if not step.is_drop)
@@ -110,9 +109,8 @@ class _Crossing:
         except OSError as error:
             raise Failure(f"can't ask the switch: {error.strerror}") from None
         hits, outputs = trace.parse(text)
-        return list(stages.steps(hits, agent, frame.packet)), sort_exits(
-            self._story, self._link.segment, hits, outputs
-        )
+        exits = sort_exits(self._story, self._link.segment, hits, outputs)
+        return list(stages.steps(hits, agent, frame.packet)), exits
 
     def _deliver(self, port: Port, exits: Exits) -> Frame:
         story, out = self._story, exits.ports[port.id]
@@ -175,6 +173,8 @@ class _Crossing:
             return unknown(_STAGE, f"{text}; a router outside must bring it back in", onward)
         if frame.packet.is_dhcp_request and self._receiver.mac:
             return unknown(_STAGE, f"{text}; the model has none there, so only a machine outside can answer")
+        if frame.next_hop == frame.packet.destination and (doubt := self._link.doubt()):
+            return unknown(_STAGE, f"{text}; it may be a machine outside, but {doubt}")
         return forwarded(_STAGE, f"{text}; a machine outside must take it")
 
     def _obstacle(self) -> str | None:
@@ -190,7 +190,7 @@ class _Crossing:
         if obstacle := refusal or self._obstacle():
             return self._not_taken(obstacle)
         if exits.others and not receiver.ports:
-            return forwarded(_STAGE, f"it leaves by {listed(exits.others)}, for {receiver.words}")
+            return unknown(_STAGE, f"it leaves by {listed(exits.others)}, for {receiver.words}")
         if extension := next((step.stage for step in reversed(told) if step.is_an_extensions), None):
             places = listed([*map(story.port, exits.ports), *exits.uplinks, *exits.others]) or "no port"
             return unknown(_STAGE, f"{extension} has taken it off its way, to {places}")
