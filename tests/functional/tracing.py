@@ -38,8 +38,8 @@ _PACKET = re.compile(r"(?:to port (\d+)|ping) from (\S+) to ([0-9a-f.:]+)")
 _numbers = itertools.count(20_000)
 
 
-def random_rules(chance, groups):
-    """In the model's form. About half of all probes pass."""
+def random_rules(chance, groups, services=5):
+    """In the model's form."""
     rules = []
     for direction, ethertype in itertools.product(("ingress", "egress"), ("IPv4", "IPv6")):
         base = {"direction": direction, "ethertype": ethertype}
@@ -47,7 +47,7 @@ def random_rules(chance, groups):
             rules.append(base)
             continue
         prefixes = ["198.18.0.0/16", "203.0.113.0/24"] if ethertype == "IPv4" else ["2001:db8::/46"]
-        for protocol, port in chance.sample(SERVICES, 5):
+        for protocol, port in chance.sample(SERVICES, services):
             remotes = [
                 {},
                 {},

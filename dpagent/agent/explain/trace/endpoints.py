@@ -51,7 +51,7 @@ def _has(port: Port, address: Address) -> bool:
 def forecast(story: Story, receiver: Neighbour, packet: Packet) -> tuple[bool, str]:
     """Whether the model has a guest on another host accept the packet, and words to add about it."""
     if not (receiver.ports or receiver.hosts):
-        return False, "; a port or router on another host may have it, or else a machine outside"
+        return False, "; that may be on another host, or outside"
     if len(receiver.ports) != 1 or len(receiver.hosts) != 1 or (port := receiver.ports[0]).device_owner:
         return False, ""
     if not story.has_whole_model:
