@@ -1,48 +1,28 @@
 """What the firewall does with a traced packet, in the model's words."""
 
-import dataclasses
-import json
 from collections.abc import Sequence
 from ipaddress import ip_network
 
 from dpagent.common.text import quote
 from dpagent.features.base import TraceStep, Visit
-from dpagent.model.format.canonical import rule_fields
 from dpagent.model.packet import Packet, covers
 from dpagent.model.protocols import WITH_PORTS
-from dpagent.model.resources import Direction, Port, RemoteSet, Rule, Service
+from dpagent.model.resources import Direction, Port, Rule, Service
+from dpagent.model.rule_words import in_yaml
 from dpagent.model.share import Kind
 from dpagent.model.store import Store
 from dpagent.ovs.pipeline import layout
-
-
-def _in_yaml(rule: Rule) -> str:
-    return json.dumps(rule_fields(rule)).replace('"', "")
 
 
 def _named(port: Port) -> str:
     return f"port {port.id} ({quote(port.name)})" if port.name else f"port {port.id}"
 
 
-def _as_written(store: Store, rule: Rule) -> Rule:
-    """Under Neutron, the model has a remote group as a list of addresses."""
-    remote = rule.remote
-    if (
-        isinstance(remote, RemoteSet)
-        and remote.is_address_group
-        and store.address_groups[remote.id].is_security_group
-    ):
-        return dataclasses.replace(rule, remote=remote._replace(is_address_group=False))
-    return rule
-
-
 def allowing(
     store: Store, groups: Sequence[str], direction: Direction, packet: Packet
 ) -> list[tuple[str, Rule]]:
     found = ((name, rule) for name in groups for rule in store.security_groups[name].rules)
-    covering = (
-        (name, _as_written(store, rule)) for name, rule in found if covers(rule, direction, packet, store)
-    )
+    covering = ((name, rule) for name, rule in found if covers(rule, direction, packet, store))
     return sorted(covering, key=str)
 
 
@@ -50,7 +30,7 @@ def refusal(port: Port, direction: Direction, packet: Packet) -> TraceStep:
     stage, groups = f"{direction} firewall", port.security_groups or ()
     remote = packet.source if direction is Direction.INGRESS else packet.destination
     service = Service(packet.protocol, *([packet.port] * 2 if packet.protocol in WITH_PORTS else ()))
-    rule = _in_yaml(Rule(direction, remote.version, service, ip_network(remote)))
+    rule = in_yaml(Rule(direction, remote.version, service, ip_network(remote)))
     if not groups:
         return TraceStep(
             stage, f"{_named(port)} is in no security group", True, f"put it in a group with the rule {rule}"
@@ -73,7 +53,7 @@ def describe(store: Store, visit: Visit) -> TraceStep | None:
         ):
             groups = [key.id for key in keys if key.kind is Kind.GROUP]
             # An extension may have rewritten the packet since it was sent.
-            rules = [_in_yaml(rule) for _, rule in allowing(store, groups, direction, packet)]
+            rules = [in_yaml(rule, store) for _, rule in allowing(store, groups, direction, packet)]
             which = f"the rule {rules[0]}" if rules else "a rule"
             return TraceStep(name, f"{_named(port)}: allowed by {which} of group {', '.join(groups)}")
         skips_rules = hit.table == stage.gate.number and f"resubmit(,{stage.next.number})" in hit.actions

@@ -1,14 +1,12 @@
 """Why the switch dropped or allowed a packet, in the model's words."""
 
-import dataclasses
-import json
 from ipaddress import ip_network
 
 from dpagent.model import protocols
 from dpagent.model.decisions import Check, Decision, Sighting
-from dpagent.model.format.canonical import rule_fields
 from dpagent.model.headers import ARP, Headers, read_headers
 from dpagent.model.resources import Address, Direction, Port, RemoteSet, Rule, Service
+from dpagent.model.rule_words import in_yaml
 from dpagent.model.share import Kind, LocalPort, Members, PortState
 from dpagent.model.view import HostView
 
@@ -108,14 +106,7 @@ def _refusal(port: Port, sighting: Sighting, headers: Headers) -> str:
 
 def _allowance(view: HostView, groups: dict[str, Rule]) -> str:
     for name, rule in groups.items():
-        # Under Neutron, an address group stands for each remote group.
-        members = (
-            view.store.address_groups.get(rule.remote.id) if isinstance(rule.remote, RemoteSet) else None
-        )
-        if members and members.is_security_group:
-            rule = dataclasses.replace(rule, remote=RemoteSet(False, members.id))
-        in_yaml = json.dumps(rule_fields(rule)).replace('"', "")
-        return f"group {name} has the rule {in_yaml}"
+        return f"group {name} has the rule {in_yaml(rule, view.store)}"
     return "a rule allowed it that the port's groups no longer have"
 
 

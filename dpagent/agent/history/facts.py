@@ -1,15 +1,15 @@
 """A resource as a set of facts, so that any change is some facts gained and some lost."""
 
-import heapq
-import json
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from dpagent.agent.history.journal import Event
 from dpagent.common.text import quote
-from dpagent.model.format.canonical import rule_fields
 from dpagent.model.resources import FloatingIp, Port, Route, Router, Rule, SecurityGroup, SubPort
+from dpagent.model.rule_words import in_yaml
+from dpagent.model.store import Store
 
 Facts = frozenset[object]
 
@@ -45,10 +45,10 @@ def of_router(router: Router) -> Facts:
     )
 
 
-def _words(fact: object) -> str:
+def _words(fact: object, store: Store | None = None) -> str:
     match fact:
         case Rule():
-            return "rule " + json.dumps(rule_fields(fact)).replace('"', "")
+            return f"rule {in_yaml(fact, store)}"
         case SubPort(port_id, tag):
             return f"subport {port_id} on VLAN {tag}"
         case FloatingIp(_, address, port_id, _):
@@ -58,13 +58,13 @@ def _words(fact: object) -> str:
     return str(fact)
 
 
-def _listed(words: Collection[str]) -> str:
-    more = f" and {len(words) - _MOST_NAMED:,} more" if len(words) > _MOST_NAMED else ""
-    return ", ".join(heapq.nsmallest(_MOST_NAMED, words)) + more
+def _listed(facts: Facts, store: Store | None) -> str:
+    more = f" and {len(facts) - _MOST_NAMED:,} more" if len(facts) > _MOST_NAMED else ""
+    return ", ".join(sorted(_words(each, store) for each in islice(facts, _MOST_NAMED))) + more
 
 
-def _digest(words: Iterable[str]) -> int:
-    return sum(zlib.crc32(each.encode(errors="replace")) for each in words)
+def _digest(facts: Facts) -> int:
+    return sum(zlib.crc32(_words(each).encode(errors="replace")) for each in facts)
 
 
 class Known(NamedTuple):
@@ -74,21 +74,19 @@ class Known(NamedTuple):
     facts: Facts | None = None
 
 
-def compare(known: Known | None, facts: Facts) -> tuple[Known, Event | None, str]:
+def compare(known: Known | None, facts: Facts, store: Store | None = None) -> tuple[Known, Event | None, str]:
     """Only the facts that differ are put into words."""
     if known and known.facts is not None:
-        gained, lost = ([*map(_words, each)] for each in (facts - known.facts, known.facts - facts))
-        text = "; ".join(
-            f"{verb} {_listed(each)}" for verb, each in (("gained", gained), ("lost", lost)) if each
-        )
-        return (
-            Known(known.digest + _digest(gained) - _digest(lost), facts),
-            Event.CHANGED if text else None,
-            text,
-        )
-    words = [*map(_words, facts)]
-    now, text = Known(_digest(words), facts), _listed(words) or "nothing"
-    if known is None:
-        return now, Event.ADDED, f"it has {text}"
-    event = None if known.digest == now.digest else Event.CHANGED
-    return now, event, f"while the agent was away; it now has {text}"
+        gained, lost = facts - known.facts, known.facts - facts
+        now = Known(known.digest + _digest(gained) - _digest(lost), facts)
+        changes = [
+            f"{verb} {_listed(each, store)}" for verb, each in (("gained", gained), ("lost", lost)) if each
+        ]
+        return now, Event.CHANGED if changes else None, "; ".join(changes)
+    now = Known(_digest(facts), facts)
+    if known and known.digest == now.digest:
+        return now, None, ""
+    text = _listed(facts, store) or "nothing"
+    if known:
+        return now, Event.CHANGED, f"while the agent was away; it now has {text}"
+    return now, Event.ADDED, f"it has {text}"

@@ -154,7 +154,7 @@ class Recorder(Component):
             for kind, name in sorted(stale):
                 known = self._known.pop((kind, name), None)
                 if (now := self._facts(kind, name)) is not None:
-                    self._known[kind, name], event, text = facts.compare(known, now)
+                    self._known[kind, name], event, text = facts.compare(known, now, self._view.store)
                     if event:
                         self.note(kind, name, event, text, digest=self._known[kind, name].digest)
                 elif known:
