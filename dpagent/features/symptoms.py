@@ -22,4 +22,4 @@ class Symptoms(Feature[frozenset[int]]):
         return frozenset(filter(None, ofports)) if self.view.local_segments else None
 
     def flows(self, value: frozenset[int]) -> Iterable[Flow]:
-        return symptoms.note_refused_senders(value)
+        return [*symptoms.note_refused_senders(value), symptoms.note_dhcp_clients()]

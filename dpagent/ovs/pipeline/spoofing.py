@@ -7,7 +7,7 @@ from dpagent.model.share import LocalPort
 from dpagent.ovs.actions import goto, move, whole
 from dpagent.ovs.flow import Flow
 from dpagent.ovs.match import match
-from dpagent.ovs.pipeline import headers, symptoms
+from dpagent.ovs.pipeline import headers
 from dpagent.ovs.pipeline.headers import ARP, IP, NEIGHBOUR_ADVERT, NEIGHBOUR_SOLICIT
 from dpagent.ovs.pipeline.layout import (
     ADVERTS,
@@ -30,9 +30,8 @@ def base(has_firewall: bool) -> Iterator[Flow]:
     yield Flow(SOURCE_ADDRESS, Priority.CLASS, match(**ARP), [])
     for kind in IP.values():
         yield Flow(SOURCE_ADDRESS, Priority.CLASS, match(**kind), [] if has_firewall else [goto(ADVERTS)])
-    discovery = match(**headers.DHCP_REQUEST[4], ipv4_src=_UNSPECIFIED)
-    yield Flow(SOURCE_ADDRESS, Priority.EXCEPTION, discovery, [symptoms.note_dhcp_client(), goto(ADVERTS)])
     before_having_an_address = [
+        headers.DHCP_REQUEST[4] | {"ipv4_src": _UNSPECIFIED},
         headers.ARP_REQUEST | {"arp_spa": _UNSPECIFIED},
         *(
             kind | {"ipv6_src": _UNSPECIFIED}

@@ -10,8 +10,8 @@ from dpagent.ovs import messages
 from dpagent.ovs.actions import goto, learn, load, whole
 from dpagent.ovs.flow import Flow, split_identity
 from dpagent.ovs.match import Register, match, value_in
-from dpagent.ovs.pipeline.headers import ETH_SRC
-from dpagent.ovs.pipeline.layout import CLASSIFY, PORT, SYMPTOMS, Priority
+from dpagent.ovs.pipeline.headers import DHCP_REQUEST, ETH_SRC
+from dpagent.ovs.pipeline.layout import ADVERTS, CLASSIFY, PORT, SOURCE_ADDRESS, SYMPTOMS, Priority
 from dpagent.ovs.pipeline.learning import cookie_of
 
 SECONDS_NOTED = 15
@@ -44,8 +44,10 @@ def _note(cookie: int, *fields: Register) -> bytes:
     return learn(SYMPTOMS, pairs, [], cookie=cookie, seconds=SECONDS_NOTED, limit=MOST_NOTED, priority=1)
 
 
-def note_dhcp_client() -> bytes:
-    return _note(_ASKING, whole(PORT.field))
+def note_dhcp_clients() -> Flow:
+    """Port security lets the same frames go on."""
+    discovery, noting = match(**DHCP_REQUEST[4], ipv4_src=0), _note(_ASKING, whole(PORT.field))
+    return Flow(SOURCE_ADDRESS, Priority.EXCEPTION + 1, discovery, [noting, goto(ADVERTS)])
 
 
 def note_refused_senders(physnet_ofports: Iterable[int]) -> Iterator[Flow]:
