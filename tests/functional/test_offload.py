@@ -25,6 +25,8 @@ TC_ACTIONS = {
     "tnl_push",
 }
 MOST_TC_ACTIONS = 16
+# Not those of the underlay.
+OF_GUESTS = re.compile("fa:16:3e|ct_state")
 
 NETWORKS = "vlan", "vxlan"
 # These judge a reply by its connection's tuple.
@@ -75,6 +77,8 @@ class TestOffload(WithVlans, WithExtensions, Scenario):
         self.client.model["extensions"] = {"qos": {"policies": {"gold": policy}}}
         for host in hosts:
             self.switch_on(host, "qos")
+            settings = "other_config:hw-offload=true", f"other_config:tc-policy={self.tc_policy}"
+            host.switch.vsctl("set", "Open_vSwitch", ".", *settings)
         subports = [f"h1-{network}-subport" for network in NETWORKS]
         self.boot(*(name for name in self.client.model["ports"] if name not in subports))
 
@@ -92,8 +96,7 @@ class TestOffload(WithVlans, WithExtensions, Scenario):
 
     def flows_on(self, host, *selection):
         flows = host.switch.appctl("dpctl/dump-flows", *selection).splitlines()
-        # The kernel's datapath needs no flow to take a tunnel's header off.
-        return [flow for flow in flows if "eth_type(0x0800)" in flow and "tnl_pop" not in flow]
+        return [flow for flow in flows if "eth_type(0x0800)" in flow and OF_GUESTS.search(flow)]
 
     def obstacles_on(self, host):
         flows = self.flows_on(host)
@@ -116,10 +119,9 @@ class TestOffload(WithVlans, WithExtensions, Scenario):
 
     def test_all_but_selective_stateful_groups_can_be_offloaded(self):
         hosts = self.build()
-        assert self.obstacles_for("vxlan", "open") >= {"skb_mark"}
-        for host in hosts:
-            settings = "other_config:hw-offload=true", f"other_config:tc-policy={self.tc_policy}"
-            host.switch.vsctl("set", "Open_vSwitch", ".", *settings)
-        self.converge()
         found = {case: self.obstacles_for(*case) for case in itertools.product(NETWORKS, KINDS)}
         assert found == {case: {"ct_tuple4"} if case[1] in SELECTIVE else set() for case in found}
+
+        hosts[0].switch.vsctl("remove", "Open_vSwitch", ".", "other_config", "hw-offload")
+        self.converge()
+        assert self.obstacles_for("vxlan", "open") == {"skb_mark"}

@@ -1,10 +1,19 @@
 """Trunks under Neutron, plugged as os-vif plugs them."""
 
+import sys
+
 import pytest
 
 from tests.functional.neutron.base import CloudScenario
 from tests.functional.routing import Session
 from tests.functional.vlans import WithVlans
+
+IMPATIENT = """\
+from dpagent.agent.components import trunk_bridges
+from dpagent.cli.main import main
+trunk_bridges.SECONDS_EMPTY = 3
+raise SystemExit(main())
+"""
 
 
 class TestTrunks(WithVlans, CloudScenario):
@@ -41,6 +50,10 @@ class TestTrunks(WithVlans, CloudScenario):
         )
         return self.add_vlan(self.parent, name, port.mac_address, tag)
 
+    def subport(self, name, network, tag):
+        port = self.ports[name] = self.neutron.create_port(network_id=network.id)
+        return {"port_id": port.id, "segmentation_type": "vlan", "segmentation_id": tag}
+
     def await_trunk(self, status):
         self.eventually(
             f"the trunk to be {status}", lambda: self.neutron.get_trunk(self.trunk).status == status
@@ -76,6 +89,41 @@ class TestTrunks(WithVlans, CloudScenario):
         host.add_address("br-underlay", "192.0.2.1/24")
         assert one.reaches(far, seconds=30)
         assert self.neutron.get_trunk(self.trunk).status == "ACTIVE"
+
+    def test_a_subport_that_cannot_be_bound_fails_alone_and_a_bridge_goes_after_its_guest(self):
+        host = self.add_host(tunnels=True, dhcp=False, start=False)
+        host.agent.program = [sys.executable, "-c", IMPATIENT]
+        for bridge in ("tbr-never-used", "tbr-in-use", "br-empty"):
+            host.switch.add_bridge(bridge)
+        host.switch.vsctl("add-port", "tbr-in-use", host.add_guest("stranger", "02:00:00:00:00:01").tap)
+        host.agent.start()
+        self.await_connection(host)
+        before = set(host.switch.bridges()) - {"tbr-never-used"}, host.switch.vsctl("list-ports", "br-int")
+
+        network, unreachable = self.add_network(), self.add_network("p2", 101)
+        self.neutron.update_network(unreachable, mtu=network.mtu)
+        port = self.ports["parent"] = self.neutron.create_port(network_id=network.id)
+        networks = {"first": network, "stray": unreachable, "last": network}
+        subports = [self.subport(name, networks[name], tag) for tag, name in enumerate(networks, 101)]
+        self.trunk = self.neutron.create_trunk(port_id=port.id, sub_ports=subports)
+        port = self.neutron.update_port(port, binding_host_id=host.name, device_owner="compute:nova")
+        self.parent, self.bridge = (
+            host.add_guest("parent", port.mac_address),
+            port.binding_vif_details["bridge_name"],
+        )
+        self.plug_trunk(host)
+        for name in ("parent", "first", "last"):
+            self.await_status(name, "ACTIVE")
+        self.await_trunk("ERROR")
+        self.neutron.delete_trunk_subports(self.trunk, [{"port_id": self.ports["stray"].id}])
+        self.await_trunk("ACTIVE")
+
+        host.unplug(self.parent.tap)
+        self.eventually(
+            "the empty bridges to go",
+            lambda: (set(host.switch.bridges()), host.switch.vsctl("list-ports", "br-int")) == before,
+        )
+        self.await_trunk("DOWN")
 
     @pytest.mark.long
     def test_a_trunk_is_taken_over_with_its_connections_and_given_back(self):
