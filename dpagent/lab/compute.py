@@ -32,6 +32,8 @@ namespaces = []
 _MEMORY = MEMORY_MIB << 20
 _QEMU = f"""\
 #!/bin/bash
+# It also crashes when a vhost-user card signals by MSI-X.
+[[ $* != *vhost-user* ]] || set -- "$@" -global virtio-net-pci.vectors=0
 exec /usr/bin/qemu-system-x86_64 "${{@/:{_MEMORY}/:{_MEMORY + 8192}}}" -m {_MEMORY + 8192}B
 """
 # The userspace switch makes a new tap promiscuous with stale flags, which can undo libvirt's "up".
@@ -100,10 +102,14 @@ class Libvirt:
 
 
 class Compute(Libvirt):
-    def __init__(self, host: Host, cloud: NovaCloud, *, creates_taps: bool = False) -> None:
+    def __init__(
+        self, host: Host, cloud: NovaCloud, *, creates_taps: bool = False, options: Options | None = None
+    ) -> None:
+        """`options` go into nova.conf, over the lab's own."""
         super().__init__(host)
         self._cloud = cloud
         self._creates_taps = creates_taps
+        self._options = options or {}
         host.run("mkdir", "-p", f"{_STATE}/instances")
         self.start_nova()
 
@@ -132,7 +138,7 @@ class Compute(Libvirt):
             "nova_sys_admin": helper,
             "vif_plug_ovs_privileged": helper,
         }
-        write_ini(config, merged(NOVA_OPTIONS, own))
+        write_ini(config, merged(NOVA_OPTIONS, own, self._options))
         program = ["-c", _CREATING_TAPS] if self._creates_taps else [venv / "bin/nova-compute"]
         python = ("env", f"PATH={venv}/bin:{SEARCH_PATH}", venv / "bin/python")
         self._launch("nova-compute", *python, *program, "--config-file", config)

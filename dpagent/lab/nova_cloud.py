@@ -32,6 +32,7 @@ METADATA_OPTIONS = {"nova_metadata_host": ADDRESS, "metadata_proxy_shared_secret
 
 _NEUTRON: Options = {
     "DEFAULT": {
+        "service_plugins": f"{PLUGIN['DEFAULT']['service_plugins']},placement",
         "notify_nova_on_port_status_changes": True,
         "notify_nova_on_port_data_changes": True,
         "agent_down_time": 75,

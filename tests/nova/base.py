@@ -1,6 +1,7 @@
 """Scenarios under real Nova, os-vif and libvirt, with guests in QEMU."""
 
 from collections import Counter
+from typing import ClassVar
 
 import pytest
 
@@ -15,10 +16,10 @@ PLUGGED, UNPLUGGED = "plugged", "unplugged"
 MIGRATION = UNPLUGGED, PLUGGED, PLUGGED
 
 
-@pytest.mark.timeout(3600)
 class NovaScenario(RouterScenario):
     # Whether os-vif makes the tap before the guest exists, as on the kernel's datapath under Neutron 29.
     creates_taps = False
+    nova_options: ClassVar = {}
 
     @pytest.fixture(autouse=True)
     def _computes(self, _lab):
@@ -35,9 +36,19 @@ class NovaScenario(RouterScenario):
             self.cloud.nova("DELETE", f"/os-services/{service['id']}")
 
     def add_compute(
-        self, firewall="openvswitch", *, is_stock=False, services="l2", agent_mode="legacy", **options
+        self,
+        firewall="openvswitch",
+        *,
+        is_stock=False,
+        services="l2",
+        agent_mode="legacy",
+        offers=(),
+        **options,
     ):
+        """`offers` are the `resource_provider_*` options."""
         host = self.add_host(start=False, **({"tunnels": True} | options))
+        offers = {"default_hypervisor": host.name, **offers} if offers else {}
+        host.agent.options["ovs"] |= {f"resource_provider_{name}": value for name, value in offers.items()}
         host.agent.options["DEFAULT"] |= METADATA_OPTIONS | {"services": services, "agent_mode": agent_mode}
         host.agent.options["securitygroup"]["firewall_driver"] = firewall
         if is_stock:
@@ -47,14 +58,19 @@ class NovaScenario(RouterScenario):
         else:
             host.agent.start()
         self.cloud.await_agents(host.name, len(services.split(",")))
-        self.computes.append(Compute(host, self.cloud, creates_taps=self.creates_taps))
+        self.computes.append(
+            Compute(host, self.cloud, creates_taps=self.creates_taps, options=self.nova_options)
+        )
         return host
 
     def boot(self, name, network, host=None, **fields):
+        self.ports[name] = self.neutron.create_port(network_id=network.id, **fields)
+        return self.boot_on_port(name, host)
+
+    def boot_on_port(self, name, host=None):
         register(self.cloud, *self.computes)
         self.resolve_underlay()
-        port = self.ports[name] = self.neutron.create_port(network_id=network.id, **fields)
-        self.servers.append(Server(self.cloud, name, port.id, host))
+        self.servers.append(Server(self.cloud, name, self.ports[name].id, host))
         return self.servers[-1]
 
     def address_of(self, name):
