@@ -117,11 +117,13 @@ class TestOffload(WithVlans, WithExtensions, Scenario):
         self.drain()
         return found
 
-    def test_all_but_selective_stateful_groups_can_be_offloaded(self):
-        hosts = self.build()
+    def check_each_case(self):
         found = {case: self.obstacles_for(*case) for case in itertools.product(NETWORKS, KINDS)}
         assert found == {case: {"ct_tuple4"} if case[1] in SELECTIVE else set() for case in found}
 
+    def test_all_but_selective_stateful_groups_can_be_offloaded(self):
+        hosts = self.build()
+        self.check_each_case()
         hosts[0].switch.vsctl("remove", "Open_vSwitch", ".", "other_config", "hw-offload")
         self.converge()
         assert self.obstacles_for("vxlan", "open") == {"skb_mark"}

@@ -1,13 +1,17 @@
 """The dataplane's scenarios, on the kernel's datapath and with the first host under systemd."""
 
+import re
 import socket
 from collections import Counter
+
+import pytest
 
 from tests.functional import test_dhcp as dhcp
 from tests.functional import test_distributed as distributed
 from tests.functional import test_explaining as explaining
 from tests.functional import test_forwarding as forwarding
 from tests.functional import test_multicast as multicast
+from tests.functional import test_offload as offload
 from tests.functional import test_port_security as port_security
 from tests.functional import test_restart as restart
 from tests.functional import test_routers as routers
@@ -131,6 +135,31 @@ class TestSnooping(
     OnTheMachine, borrowing(multicast.TestSnooping, "test_a_stream_reaches_only_those_who_joined")
 ):
     pass
+
+
+class TestOffload(OnTheMachine, borrowing(offload.TestOffload)):
+    """The switch hands the flows to the kernel's TC, as it would for a NIC."""
+
+    tc_policy = "skip_hw"
+
+    @pytest.fixture(autouse=True)
+    def _no_offload_afterwards(self, _lab):
+        yield
+        switch = self.lab.hosts["h1"].switch
+        switch.vsctl("remove", "Open_vSwitch", ".", "other_config", "hw-offload", "tc-policy")
+        switch.restart("ovs-vswitchd")
+
+    def obstacles_on(self, host):
+        found = super().obstacles_on(host)
+        # Debian builds its kernel without NET_TC_SKB_EXT, so TC gets no flow that passes conntrack.
+        left = (flow for flow in self.flows_on(host, "type=ovs") if not re.search(r"ct\(zone|\+trk", flow))
+        refused = [flow for flow in left if not offload.obstacles(flow)]
+        taken = [flow for flow in self.flows_on(host, "type=tc") if offload.obstacles(flow)]
+        return found | {f"unexpected: {flow}" for flow in refused + taken}
+
+    def test_tc_takes_the_flows_that_need_no_conntrack(self):
+        self.build()
+        self.check_each_case()
 
 
 class TestMirror(
