@@ -25,6 +25,7 @@ from benchmarks.routers import routers, routers_under_neutron
 from benchmarks.scale import large_segment, many_peers, scale
 from benchmarks.scheduling import scheduling
 from benchmarks.standalone import changes, commands, extensions, large_group, recovery
+from benchmarks.trunks import trunks_under_neutron
 from benchmarks.under_neutron import neutron
 
 ALL = {
@@ -57,6 +58,7 @@ ALL = {
         routers_under_neutron,
         failover_under_neutron,
         distributed_under_neutron,
+        trunks_under_neutron,
         scheduling,
     )
 }
