@@ -41,10 +41,9 @@ class Site(Scenario):
 @pytest.mark.parametrize("uplink", ["physnet", "tunnel"])
 class TestRestarts(Site):
     def written(self):
-        """Everything that a restart must not touch."""
-        files = {
-            path: path.stat().st_mtime_ns for path in self.host.state_path.glob("**/*") if path.is_file()
-        }
+        """Everything that a restart must not touch. The history only notes the stop and the start."""
+        paths = set(self.host.state_path.glob("**/*")) - {self.host.state_path / "history/host.jsonl"}
+        files = {path: path.stat().st_mtime_ns for path in paths if path.is_file()}
         database = (self.host.switch.folder / "conf.db").read_text().count('"dpagent"')
         return self.host.switch.all_flows(), self.host.dnsmasq_pids(), files, database
 
