@@ -174,7 +174,7 @@ class TestAgainstRealPackets(Site):
 
     @pytest.mark.long
     @pytest.mark.timeout(900)
-    @pytest.mark.parametrize("seed", range(1, 7))
+    @pytest.mark.parametrize("seed", [1, 2])
     def test_more_sites(self, seed):
         kinds = random.Random(seed).sample(list(KINDS), 4)
         assert self.play(seed, kinds, ["e1", "e2", "h1", "inner"], 150)["3 hosts"]

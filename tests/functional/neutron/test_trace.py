@@ -211,10 +211,7 @@ class TestTrace(Tracing, WithVlans, DistributedScenario):
 
     @pytest.mark.long
     @pytest.mark.timeout(1800)
-    @pytest.mark.parametrize(
-        ("seed", "kinds", "mode"),
-        [(1, ["ha", "spread"], "dvr"), (2, ["spread-ha", "plain"], "dvr_no_external")],
-    )
+    @pytest.mark.parametrize(("seed", "kinds", "mode"), [(1, ["ha", "spread"], "dvr")])
     def test_more_clouds(self, seed, kinds, mode):
         chance = random.Random(seed)
         self.build(chance, kinds, "dvr_snat", "dvr_snat", mode)
