@@ -110,6 +110,7 @@ def _chains(lists: Sequence[tuple[Sequence[Rule], str | None, str | None]]) -> I
         yield Chain("forward", entrances, Stage.FORWARD)
 
 
+_PAUSES = 0.5, 2, 8, 30
 _DESCRIPTIONS = {
     "groups": "Firewalls, by id.",
     "routers": "The routers that it filters.",
@@ -149,6 +150,8 @@ class Fwaas(L3Extension):
         self._from_file: dict[str, tuple[Rule, ...]] = {}
         # Neutron's group of each port that was here at the last fetch. None until there was one.
         self._groups: dict[str, Group | None] | None = None if api.neutron else {}
+        # The groups that waited for an agent's word at the last fetch.
+        self._pending: set[str] = set()
         if api.neutron:
             api.set_ready(False)
             methods = (f"{verb}_firewall_group" for verb in ("create", "update", "delete"))
@@ -199,7 +202,13 @@ class Fwaas(L3Extension):
         is_in_use = any(each and each["id"] == firewall_group["id"] for each in groups.values())
         if is_in_use or groups.keys() & {*added, *removed}:
             # A timer is tried again if it fails, and a cast is not.
-            self._api.call_later(0, self._refresh)
+            self._api.call_later(0, functools.partial(self._await_change, firewall_group["id"], _PAUSES))
+
+    def _await_change(self, group_id: str, pauses: Sequence[float]) -> None:
+        """The server casts before it commits, so a fetch may be too early to show the change."""
+        self._refresh()
+        if pauses and group_id not in self._pending:
+            self._api.call_later(pauses[0], functools.partial(self._await_change, group_id, pauses[1:]))
 
     def _fetch(self) -> None:
         neutron = self._api.neutron
@@ -208,6 +217,7 @@ class Fwaas(L3Extension):
         method, host = "get_firewall_groups_for_project", self._api.view.host
         everyones = neutron.call(_PLUGIN, "1.0", method, host=host) if has_plugin else []
         self._api.set_status("plugin", None if has_plugin else "neutron-server has no firewall_v2 plugin")
+        self._pending = {group["id"] for group in everyones if group["status"].startswith("PENDING")}
         by_port = {port_id: group for group in everyones for port_id in group["add-port-ids"]}
         before = {group["id"] for group in (self._groups or {}).values() if group}
         ports = (port.id for router in self._api.view.routers.values() for port in router.interfaces)
@@ -216,7 +226,7 @@ class Fwaas(L3Extension):
         # A group that has left this host's ports waits for our word too.
         for group in everyones:
             has_left = group["id"] in before and group not in self._groups.values()
-            if has_left and group["status"].startswith("PENDING"):
+            if has_left and group["id"] in self._pending:
                 self._report(group["id"], "ACTIVE" if group["add-port-ids"] else "INACTIVE")
 
     def _filter(self, router: RouterInfo) -> None:
