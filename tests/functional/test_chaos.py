@@ -152,6 +152,7 @@ class TestHaChaos(Faults, Failover, ExtensionScenario):
     def kill_conntrackd(self, host):
         host.attempt("kill", "-KILL", *self.daemons(host, "conntrackd"))
 
+    @pytest.mark.long
     @pytest.mark.timeout(900)
     def test_one_master_remains_and_an_open_connection_outlives_it_all(self, seed):
         self.prepare(seed)

@@ -115,6 +115,7 @@ class TestStatus(Scenario):
 
 
 class TestDemo:
+    @pytest.mark.long
     def test_runs_from_a_git_url_outside_the_checkout(self, tmp_path):
         """pip builds a wheel from the last commit, so this also shows that the wheel is whole."""
         copy = tmp_path / "repository"

@@ -94,6 +94,7 @@ class TestTrace(Routing, Asking):
         assert "extension fwaas rejects it" in self.trace("a", WORLD, "--tcp", 25)["reason"]
         assert seen_as(a, world, port=25) is ConnectionRefusedError
 
+    @pytest.mark.long
     def test_it_agrees_with_real_packets_on_random_groups(self, request):
         chance, seen = random.Random(1), Counter()
         self.host = self.create_host()

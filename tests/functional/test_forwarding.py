@@ -278,6 +278,7 @@ class TestTunnels(Scenario):
         assert h1.switch.all_flows() == flows
         assert a.reaches(r)
 
+    @pytest.mark.long
     def test_a_segment_that_has_learnt_all_the_macs_that_it_may_is_named(self):
         h1, _ = self.two_hosts()
         self.client.port("r")["port_security_enabled"] = False

@@ -6,6 +6,8 @@ import signal
 import socket
 import sys
 
+import pytest
+
 from dpagent.lab.waiting import wait_for
 from tests.functional import test_routers as routers
 from tests.functional.base import Scenario
@@ -34,6 +36,7 @@ class TestNamespaceHealth(Routing, Scenario):
             each["id"]: each["reason"] for each in status["segments"] + status["routers"] if each["reason"]
         }
 
+    @pytest.mark.long
     def test_frozen_daemons_and_broken_namespaces_are_reported_and_then_mended(self):
         self.plan()
         self.client.create_network("n3", "local")

@@ -1,5 +1,6 @@
 """All six built-in extensions on one host."""
 
+import pytest
 from scapy.layers.inet import IP, TCP
 
 from dpagent.lab.waiting import wait_for
@@ -16,6 +17,7 @@ class TestAllTogether(Chaining, Evpn, Routing, ExtensionScenario):
     def create_host(self, name, **options):
         return super().create_host(name, **options | {"tunnels": True})
 
+    @pytest.mark.long
     def test_each_works_across_an_agent_restart_and_a_switch_restart(self):
         self.plan_site()
         host = self.host

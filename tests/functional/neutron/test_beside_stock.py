@@ -18,6 +18,7 @@ class TestBesideStockAgents(CloudScenario):
             assert mine.reaches(other, seconds=30)
             assert other.reaches(mine)
 
+    @pytest.mark.long
     def test_neutrons_own_router_and_dhcp_agents_work_on_a_dpagent_host(self):
         host = self.add_host(tunnels=True, dhcp=False)
         self.stock.append(StockAgents(host, self.cloud.venv))

@@ -2,6 +2,8 @@
 
 import itertools
 
+import pytest
+
 from dpagent.lab.cloud import BROKER_PORT
 from tests.functional.faults import FORBIDDEN_PORT, Faults
 from tests.functional.neutron.test_routers import RouterScenario
@@ -103,6 +105,7 @@ class TestChaos(Faults, RouterScenario):
         self.await_connection(host)
         host.agent.converge()
 
+    @pytest.mark.long
     def test_nothing_forbidden_passes_and_no_change_is_missed(self, seed, request):
         a, b, c, world = self.build(seed)
         with self.probing_in_vain(a, b, lambda: self.allow(self.steady, FORBIDDEN_PORT, protocol="udp")):

@@ -101,6 +101,7 @@ class TestHa(HaScenario):
                 assert session.carries(30)
         assert self.neutron.get_ip(self.floating).status == "ACTIVE"
 
+    @pytest.mark.long
     @pytest.mark.parametrize("is_taken_over", [False, pytest.param(True, marks=pytest.mark.long)])
     def test_it_shares_a_group_with_neutrons_agent(self, is_taken_over):
         theirs = self.add_stock_router_host()

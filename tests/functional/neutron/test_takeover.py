@@ -77,6 +77,7 @@ class TestTakeover(CloudScenario):
         assert c.reaches(s, seconds=60)
         assert a.try_lease(tries=60)["serverid"] == server
 
+    @pytest.mark.long
     def test_hybrid_host_keeps_its_connections_and_is_never_unfiltered_either_way(self):
         peer = self.add_host(physnets=["p1"], dhcp=False)
         host = self.add_stock_host(physnets=["p1"], firewall="iptables_hybrid")

@@ -2,11 +2,14 @@
 
 import signal
 
+import pytest
+
 from tests.functional.server.base import PluginScenario
 from tests.lab.stock import StockAgents
 
 
 class TestRacks(PluginScenario):
+    @pytest.mark.long
     def test_three_racks_with_a_late_agent_and_a_dead_one(self):
         hosts = [self.add_host(physnets=[rack]) for rack in ("rack1", "rack2")]
         network, segments = self.add_routed_network("rack1", "rack2", "rack3")
