@@ -102,7 +102,7 @@ class TestHa(HaScenario):
         assert self.neutron.get_ip(self.floating).status == "ACTIVE"
 
     @pytest.mark.long
-    @pytest.mark.parametrize("is_taken_over", [False, pytest.param(True, marks=pytest.mark.long)])
+    @pytest.mark.parametrize("is_taken_over", [False, True])
     def test_it_shares_a_group_with_neutrons_agent(self, is_taken_over):
         theirs = self.add_stock_router_host()
         a, world = self.build_ha_site()
