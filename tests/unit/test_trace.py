@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from dpagent.agent.explain.trace.frame import MOST_ROUTERS, Arrival, Frame
 from dpagent.agent.explain.trace.question import Question
 from dpagent.cli import trace as cli
-from dpagent.cli.main import make_parser
+from dpagent.cli.parser import make_parser
 from dpagent.common.errors import BadInput, Failure
 from dpagent.ovs.trace import parse
 
