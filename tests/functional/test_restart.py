@@ -3,6 +3,7 @@ import signal
 import pytest
 
 from dpagent.lab.waiting import wait_for
+from dpagent.ovs.pipeline import layout
 from tests.functional.base import Scenario, address
 from tests.functional.client import egress, ingress
 from tests.functional.frames import Tap, broadcast
@@ -136,8 +137,10 @@ class TestRepair(Site):
         assert self.host.switch.all_flows() == flows
         assert self.host.switch.vsctl("list", "Controller") == ""
         for bridge in flows:
-            hidden = self.host.switch.appctl("bridge/dump-flows", bridge).splitlines()
-            assert len([line for line in hidden if "table_id=254" not in line]) == len(flows[bridge])
+            with_hidden = self.host.switch.appctl("bridge/dump-flows", bridge).splitlines()
+            # The switch keeps its own flows in table 254. Those of symptoms come and go with the guests' frames.
+            others = ("table_id=254,", f"table_id={layout.SYMPTOMS.number},")
+            assert len([line for line in with_hidden if not line.startswith(others)]) == len(flows[bridge])
 
     def test_nothing_is_deleted_until_there_is_a_complete_model(self):
         self.build("tunnel")
