@@ -25,7 +25,6 @@ from dpagent.agent.source import make_source
 from dpagent.agent.takeover.adoption import Takeover
 from dpagent.agent.takeover.guard import Guard
 from dpagent.agent.takeover.hybrid import HybridPorts
-from dpagent.dhcp.service import Server
 from dpagent.features.base import FeatureSettings
 from dpagent.features.compute import Features
 from dpagent.model.locality import Locality
@@ -39,6 +38,7 @@ from dpagent.ovs.wiring import Wiring
 
 if TYPE_CHECKING:
     from dpagent.agent.components.extensions import Extensions
+    from dpagent.dhcp.server import Server
     from dpagent.extensions.manager import Loaded
     from dpagent.sources.neutron.connection import SharedConnection
 
@@ -251,7 +251,7 @@ class Agent:
         return held or self.view.verdicts.get(port_id)
 
 
-def _dhcp_state(server: Server, port: Verdict) -> DhcpState:
+def _dhcp_state(server: "Server", port: Verdict) -> DhcpState:
     trouble = server.reason or port.reason or (None if server.is_serving else "dnsmasq is being started")
     clients = server.served.clients if server.served and server.is_serving and not port.reason else ()
     pools, leases, _ = server.namespace.pool_usage()

@@ -22,7 +22,8 @@ from dpagent.ovs.inventory import Inventory
 from dpagent.ovs.ovsdb import read_once
 from dpagent.ovs.pipeline import forwarding
 from dpagent.ovs.rows import DeleteBridge, DeletePort
-from dpagent.ovs.wiring import SwitchSettings, Wiring, allows_openflow
+from dpagent.ovs.settings import SwitchSettings
+from dpagent.ovs.wiring import Wiring, allows_openflow
 from dpagent.privileged import context, hybrid, namespaces
 from dpagent.sources import cache
 

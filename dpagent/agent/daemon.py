@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 from dpagent.agent import log, state
 from dpagent.agent.config.files import Configuration
 from dpagent.agent.config.settings import Settings, read_settings
-from dpagent.agent.takeover import obstacles, other_agents
-from dpagent.agent.takeover.guard import Guard, refuse
+from dpagent.agent.findings import refuse
+from dpagent.agent.takeover import other_agents
 from dpagent.common.errors import Failure, explain
 from dpagent.privileged import context
 
@@ -27,7 +27,7 @@ def run(config: Configuration, *, takeover: bool, is_patched: bool) -> NoReturn:
     settings = read_settings(config, takeover=takeover)
     log.set_up(debug=config.raw("DEFAULT", "debug"))
     notify_socket = os.environ.pop("NOTIFY_SOCKET", None)
-    guard = _claim_host(config, settings)
+    lock = _claim_host(settings)
     # These often go to the whole process group. The helper must end only when we do.
     for number in (signal.SIGHUP, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
@@ -41,26 +41,31 @@ def run(config: Configuration, *, takeover: bool, is_patched: bool) -> NoReturn:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     # A thread that parses a large model must not keep the loop waiting.
     sys.setswitchinterval(0.001)
-    status = asyncio.new_event_loop().run_until_complete(_serve(config, settings, guard, notify_socket))
+    status = asyncio.new_event_loop().run_until_complete(_serve(config, settings, lock, notify_socket))
     logging.shutdown()
     # Threads may be waiting for a switch that is gone, and none holds anything that a start can't redo.
     os._exit(status)
 
 
-def _claim_host(config: Configuration, settings: Settings) -> Guard:
+def _claim_host(settings: Settings) -> other_agents.SwitchLock:
     refuse(other_agents.stock_processes(settings))
     lock = other_agents.SwitchLock(settings.switch.rundir)
     lock.take()
     state.lock(settings.state_path)
-    return Guard(settings, lock, list(obstacles.in_the_files(config, settings)) if settings.takeover else [])
+    return lock
 
 
-async def _serve(config: Configuration, settings: Settings, guard: Guard, notify_socket: str | None) -> int:
-    # Imported after the fork, so that the helper holds none of this.
+async def _serve(
+    config: Configuration, settings: Settings, lock: other_agents.SwitchLock, notify_socket: str | None
+) -> int:
+    # Imported after the fork. The helper would keep its own copy of each page of this that the agent touches.
     from dpagent.agent import control_server
     from dpagent.agent.agent import Agent
     from dpagent.agent.systemd import Notifier
+    from dpagent.agent.takeover import obstacles
+    from dpagent.agent.takeover.guard import Guard
 
+    guard = Guard(settings, lock, list(obstacles.in_the_files(config, settings)) if settings.takeover else [])
     extensions = []
     if settings.extensions:
         from dpagent.agent.config.extensions import load_extensions

@@ -9,7 +9,7 @@ from dpagent.common.errors import Failure
 from dpagent.host.worker import Worker
 from dpagent.ovs import direct
 from dpagent.ovs.endpoints import Endpoint, is_listening
-from dpagent.ovs.wiring import SwitchSettings
+from dpagent.ovs.settings import SwitchSettings
 
 LOG = logging.getLogger(__name__)
 

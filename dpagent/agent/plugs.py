@@ -16,7 +16,7 @@ from dpagent.ovs import direct
 from dpagent.ovs.inventory import PORT_ID
 from dpagent.ovs.ovsdb import read_once
 from dpagent.ovs.rows import AddPort, DeletePort, InterfaceRow, edit_ids
-from dpagent.ovs.wiring import SwitchSettings
+from dpagent.ovs.settings import SwitchSettings
 from dpagent.privileged import guests
 
 # `dpagent cleanup` leaves guests plugged, and removes the marks that begin with "dpagent-".

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 
 from dpagent.host.worker import Worker
 from dpagent.ovs.queues import Queues, set_queues
-from dpagent.ovs.wiring import SwitchSettings, Wiring
+from dpagent.ovs.settings import SwitchSettings
+from dpagent.ovs.wiring import Wiring
 
 
 class UplinkQueues:

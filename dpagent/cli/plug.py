@@ -12,7 +12,7 @@ from dpagent.agent.plugs import Facts, plugs_of
 from dpagent.cli.asking import ask, print_json
 from dpagent.common.errors import Failure
 from dpagent.model.share import PortState
-from dpagent.ovs.wiring import SwitchSettings
+from dpagent.ovs.settings import SwitchSettings
 
 
 def switch_settings(arguments: argparse.Namespace) -> SwitchSettings:

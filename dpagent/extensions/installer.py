@@ -18,7 +18,8 @@ from dpagent.ovs.messages import PacketIn
 from dpagent.ovs.pipeline import hooks
 from dpagent.ovs.pipeline.hooks import Hook
 from dpagent.ovs.rows import AddPort
-from dpagent.ovs.wiring import Additions, SwitchSettings, marks_for, tunnel_interface
+from dpagent.ovs.settings import SwitchSettings
+from dpagent.ovs.wiring import Additions, marks_for, tunnel_interface
 
 _CHAINS, _TAPS = Key(Kind.BASE, "hooks"), Key(Kind.BASE, "taps")
 _USUAL_UDP_PORTS = {"geneve": "6081"}

@@ -17,7 +17,8 @@ from dpagent.model.resources import TUNNEL_TYPES, NetworkType
 from dpagent.ovs.flow import Role, cookie_prefix
 from dpagent.ovs.pipeline.hooks import STAGES, Hook
 from dpagent.ovs.queues import Queues
-from dpagent.ovs.wiring import SwitchSettings, tunnel_interface
+from dpagent.ovs.settings import SwitchSettings
+from dpagent.ovs.wiring import tunnel_interface
 
 FLOWS, BRIDGE, WATCH, PACKET = "flows", "bridge", "watch", "packet"
 QUEUES, DECISIONS = "queues", "decisions"

@@ -41,7 +41,8 @@ from dpagent.ovs.bridge import Bridge
 from dpagent.ovs.conntrack import Zones
 from dpagent.ovs.inventory import Inventory
 from dpagent.ovs.queues import Queues
-from dpagent.ovs.wiring import SwitchSettings, Wiring
+from dpagent.ovs.settings import SwitchSettings
+from dpagent.ovs.wiring import Wiring
 
 if TYPE_CHECKING:
     from dpagent.extensions.decisions import DecisionFeed

@@ -6,9 +6,8 @@ from typing import Any
 
 from dpagent.extensions.hosted import Hosted
 from dpagent.extensions.l3_api import FLUSH, PART, WAITER
-from dpagent.l3.namespace import ExtensionInput
+from dpagent.l3.extension_input import ExtensionInput, Parts
 from dpagent.l3.nftables import Json
-from dpagent.l3.render import Parts
 from dpagent.l3.service import RouterService
 from dpagent.model.routers import RouterInfo
 

@@ -22,7 +22,7 @@ from dpagent.extensions.l2_api import FLOWS, PACKET, L2AgentApi, Packet
 from dpagent.extensions.l3_api import CHAINS, PART, WAITER, L3AgentApi
 from dpagent.extensions.runner import Call, Runner, Statements
 from dpagent.extensions.view import Port, Segment, View
-from dpagent.l3.render import ADDRESSES, ROUTES
+from dpagent.l3.extension_input import ADDRESSES, ROUTES
 from dpagent.l3.rules import Chain
 from dpagent.model.format.document import VERSION
 from dpagent.model.format.problems import ModelError
@@ -33,7 +33,7 @@ from dpagent.model.routers import RouterInfo, RouterPort
 from dpagent.ovs.flow import EXTENSION_OWNERS
 from dpagent.ovs.match import Masked
 from dpagent.ovs.pipeline.hooks import Hook
-from dpagent.ovs.wiring import SwitchSettings
+from dpagent.ovs.settings import SwitchSettings
 
 __all__ = ["FakeNeutron", "L2Harness", "L3Harness", "SectionError"]
 

@@ -6,13 +6,13 @@ from types import MappingProxyType
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from dpagent.host.metadata_settings import MetadataSettings
-from dpagent.l3.render import RouterSettings
+from dpagent.l3.settings import RouterSettings
 from dpagent.model.packet import Packet
 from dpagent.model.resources import Port
 from dpagent.model.share import Key, Verdict
 from dpagent.model.view import Changed, HostView
 from dpagent.ovs.flow import Flow, Table
-from dpagent.ovs.pipeline.multicast import Snooping
+from dpagent.ovs.settings import Snooping
 from dpagent.ovs.trace import Hit
 
 V = TypeVar("V")

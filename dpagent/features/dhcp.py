@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-from dpagent.dhcp.render import render
 from dpagent.features.base import Feature, Outline
 from dpagent.model.resources import DHCP_OWNER, is_derived
 from dpagent.model.share import DhcpSegment, Kind
@@ -45,4 +44,6 @@ class DhcpServers(Feature[DhcpSegment]):
         return [value.server.id]
 
     def outline(self, value: DhcpSegment) -> Outline:
+        from dpagent.dhcp.render import render
+
         return Outline(render(value, self.settings.dns_domain, self.settings.metadata))

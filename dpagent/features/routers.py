@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 
 from dpagent.common.names import ROUTER_NAMESPACE, SNAT_NAMESPACE
 from dpagent.features.base import Feature, FeatureSettings, Outline
-from dpagent.l3.render import render
 from dpagent.model import router_parts
 from dpagent.model.resources import Distribution, Port, Router
 from dpagent.model.routers import HaSeat, RouterInfo, resolve, seat_of
@@ -164,5 +163,7 @@ class Routers(Feature[LocalRouter]):
 
     def outline(self, value: LocalRouter) -> Outline:
         routing = self.settings.routing
+        from dpagent.l3.render import render
+
         renderings = [render(part, routing, {}, is_held=False) for part in value.parts if routing]
         return Outline((renderings, value.snat_hosts), value.obstacle, value.placement)

@@ -1,8 +1,8 @@
 """Bringing one router's namespace in step. Every method blocks."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from ipaddress import ip_interface
 from pathlib import Path
 from typing import NamedTuple
@@ -14,8 +14,10 @@ from dpagent.common.state_file import StateFile
 from dpagent.host.daemon import DaemonSpec, make_folder
 from dpagent.host.namespace import Namespace, load_record
 from dpagent.l3 import nftables, pieces
+from dpagent.l3.extension_input import ExtensionInput, Parts
 from dpagent.l3.nftables import Json
-from dpagent.l3.render import Parts, Rendering, RouterSettings, is_stateful, render, table_name
+from dpagent.l3.render import Rendering, is_stateful, render, table_name
+from dpagent.l3.settings import RouterSettings
 from dpagent.model.resources import Prefix
 from dpagent.model.routers import RouterInfo
 from dpagent.privileged import ha, inspection, probes, udhcpc
@@ -29,20 +31,6 @@ _LESSEE = "lessee"
 _LONGEST_NOTE = 256
 # Each costs a process.
 _PIECES_LISTED_ALONE = 8
-
-
-@dataclass(frozen=True, slots=True)
-class ExtensionInput:
-    """What the extensions say about one router."""
-
-    stated: Mapping[str, Parts] = field(default_factory=dict)
-    # These keep the saved parts that they have not stated anew.
-    not_ready: Set[str] = frozenset()
-    fail_closed: Set[str] = frozenset()
-    # The fail-closed ones that say that they don't know yet.
-    unsure: Set[str] = frozenset()
-    # Why the router must forward nothing.
-    hold: str | None = None
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from ipaddress import ip_network
-from typing import Any, NamedTuple
 
 from dpagent.host.daemon import DaemonSpec
 from dpagent.host.namespace import Addresses, Device, NamespaceSpec, Routes
 from dpagent.l3 import nftables, scopes
+from dpagent.l3.extension_input import ADDRESSES, ROUTES, TABLE, TRANSLATIONS, Parts
 from dpagent.l3.ha import render as ha
-from dpagent.l3.ha.render import HaIntervals, HaPlan
+from dpagent.l3.ha.render import HaPlan
 from dpagent.l3.nftables import Json
 from dpagent.l3.rules import Chain, Dnat, Rewrite, Rule, Snat, Stage, State, Verdict
+from dpagent.l3.settings import RouterSettings
 from dpagent.model.resources import LOWEST_IPV6_MTU, Address, Ipv6Mode, Prefix, Route, link_local_of
 from dpagent.model.routers import RouterInfo, RouterPort
 from dpagent.privileged import probes
@@ -20,27 +21,8 @@ from dpagent.privileged.links import LOOPBACK
 from dpagent.privileged.nft import CORE_TABLE
 from dpagent.privileged.router import ADVERTS
 
-# What one extension adds to one router, as JSON under these keys.
-Parts = Mapping[str, Any]
-TABLE, TRANSLATIONS, ADDRESSES, ROUTES = "table", "translations", "addresses", "routes"
-
 _EVERYWHERE: dict[int, Prefix] = {4: ip_network("0.0.0.0/0"), 6: ip_network("::/0")}
 _MOST_NAME_SERVERS = 3
-
-
-class RouterSettings(NamedTuple):
-    random_ports: bool = True
-    metadata_address: Address | None = None
-    ipv6_gateway: Address | None = None
-    # The fewest and the most seconds between router advertisements.
-    advert_intervals: tuple[int, int] = (30, 100)
-    metadata_address_v6: Address | None = None
-    ha_intervals: HaIntervals = HaIntervals()
-
-    def for_part(self, router: RouterInfo) -> "RouterSettings":
-        if router._is_snat_part:
-            return self._replace(metadata_address=None, metadata_address_v6=None)
-        return self._replace(ipv6_gateway=None) if router._is_routing_part else self
 
 
 @dataclass(frozen=True, slots=True)

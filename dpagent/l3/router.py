@@ -12,12 +12,14 @@ from dpagent.host.daemon import Daemon
 from dpagent.host.hosted import Hosted
 from dpagent.host.listeners import Listeners, Place
 from dpagent.host.worker import Worker, off_loop
+from dpagent.l3.extension_input import ExtensionInput
 from dpagent.l3.ha.member import Conditions, Member
 from dpagent.l3.ha.render import HaPlan
 from dpagent.l3.ha.sync import ConnectionSync
-from dpagent.l3.namespace import ExtensionInput, Result, RouterNamespace
+from dpagent.l3.namespace import Result, RouterNamespace
 from dpagent.l3.nftables import Json
-from dpagent.l3.render import RouterSettings, with_ipv6
+from dpagent.l3.render import with_ipv6
+from dpagent.l3.settings import RouterSettings
 from dpagent.model.locality import Plug
 from dpagent.model.routers import RouterInfo
 from dpagent.privileged import router as verbs

@@ -11,10 +11,8 @@ from dpagent.host.hosted import check
 from dpagent.host.listeners import Listeners
 from dpagent.host.namespace import ids_on_host
 from dpagent.host.reconciler import Reconciler
-from dpagent.l3.namespace import ExtensionInput
-from dpagent.l3.nftables import Json
-from dpagent.l3.render import RouterSettings
-from dpagent.l3.router import HostedRouter
+from dpagent.l3.extension_input import ExtensionInput
+from dpagent.l3.settings import RouterSettings
 from dpagent.model.locality import Plug
 from dpagent.model.resources import Port
 from dpagent.model.routers import RouterInfo
@@ -23,6 +21,8 @@ from dpagent.privileged.router import KINDS
 
 if TYPE_CHECKING:
     from dpagent.l3.leasing import Leasing
+    from dpagent.l3.nftables import Json
+    from dpagent.l3.router import HostedRouter
 
 
 def _after(count: int, function: Callable[[], None]) -> Callable[[], None]:
@@ -30,7 +30,7 @@ def _after(count: int, function: Callable[[], None]) -> Callable[[], None]:
     return lambda: function() if next(calls) == count else None
 
 
-class RouterService(Reconciler[HostedRouter]):
+class RouterService(Reconciler["HostedRouter"]):
     """Its resources go by the names of their namespaces."""
 
     def __init__(
@@ -40,9 +40,14 @@ class RouterService(Reconciler[HostedRouter]):
         listeners: Listeners,
         wake: Callable[[], None],
     ) -> None:
+        def make(name: str) -> "HostedRouter":
+            from dpagent.l3.router import HostedRouter
+
+            return HostedRouter(name, state_path, settings or RouterSettings(), listeners, wake)
+
         super().__init__(
             "routers",
-            lambda name: HostedRouter(name, state_path, settings or RouterSettings(), listeners, wake),
+            make,
             lambda: [kind.name_of(name) for kind in KINDS for name in ids_on_host(kind, state_path)],
             check,
             wake,
@@ -56,7 +61,7 @@ class RouterService(Reconciler[HostedRouter]):
     def is_idle(self) -> bool:
         return super().is_idle and all(router.is_settled for router in self.resources.values())
 
-    def parts(self, router_id: str) -> list[HostedRouter]:
+    def parts(self, router_id: str) -> list["HostedRouter"]:
         return [self.resources[part.ns_name] for part in self.local[router_id].parts]
 
     def want(self, router_id: str, local: LocalRouter | None) -> None:
@@ -108,7 +113,7 @@ class RouterService(Reconciler[HostedRouter]):
         }
 
     def set_extension_input(
-        self, router_id: str, given: ExtensionInput, to_end: list[Json], waiters: list[Callable[[], None]]
+        self, router_id: str, given: ExtensionInput, to_end: list["Json"], waiters: list[Callable[[], None]]
     ) -> None:
         """Each of `waiters` is called once this is in force in all of the router's parts."""
         parts = self.parts(router_id)

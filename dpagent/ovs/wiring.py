@@ -3,13 +3,11 @@
 import dataclasses
 from collections.abc import Container, Iterator, Mapping, Set
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from dpagent.model.locality import TunnelPath, Uplink
-from dpagent.model.resources import Address, NetworkType
+from dpagent.model.resources import NetworkType
 from dpagent.ovs import trunks
 from dpagent.ovs.direct import DEAD_VLAN
-from dpagent.ovs.endpoints import Endpoint
 from dpagent.ovs.flow import Role
 from dpagent.ovs.inventory import (
     EXTENSION_ID,
@@ -31,43 +29,12 @@ from dpagent.ovs.rows import (
     Write,
     edit_ids,
 )
+from dpagent.ovs.settings import SwitchSettings
 
 _OPENFLOW = "OpenFlow14"
 _MARK = {MADE_BY_US: MARKS_VERSION}
 # In-band control would add hidden flows ahead of ours if anyone set a controller.
 _NO_IN_BAND = {"disable-in-band": "true"}
-
-
-@dataclass(frozen=True, slots=True)
-class SwitchSettings:
-    ovsdb_connection: str
-    rundir: Path
-    integration_bridge: str
-    tunnel_bridge: str
-    datapath_type: str
-    bridge_mappings: Mapping[str, str]
-    tunnel_types: tuple[NetworkType, ...]
-    local_ip: Address | None
-    tunnel_patch: str = "patch-tun"
-    integration_patch: str = "patch-int"
-    vxlan_udp_port: int = 4789
-    dont_fragment: bool = True
-    tunnel_csum: bool | None = None
-    tunnel_tos: str | None = None
-    # On loopback. ovsdb-server is made to listen there.
-    ovsdb_listener: Endpoint | None = None
-    # Where Neutron's OVS agent would listen for the switch.
-    stock_controller: Endpoint = ("127.0.0.1", 6633)
-
-    @property
-    def local_connection(self) -> str:
-        """The Unix socket, which answers before any listener exists."""
-        is_unix = self.ovsdb_connection.startswith("unix:")
-        return self.ovsdb_connection if is_unix else f"unix:{self.rundir / 'db.sock'}"
-
-    @property
-    def underlay_version(self) -> int:
-        return self.local_ip.version if self.local_ip else 4
 
 
 @dataclass(slots=True)

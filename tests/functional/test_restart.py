@@ -138,7 +138,7 @@ class TestRepair(Site):
         assert self.host.switch.vsctl("list", "Controller") == ""
         for bridge in flows:
             with_hidden = self.host.switch.appctl("bridge/dump-flows", bridge).splitlines()
-            # The switch keeps its own flows in table 254. Those of symptoms come and go with the guests' frames.
+            # Table 254 is the switch's own, and symptoms come and go with the guests' frames.
             others = ("table_id=254,", f"table_id={layout.SYMPTOMS.number},")
             assert len([line for line in with_hidden if not line.startswith(others)]) == len(flows[bridge])
 

@@ -17,7 +17,7 @@ from dpagent.ovs.bridge import Bridge
 from dpagent.ovs.conntrack import Zones
 from dpagent.ovs.flow import Role
 from dpagent.ovs.messages import PacketIn
-from dpagent.ovs.wiring import SwitchSettings
+from dpagent.ovs.settings import SwitchSettings
 
 OWNER, TABLE = 7, 100
 STORED = {"owner/it///": OWNER, "table/it/br-int/table/from-port:0": TABLE}

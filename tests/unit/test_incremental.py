@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from dpagent.features.base import FeatureSettings
 from dpagent.features.compute import Features
-from dpagent.l3.render import RouterSettings
+from dpagent.l3.settings import RouterSettings
 from dpagent.model.locality import Locality, Plug, TunnelPath, Uplink
 from dpagent.model.resources import Model, NetworkType
 from dpagent.model.share import Key, Kind, PortState

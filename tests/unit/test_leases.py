@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from dpagent.dhcp.pools import Share, shares_of
 from dpagent.l3 import lease as leases
-from dpagent.l3.render import RouterSettings, render
+from dpagent.l3.render import render
+from dpagent.l3.settings import RouterSettings
 from dpagent.model.format.problems import ModelError
 from dpagent.model.resources import Pool, Subnet
 from dpagent.model.routers import resolve

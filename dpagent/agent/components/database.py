@@ -14,7 +14,7 @@ from dpagent.ovs import direct
 from dpagent.ovs.inventory import Inventory
 from dpagent.ovs.ovsdb import Ovsdb
 from dpagent.ovs.rows import Update
-from dpagent.ovs.wiring import SwitchSettings
+from dpagent.ovs.settings import SwitchSettings
 
 
 class Database(Component):

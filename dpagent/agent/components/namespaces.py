@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 from dpagent.agent.config.settings import Settings
 from dpagent.agent.loop import Component, Loop, Phase, Step
 from dpagent.common.names import ROUTER_PLUG
-from dpagent.dhcp.service import DhcpService, DhcpSettings
+from dpagent.dhcp.service import DhcpService
+from dpagent.dhcp.settings import DhcpSettings
 from dpagent.host import devices
 from dpagent.host.hosted import Hosted
 from dpagent.host.listeners import Listeners
-from dpagent.l3.namespace import ExtensionInput, stateful_routers_on_disk
+from dpagent.l3.extension_input import ExtensionInput
 from dpagent.l3.service import RouterService
 from dpagent.model.locality import Plug
 from dpagent.model.resources import Port
@@ -62,6 +63,8 @@ class Namespaces(Component):
         self._former_neighbours: list[Port] = []
         self._due: list[Port] = []
         if self._has_extensions:
+            from dpagent.l3.namespace import stateful_routers_on_disk
+
             # So that the first flows are those that the last agent left.
             view.set_stateful_routers(stateful_routers_on_disk(state_path))
 

@@ -13,15 +13,12 @@ from typing import Any
 
 from dpagent.agent.config.files import Configuration
 from dpagent.agent.config.placement import read_resources
-from dpagent.extensions import registry
 from dpagent.host.metadata_settings import MetadataSettings, RateLimit
-from dpagent.l3.ha.render import HaIntervals
-from dpagent.l3.render import RouterSettings
+from dpagent.l3.settings import HaIntervals, RouterSettings
 from dpagent.model import values
 from dpagent.model.resources import TUNNEL_TYPES, NetworkType
 from dpagent.ovs.endpoints import Endpoint, endpoint_of
-from dpagent.ovs.pipeline.multicast import Snooping
-from dpagent.ovs.wiring import SwitchSettings
+from dpagent.ovs.settings import Snooping, SwitchSettings
 from dpagent.sources.neutron.settings import NeutronSettings
 
 _SERVICES = ("l2", "dhcp", "l3")
@@ -324,6 +321,8 @@ def _one_of(text: str, choices: "tuple[str, ...] | list[NetworkType]") -> str:
 
 
 def _extension(text: str) -> str:
+    from dpagent.extensions import registry
+
     name = values.identifier(NEUTRONS_NAMES.get(text, text))
     try:
         registry.find(name)

@@ -3,14 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from ipaddress import ip_address
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from dpagent.agent.agent import Agent
 from dpagent.agent.health.rows import Check, Result, Row
 from dpagent.agent.health.schedule import Finding, Target
-from dpagent.l3.router import HostedRouter
 from dpagent.model.resources import link_local_of, probing_mac
 from dpagent.model.share import HaState, LocalPort
+
+if TYPE_CHECKING:
+    from dpagent.l3.router import HostedRouter
 
 _DEFAULT_ROUTES = "0.0.0.0/0", "::/0"
 _NOBODY = "0.0.0.0"
@@ -48,7 +50,7 @@ def current(agent: Agent) -> dict[Gateway, list[Asker]]:
 
 
 def _ways(
-    agent: Agent, router_id: str, part: HostedRouter, local: LocalPort
+    agent: Agent, router_id: str, part: "HostedRouter", local: LocalPort
 ) -> Iterator[tuple[Gateway, Asker]]:
     if not (part.applied and part.result and (port := part.applied.gateway)):
         return

@@ -3,11 +3,11 @@
 import asyncio
 import copy
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from dpagent.agent.config.settings import Settings
-from dpagent.agent.findings import FAILED, Finding
+from dpagent.agent.findings import FAILED, Finding, refuse
 from dpagent.agent.takeover import obstacles, other_agents
 from dpagent.common.backoff import Backoff
 from dpagent.common.errors import Failure
@@ -20,18 +20,6 @@ LOG = logging.getLogger(__name__)
 
 # A host that is ours already must be able to start without its control plane.
 _SECONDS_FOR_AN_OPTIONAL_CHECK = 20
-
-
-def refuse(findings: Iterable[Finding]) -> None:
-    """Raises Failure if any has failed."""
-    failed = []
-    for check, result, detail in findings:
-        if result == FAILED:
-            failed.append(f"{check}: {detail}")
-        else:
-            LOG.warning("%s: %s", check, detail)
-    if failed:
-        raise Failure(f"can't start, and nothing was changed: {'. '.join(failed)}")
 
 
 class Guard:

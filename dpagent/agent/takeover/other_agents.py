@@ -5,6 +5,7 @@ import fcntl
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dpagent.agent.config.settings import Settings
 from dpagent.agent.findings import FAILED, Finding
@@ -12,10 +13,12 @@ from dpagent.common.errors import Failure
 from dpagent.common.files import opened
 from dpagent.common.names import DHCP_BINARY, L3_BINARY, OVS_BINARY
 from dpagent.ovs.endpoints import Endpoint, endpoint_of, is_listening
-from dpagent.ovs.inventory import Inventory
-from dpagent.ovs.rows import ControllerRow
-from dpagent.ovs.wiring import SwitchSettings
+from dpagent.ovs.settings import SwitchSettings
 from dpagent.privileged.takeover import running_programs
+
+if TYPE_CHECKING:
+    from dpagent.ovs.inventory import Inventory
+    from dpagent.ovs.rows import ControllerRow
 
 
 def replaced_binaries(settings: Settings) -> list[str]:
@@ -35,13 +38,13 @@ def stock_processes(settings: Settings) -> Iterator[Finding]:
             yield live_agent(name, f"is running, as process {pid}")
 
 
-def controllers(switch: SwitchSettings, inventory: Inventory) -> Iterator[ControllerRow]:
+def controllers(switch: SwitchSettings, inventory: "Inventory") -> Iterator["ControllerRow"]:
     for name in (switch.integration_bridge, switch.tunnel_bridge, *switch.bridge_mappings.values()):
         if bridge := inventory.bridges.get(name):
             yield from bridge.controllers
 
 
-def controller_endpoints(switch: SwitchSettings, inventory: Inventory) -> set[Endpoint]:
+def controller_endpoints(switch: SwitchSettings, inventory: "Inventory") -> set[Endpoint]:
     endpoints = set()
     for controller in controllers(switch, inventory):
         with contextlib.suppress(ValueError):
@@ -49,7 +52,7 @@ def controller_endpoints(switch: SwitchSettings, inventory: Inventory) -> set[En
     return endpoints
 
 
-def listening_controllers(settings: Settings, inventory: Inventory) -> Iterator[Finding]:
+def listening_controllers(settings: Settings, inventory: "Inventory") -> Iterator[Finding]:
     """Blocks. It finds Neutron's OVS agent in another container too. A takeover displaces any controller."""
     for endpoint in controller_endpoints(settings.switch, inventory):
         if (settings.takeover or endpoint == settings.switch.stock_controller) and is_listening(endpoint):

@@ -4,6 +4,7 @@ from ipaddress import IPv4Address, ip_interface
 from typing import NamedTuple
 
 from dpagent.host.namespace import Addresses, Routes
+from dpagent.l3.settings import HaIntervals
 from dpagent.model.resources import LOWEST_IPV6_MTU, link_local_of, probing_mac
 from dpagent.model.routers import HaSeat, RouterInfo, RouterPort
 from dpagent.privileged.ha import Vrrp
@@ -20,13 +21,6 @@ class Probe(NamedTuple):
     address: IPv4Address
     # If it is known beforehand.
     to_mac: str | None = None
-
-
-class HaIntervals(NamedTuple):
-    """In seconds. That of advertisements holds under Neutron only."""
-
-    checks: int = 1
-    adverts: int = 2
 
 
 class HaPlan(NamedTuple):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from ipaddress import IPv4Network, IPv6Network
-from typing import NamedTuple
 
 from dpagent.model.share import EVERY_GROUP, Audience, LocalPort, LocalSegment
 from dpagent.ovs.actions import goto
@@ -20,17 +19,13 @@ from dpagent.ovs.pipeline.layout import (
     TO_UPLINK,
     Priority,
 )
+from dpagent.ovs.settings import Snooping
 
 REPORTS_PER_SECOND = 20
 GROUPS = IPv4Network("224.0.0.0/4"), IPv6Network("ff00::/8")
 # VRRP, neighbour discovery and the like use these without joining.
 LINK_GROUPS = IPv4Network("224.0.0.0/24"), IPv6Network("ff02::/16")
 _ALL_HOSTS = IPv4Network("224.0.0.1/32")
-
-
-class Snooping(NamedTuple):
-    floods_reports: bool = True
-    floods_unregistered: bool = False
 
 
 def base(settings: Snooping) -> Iterator[Flow]:

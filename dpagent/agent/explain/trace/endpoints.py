@@ -4,7 +4,7 @@ from dpagent.agent.explain.trace.frame import OUTSIDERS_MAC, Frame
 from dpagent.agent.explain.trace.neighbours import ALL_DHCP_SERVERS, ALL_HOSTS, Neighbour
 from dpagent.agent.explain.trace.story import End, Outcome, Story, dropped, forwarded, unknown
 from dpagent.dhcp.render import render
-from dpagent.dhcp.service import Server
+from dpagent.dhcp.server import Server
 from dpagent.features import firewall_words
 from dpagent.l3.router import HostedRouter
 from dpagent.model.packet import Packet
