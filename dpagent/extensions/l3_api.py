@@ -9,7 +9,8 @@ from dpagent.common.text import quote
 from dpagent.extensions.agent_api import AgentApi, Context
 from dpagent.extensions.runner import Call
 from dpagent.l3 import nftables
-from dpagent.l3.extension_input import ADDRESSES, ROUTES, TABLE, TRANSLATIONS, devices_of
+from dpagent.l3.extension_input import ADDRESSES, ROUTES, TABLE, TRANSLATIONS
+from dpagent.l3.render import devices_of
 from dpagent.l3.rules import AddressLike, Chain, Connections, PrefixLike, RuleError
 from dpagent.model.routers import RouterInfo
 
