@@ -50,16 +50,11 @@ def cleanup(config: Configuration) -> list[str]:
     if (state_path / STATE_FOLDER).is_dir():
         shutil.rmtree(state_path / STATE_FOLDER)
         removed.append(f"extensions' state {state_path / STATE_FOLDER}")
-    paths = (
+    copies = (
         path_in(state_path)
-        for path_in in (
-            cache.cache_path,
-            cache.cloud_cache_path,
-            cache.cloud_changes_path,
-            cache.extensions_cache_path,
-        )
+        for path_in in (cache.cache_path, cache.cloud_cache_path, cache.extensions_cache_path)
     )
-    caches = [path for path in paths if path.exists()]
+    caches = [path for copy in copies for path in (copy, cache.changes_path(copy)) if path.exists()]
     removed += [f"saved model {path}" for path in caches]
     for folder in (cache.messaging_lock_path(state_path), state.history_path(state_path)):
         shutil.rmtree(folder, ignore_errors=True)

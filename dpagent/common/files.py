@@ -10,7 +10,7 @@ def replace_file(path: Path, content: str | bytes, *, mode: int, durable: bool =
     """Rename new content into place, unless it is there already. Says whether it wrote."""
     data = content.encode() if isinstance(content, str) else content
     with contextlib.suppress(OSError):
-        if path.read_bytes() == data:
+        if path.stat().st_size == len(data) and path.read_bytes() == data:
             return False
     draft = path.with_name(f".{path.name}.new")
     draft.unlink(missing_ok=True)
@@ -25,9 +25,13 @@ def replace_file(path: Path, content: str | bytes, *, mode: int, durable: bool =
     finally:
         draft.unlink(missing_ok=True)
     if durable:
-        with opened(path.parent, os.O_RDONLY | os.O_DIRECTORY) as folder:
-            os.fsync(folder)
+        sync_folder(path.parent)
     return True
+
+
+def sync_folder(path: Path) -> None:
+    with opened(path, os.O_RDONLY | os.O_DIRECTORY) as folder:
+        os.fsync(folder)
 
 
 @contextlib.contextmanager

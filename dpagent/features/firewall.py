@@ -1,7 +1,7 @@
 """Security groups that local ports are in, and the members of the sets that their rules name."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 
 from dpagent.features import firewall_words
 from dpagent.features.base import Feature, FeatureSettings, TraceStep, Visit
@@ -109,7 +109,7 @@ class GroupMembers(Feature[Members]):
         remote = RemoteSet(self._is_address_group, name)
         return Members(self.view.remote_sets.numbers[str(remote)], self._addresses(remote), frozenset(uses))
 
-    def _addresses(self, remote: RemoteSet) -> frozenset[Addresses]:
+    def _addresses(self, remote: RemoteSet) -> Set[Addresses]:
         return self.view.store.members(remote)
 
     def flows(self, value: Members) -> Iterable[Flow]:
@@ -133,7 +133,7 @@ class AddressGroupMembers(GroupMembers):
     kind = Kind.ADDRESS_GROUP
     _is_address_group = True
 
-    def _addresses(self, remote: RemoteSet) -> frozenset[Addresses]:
+    def _addresses(self, remote: RemoteSet) -> Set[Addresses]:
         addresses = super()._addresses(remote)
         if len(addresses) <= MOST_ADDRESSES_IN_A_GROUP:
             return addresses

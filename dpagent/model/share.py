@@ -1,6 +1,6 @@
 """This host's share of the model, as values that each compile to flows or files on their own."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 from ipaddress import IPv4Address
@@ -176,7 +176,7 @@ class Members:
     """The addresses of a remote set."""
 
     number: int
-    addresses: frozenset[Addresses]
+    addresses: Set[Addresses]
     # The directions and IP versions of the rules that name it.
     uses: frozenset[tuple[Direction, int]]
 

@@ -1,13 +1,12 @@
 """The current model, indexed, and what changed in it."""
 
 import itertools
-import operator
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, fields
 from typing import Generic, NamedTuple, TypeVar
 
-from dpagent.model.neighbours import tally
+from dpagent.common.layered import Layered, differing, edited
 from dpagent.model.resources import (
     Addresses,
     AddressGroup,
@@ -60,14 +59,7 @@ def difference(old: Model, new: Model) -> Delta:
 
 
 def _changes(old: Mapping[str, _Resource], new: Mapping[str, _Resource]) -> list[Change[_Resource]]:
-    if old is new:
-        return []
-    # Sources hand on the same objects for what is unchanged, and comparing them by value is slow.
-    others = itertools.compress(new.items(), map(operator.is_not, new.values(), map(old.get, new)))
-    changes = [Change(name, old.get(name), item) for name, item in others if old.get(name) != item]
-    if len(new) - sum(change.old is None for change in changes) == len(old):
-        return changes
-    return changes + [Change(name, item, None) for name, item in old.items() if name not in new]
+    return [Change(name, old.get(name), new.get(name)) for name in differing(old, new)]
 
 
 class Store:
@@ -86,7 +78,8 @@ class Store:
         self._ports_by_group: defaultdict[str, dict[str, Port]] = defaultdict(dict)
         self._ports_by_host: defaultdict[str, dict[str, Port]] = defaultdict(dict)
         # For each security group whose members have been asked for: how many of its ports have each address.
-        self._members: dict[str, Counter[Addresses]] = {}
+        self._members: dict[str, Layered[Addresses, int]] = {}
+        self._frozen_ports: dict[str, Layered[str, Port]] = {}
 
     def apply(self, delta: Delta) -> None:
         _apply(self.hosts, delta.hosts)
@@ -117,6 +110,7 @@ class Store:
             if new:
                 for index, key in self._index_entries(new):
                     index[key][port_id] = new
+        self._follow_frozen_ports(delta.ports)
 
     def snapshot(self) -> Model:
         return Model(**{each.name: dict(getattr(self, each.name)) for each in fields(Model)})
@@ -137,26 +131,42 @@ class Store:
     def ports_on(self, network_id: str) -> Mapping[str, Port]:
         return self._ports_by_network.get(network_id, {})
 
+    def frozen_ports_on(self, network_id: str) -> Mapping[str, Port]:
+        """Later changes leave it as it is, and two of these are quick to compare."""
+        if network_id not in self._frozen_ports and (ports := self.ports_on(network_id)):
+            self._frozen_ports[network_id] = Layered(dict(ports))
+        return self._frozen_ports.get(network_id, {})
+
+    def _follow_frozen_ports(self, changes: Iterable[Change[Port]]) -> None:
+        edits: defaultdict[str, dict[str, Port | None]] = defaultdict(dict)
+        for change in changes if self._frozen_ports else ():
+            for port in change.sides:
+                edits[port.network][port.id] = port if port is change.new else None
+        for network_id in edits.keys() & self._frozen_ports.keys():
+            if ports := edited(self._frozen_ports.pop(network_id), edits[network_id]):
+                self._frozen_ports[network_id] = ports
+
     def ports_in(self, group_id: str) -> Mapping[str, Port]:
         return self._ports_by_group.get(group_id, {})
 
     def ports_at(self, host: str) -> Mapping[str, Port]:
         return self._ports_by_host.get(host, {})
 
-    def members(self, remote: RemoteSet) -> frozenset[Addresses]:
+    def members(self, remote: RemoteSet) -> Set[Addresses]:
         if remote.is_address_group:
             return self.address_groups[remote.id].addresses
         if remote.id not in self._members and (ports := self.ports_in(remote.id)):
-            self._members[remote.id] = Counter(itertools.chain(*map(_member_addresses, ports.values())))
-        # From a plain dict, a set takes the hashes as they are.
-        return frozenset(dict(self._members.get(remote.id, {})))
+            addresses = itertools.chain(*map(_member_addresses, ports.values()))
+            self._members[remote.id] = Layered(dict(Counter(addresses)))
+        return self._members[remote.id].keys() if remote.id in self._members else frozenset()
 
     def _count_member(self, port: Port | None, step: int) -> None:
         for group in self._members.keys() & ((port and port.security_groups) or ()):
             assert port
-            tally(self._members[group], _member_addresses(port), step)
-            if not self._members[group]:
-                del self._members[group]
+            counts, own = self._members.pop(group), Counter(_member_addresses(port))
+            edits = {address: counts.get(address, 0) + step * times or None for address, times in own.items()}
+            if counts := edited(counts, edits):
+                self._members[group] = counts
 
 
 def _member_addresses(port: Port) -> list[Addresses]:

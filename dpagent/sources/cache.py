@@ -1,26 +1,15 @@
 """The last good model, kept on disk so that a host can start without its source."""
 
 import contextlib
-import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TypedDict
 
-from dpagent.common.errors import Failure, explain
+from dpagent.common.errors import Failure
 from dpagent.common.files import opened
-from dpagent.common.state_file import StateFile, UnusableState
-from dpagent.model.format.problems import ModelError
-from dpagent.model.format.reader import Reading
-from dpagent.sources.model_files import Parse
+from dpagent.common.state_file import UnusableState
 
 NOT_SAVED = "the model is in force, but can't be saved"
-
-
-class _Sizes(TypedDict):
-    """Of the model's files, which follow one another in the body."""
-
-    sizes: list[int]
 
 
 def cache_path(state_path: Path) -> Path:
@@ -32,8 +21,12 @@ def cloud_cache_path(state_path: Path) -> Path:
     return state_path / "last-good-cloud"
 
 
+def changes_path(whole_copy: Path) -> Path:
+    return whole_copy.with_name(f"{whole_copy.name}-changes")
+
+
 def cloud_changes_path(state_path: Path) -> Path:
-    return state_path / "last-good-cloud-changes"
+    return changes_path(cloud_cache_path(state_path))
 
 
 def extensions_cache_path(state_path: Path) -> Path:
@@ -46,26 +39,6 @@ def lease_reports_path(state_path: Path) -> Path:
 
 def messaging_lock_path(state_path: Path) -> Path:
     return state_path / "messaging-locks"
-
-
-def save(path: Path, files: Sequence[tuple[str, bytes]]) -> None:
-    with emptied_on_failure(path):
-        sizes = _Sizes(sizes=[len(data) for _, data in files])
-        StateFile(path, _Sizes, 2).save(sizes, b"".join(data for _, data in files))
-
-
-def load(path: Path, parse: Parse) -> Reading | None:
-    refuse_if_emptied(path)
-    if not (saved := StateFile(path, _Sizes, 2).load_with_body()):
-        return None
-    sizes, body = saved[0]["sizes"], saved[1]
-    if sum(sizes) != len(body):
-        raise UnusableState(f"{path} is damaged: its checksum is wrong")
-    ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    try:
-        return parse([(f"{path} ({start})", body[start:end]) for start, end in ends])
-    except ModelError as error:
-        raise UnusableState(f"{path} is damaged: {explain(error)}") from None
 
 
 @contextlib.contextmanager

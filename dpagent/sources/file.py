@@ -16,6 +16,7 @@ from dpagent.model.store import Delta, difference
 from dpagent.sources import cache
 from dpagent.sources.feed import Feed
 from dpagent.sources.model_files import Parse, read_files
+from dpagent.sources.saved_files import SavedFiles
 from dpagent.sources.watch import Activity, Watch
 
 LOG = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ class FileSource:
         self._warnings: list[str] = []
         self._path = path
         self._parse = parse
-        self._cache = cache_path
+        self._saved = SavedFiles(cache_path)
         self._apply = apply
         self._on_idle = on_idle
         self._model: Model | None = None
@@ -163,7 +164,7 @@ class FileSource:
         return reading, difference(self._model or Model(), reading.model)
 
     async def _save(self) -> None:
-        await asyncio.to_thread(cache.save, self._cache, self._files)
+        await asyncio.to_thread(self._saved.save, self._files)
 
     def _was_overtaken(self) -> bool:
         """A writer came while we read, so what we read may be half of one file."""
@@ -181,8 +182,8 @@ class FileSource:
             LOG.error("model refused: %s", line)
         if self._model is None:
             try:
-                if saved := await asyncio.to_thread(cache.load, self._cache, self._parse):
-                    LOG.warning("model %s: using the last good model", self._cache)
+                if saved := await asyncio.to_thread(self._saved.load, self._parse):
+                    LOG.warning("model %s: using the last good model", self._saved.path)
                     self._model, self.digest = saved.model, str(saved.digest)
                     self._apply(difference(Model(), saved.model))
             except Failure as failure:

@@ -51,7 +51,10 @@ def _read(file: Path, room: int) -> bytes:
         os.set_blocking(stream.fileno(), True)
         status = os.fstat(stream.fileno())
         too_large = stat.S_ISREG(status.st_mode) and status.st_size > room
-        data = b"" if too_large else stream.read(room + 1)
+        # Asking for all the room at once would map fresh memory each time, which costs more than reading.
+        data = b"" if too_large else stream.read(status.st_size + 1)
+        if len(data) > status.st_size:
+            data += stream.read(room + 1 - len(data))
     if too_large or len(data) > room:
         raise refusal(str(file), 1, f"the model is larger than the limit of {MAX_BYTES >> 20} MiB")
     return data

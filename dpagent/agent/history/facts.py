@@ -1,7 +1,7 @@
 """A resource as a set of facts, so that any change is some facts gained and some lost."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from itertools import islice
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from dpagent.model.resources import FloatingIp, Port, Route, Router, Rule, Secur
 from dpagent.model.rule_words import in_yaml
 from dpagent.model.store import Store
 
-Facts = frozenset[object]
+Facts = Set[object]
 
 _MOST_NAMED = 20
 

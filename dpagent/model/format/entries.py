@@ -7,15 +7,18 @@ That check rests on the line numbers in PyYAML's events.
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from dpagent.common.splice import shared_ends
 from dpagent.model.format.document import Node
 
 _TOP_LEVEL = re.compile(r"\n(?=[^ #\n])")
 _HEADING = re.compile(r"([a-z_]+):(?: +#.*| *)\n(?: *(?:#.*)?\n)*(?=( +)[^ #\n])")
 _KEY = re.compile(r""" +(["']?)([A-Za-z0-9][A-Za-z0-9._-]*)\1 *:(?:\s|\Z)""")
 _OTHER_LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
+# In characters: the most that an edit usually takes out of a block.
+_USUAL_CUT = 4096
 
 
 class NeedsWhole(Exception):
@@ -50,24 +53,28 @@ def cut(text: str) -> list[Block]:
 def cut_like(text: str, earlier: Sequence[Block]) -> list[Block]:
     """At the same headings, without looking at each line. A new heading stays hidden in an entry."""
     blocks, start = [], 0
-    for following in earlier[1:]:
-        end = text.find("\n" + following.text[: following.first_entry or None], start)
-        if end < 0:
+    for block, following in itertools.pairwise(earlier):
+        heading = "\n" + following.text[: following.first_entry or None]
+        # Most blocks are as long as they were, or nearly so.
+        near = start + max(len(block.text) - _USUAL_CUT, 0)
+        if (end := text.find(heading, near)) < 0 and (end := text.find(heading, start)) < 0:
             raise NeedsWhole
-        blocks.append(_block(text[start:end]))
+        blocks.append(_block_like(block, text, start, end))
         start = end + 1
-    return [*blocks, _block(text[start:])]
+    return [*blocks, _block_like(earlier[-1], text, start, len(text))]
+
+
+def _block_like(earlier: Block, text: str, start: int, end: int) -> Block:
+    is_same = end - start == len(earlier.text) and text.startswith(earlier.text, start)
+    return earlier if is_same else _block(text[start:end])
 
 
 def changed_entries(old: Block, new: Block) -> tuple[list[str], list[str]]:
     """Those that went, and those that came. A changed one is in both."""
-    first, second, shorter = old.text, new.text, min(len(old.text), len(new.text))
-    head = _shared(lambda near, far: first[near:far] == second[near:far], shorter)
+    first, second = old.text, new.text
+    head, tail = shared_ends(first, second)
     if not old.section or old[1:] != new[1:] or head < old.first_entry:
         raise NeedsWhole
-    tail = _shared(
-        lambda near, far: first[-far : -near or None] == second[-far : -near or None], shorter - head
-    )
     # Widen what differs to the nearest cuts that both texts share.
     start, between = _start_of_entry(old, head), old.between_entries
     after = between.search(first, len(first) - tail)
@@ -85,15 +92,6 @@ def _start_of_entry(block: Block, shared: int) -> int:
             return cuts[-1]
         end, reach = start, 8 * reach
     return block.first_entry
-
-
-def _shared(is_equal: Callable[[int, int], bool], most: int) -> int:
-    """How far two texts agree, given a comparison of any stretch of them."""
-    least = 0
-    while least < most:
-        middle = (least + most + 1) // 2
-        least, most = (middle, most) if is_equal(least, middle) else (least, middle - 1)
-    return least
 
 
 def entry_id(entry: str) -> str:
