@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any, TypeVar
 
+from dpagent.common import layered
 from dpagent.common.text import NotText, decode
 from dpagent.model.format import trunks
 from dpagent.model.format.digest import Entry, digest_of
@@ -117,7 +118,7 @@ class _LastReading:
             self._note_listings(section, edits[section], nodes[section], problems.repetitive)
         model = self._with_ports(model, edits["ports"].keys(), nodes["ports"], problems)
         for section, kept in self._nodes.items():
-            self._nodes[section] = _replaced(kept, edits[section].keys(), nodes[section])
+            self._nodes[section] = dict(_replaced(kept, edits[section].keys(), nodes[section]))
         model = self._with_routers(model, edits, problems)
         problems.raise_if_any()
         if any(edits.values()):
@@ -238,8 +239,8 @@ class _LastReading:
             raise NeedsWhole
         return dataclasses.replace(
             model,
-            address_groups={**model.address_groups, **lists},
-            security_groups={**model.security_groups, **groups},
+            address_groups=_replaced(model.address_groups, (), lists),
+            security_groups=_replaced(model.security_groups, (), groups),
         )
 
     def _with_ports(
@@ -307,9 +308,5 @@ def _without_tunnels(model: Model, ports: Iterable[Port]) -> set[str]:
     return {name for name in hosts - {""} if name not in model.hosts or not model.hosts[name].tunnel_ip}
 
 
-def _replaced(items: Mapping[str, _T], gone: Iterable[str], new: Mapping[str, _T]) -> dict[str, _T]:
-    kept = dict(items)
-    for name in gone:
-        kept.pop(name, None)
-    kept.update(new)
-    return kept
+def _replaced(items: Mapping[str, _T], gone: Iterable[str], new: Mapping[str, _T]) -> Mapping[str, _T]:
+    return layered.edited(items, {**dict.fromkeys(gone), **new})
