@@ -66,3 +66,12 @@ def attach_filter(target: socket.socket, program: Sequence[tuple[int, int, int, 
     target.setsockopt(
         socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(program), ctypes.addressof(code))
     )
+
+
+def is_busy(pid: int) -> bool:
+    """Whether a process runs, or waits only for a CPU or a disk."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            return file.read().rpartition(b")")[2].split()[:1] in ([b"R"], [b"D"])
+    except OSError:
+        return False

@@ -4,7 +4,7 @@ import re
 import socket
 import struct
 import time
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence, Set
 from ipaddress import ip_address, ip_interface
 from typing import NamedTuple
 
@@ -53,10 +53,25 @@ def _lease(expiry: str, holder: str, address: str, name: str, client_id: str) ->
     return Lease(expiry, holder, str(ip_address(address)), name, client_id)
 
 
-def parse(text: str) -> LeaseFile:
-    """Lines that make no sense are left out: dnsmasq rewrites the file in place, and may be at it."""
+def _lines_about(text: str, addresses: Sequence[str]) -> Iterator[str]:
+    ipv6 = [address for address in addresses if ":" in address]
+    # The C library writes some addresses otherwise than Python does.
+    spellings = (socket.inet_ntop(socket.AF_INET6, ip_address(address).packed) for address in ipv6)
+    for word in dict.fromkeys([*(f" {each} " for each in (*addresses, *spellings)), *(ipv6 and ["duid "])]):
+        end = 0
+        while (found := text.find(word, end)) >= 0:
+            end = text.find("\n", found) + 1 or len(text)
+            yield text[text.rfind("\n", 0, found) + 1 : end]
+
+
+def parse(text: str, addresses: Sequence[str] | None = None) -> LeaseFile:
+    """Lines that make no sense are left out: dnsmasq rewrites the file in place, and may be at it.
+
+    If only some addresses matter, other leases may be left out too: looking for a few costs far less.
+    """
     leases, duid = [], None
-    for fields in map(str.split, text.splitlines()):
+    is_search = addresses is not None and len(addresses) <= _MOST_SOUGHT
+    for fields in map(str.split, _lines_about(text, addresses or ()) if is_search else text.splitlines()):
         try:
             if len(fields) == len(Lease._fields) and _EXPIRY.fullmatch(fields[0]):
                 leases.append(_lease(*fields))
@@ -68,10 +83,8 @@ def parse(text: str) -> LeaseFile:
 
 
 def still_in(text: str, leases: Sequence[Lease]) -> list[Lease]:
-    """Those that the file has. Looking for a few costs far less than parsing it."""
-    if len(leases) <= _MOST_SOUGHT and not any(lease.is_ipv6 for lease in leases):
-        return [lease for lease in leases if f" {lease.holder} {lease.address} " in text]
-    held = {(lease.holder, lease.address) for lease in parse(text).leases}
+    found = parse(text, [lease.address for lease in leases]).leases
+    held = {(lease.holder, lease.address) for lease in found}
     return [lease for lease in leases if (lease.holder, lease.address) in held]
 
 

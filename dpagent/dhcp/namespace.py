@@ -4,15 +4,17 @@ import contextlib
 import logging
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from dpagent.common.state_file import StateFile
+from dpagent.common.layered import differing
+from dpagent.common.state_file import StateFile, UnusableState
 from dpagent.dhcp import leases
+from dpagent.dhcp.clients import parse_owners
 from dpagent.dhcp.dhcpv6 import Identity
 from dpagent.dhcp.pools import Pooling, Usage, usage
 from dpagent.dhcp.render import Rendering
-from dpagent.host.namespace import Namespace, load_record
+from dpagent.host.namespace import Namespace
 from dpagent.privileged import dhcp as verbs
 from dpagent.privileged.links import INNER_DEVICE
 
@@ -23,8 +25,10 @@ _SECONDS_BETWEEN_READINGS = 60
 _SECONDS_TO_WRITE = 0.2
 _RELEASE_ATTEMPTS = 3
 _RELEASES_AT_ONCE = 100
-_CLIENTS_READ_IN_A_PAUSE = 1000
 _RELEASE_PAUSES = (0.005, 0.02, 0.1, 0.3)
+# dnsmasq compares each lease with each client. This allows for a machine that is ten times slower.
+_CLIENTS_READ_IN_A_SECOND = 2000
+_MOST_SECONDS_TO_READ = 120
 
 
 @dataclass(frozen=True)
@@ -32,45 +36,77 @@ class Served:
     """What the running server was last told, so that a new agent knows whether it must reload or release."""
 
     digest: str
-    owners: dict[str, str]
     has_tags: bool
     # Leases from a pool that were dropped before their end.
     withdrawn: tuple[leases.Lease, ...] = ()
+    # Format 1 has them here. Now they are the file's body, which is far quicker to write.
+    owners: Mapping[str, str] = field(default_factory=dict)
 
 
 class DhcpNamespace(Namespace):
     def __init__(self, segment_id: str, state_path: Path, lease_seconds: int) -> None:
         super().__init__(verbs.KIND, segment_id, state_path)
         self.dnsmasq = self.add_daemon(verbs.DNSMASQ, self._seed)
+        # How long dnsmasq was last deaf for reading its files.
+        self.seconds_to_reload = 0.0
         self._lease_seconds = lease_seconds
         self._segment_id = segment_id
-        self._record = StateFile(self.folder / "served.json", Served, 1)
-        self._owners: dict[str, str] = {}
-        self._earlier_owners: dict[str, str] = {}
+        self._record = StateFile(self.folder / "served.json", Served, 2, {1: dict})
+        # As the last pass recorded it, unless that pass failed or something may have happened since.
+        self._served: Served | None = None
+        self._owners: Mapping[str, str] = {}
+        self._earlier_owners: Mapping[str, str] = {}
         self._pooling = Pooling()
         self._withdrawn: tuple[leases.Lease, ...] = ()
         # What the lease file was like when it was last read for `pool_usage`, and what came of it.
         self._usage: tuple[object, Usage] = None, Usage()
 
+    def create(self) -> None:
+        self._served = None
+        super().create()
+
     def apply(self, wanted: Rendering) -> None:
         self.set_network(wanted.network)
-        digest = wanted.digest
-        served = load_record(self._record) or Served("", {}, False)
+        last_pass, self._served = self._served, None
+        served = last_pass or self._load_record()
         self._owners, self._earlier_owners = wanted.owners, served.owners
         self._pooling, self._withdrawn = wanted.pooling, self._withdrawn or served.withdrawn
         # Up to 2.90, dnsmasq frees a bad pointer when it rereads a host line whose tag it has used.
         was_reloaded = self.dnsmasq.apply(
-            wanted.dnsmasq, is_outdated=served.digest != digest, may_reload=not served.has_tags
+            wanted.dnsmasq, is_outdated=served.digest != wanted.digest, may_reload=not served.has_tags
         )
-        if was_reloaded and not self._release_stale_leases(wanted):
+        self.seconds_to_reload = self._await_dnsmasq()
+        # The last pass left no stale lease. But a pool's lease turns stale by its MAC, whatever its address.
+        suspects = (
+            differing(served.owners, wanted.owners) if last_pass and not wanted.pooling.shares else None
+        )
+        if was_reloaded and not self._release_stale_leases(wanted, suspects):
             LOG.warning("segment %s: dnsmasq keeps a stale lease, so it is restarted", self._segment_id)
             self.dnsmasq.restart()
+            self._await_dnsmasq()
         self._withdrawn = tuple(each for each in self._withdrawn if not each.has_ended(time.time()))
-        self._record.save(Served(digest, wanted.owners, wanted.has_tags, self._withdrawn), durable=False)
+        record = Served(wanted.digest, wanted.has_tags, self._withdrawn)
+        self._record.save(record, wanted.owners_text.encode(), durable=False)
+        self._served = replace(record, owners=wanted.owners)
         self._usage = None, usage(self._pooling, (), (), {}, 0)
 
+    def _load_record(self) -> Served:
+        """A record only spares work, so a pass goes on without one that can't be used."""
+        try:
+            if saved := self._record.load_with_body():
+                served, body = saved
+                return replace(served, owners=served.owners or parse_owners(body.decode()))
+        except UnusableState as error:
+            LOG.warning("%s; it is made anew", error)
+        return Served("", False)
+
+    def _await_dnsmasq(self) -> float:
+        """It hears nothing while it reads its files or writes its leases. Returns the seconds waited."""
+        patience = 1 + (len(self._owners) / _CLIENTS_READ_IN_A_SECOND) ** 2
+        return self.dnsmasq.await_rest(min(patience, _MOST_SECONDS_TO_READ))
+
     def remove(self) -> None:
-        self._pooling, self._withdrawn = Pooling(), ()
+        self._served, self._pooling, self._withdrawn = None, Pooling(), ()
         super().remove()
 
     def pool_usage(self) -> Usage:
@@ -82,9 +118,8 @@ class DhcpNamespace(Namespace):
             written, size = version = self._lease_file_version()
             # dnsmasq empties the file before it writes it again. A later call reads it whole.
             is_being_written = not size and 0 <= now - written < _SECONDS_TO_WRITE
-            if (key := (version, now // _SECONDS_BETWEEN_READINGS)) != self._usage[
-                0
-            ] and not is_being_written:
+            key = version, now // _SECONDS_BETWEEN_READINGS
+            if key != self._usage[0] and not is_being_written:
                 held = self._read_leases().leases
                 if self._lease_file_version() == version:
                     self._usage = key, usage(self._pooling, held, self._withdrawn, self._owners, now)
@@ -134,25 +169,28 @@ class DhcpNamespace(Namespace):
 
     def _settled_lease_text(self) -> str:
         """dnsmasq empties the file before it writes it again, so one reading may miss leases."""
-        text = self._lease_text()
-        for pause in _RELEASE_PAUSES:
-            time.sleep(pause)
-            previous, text = text, self._lease_text()
-            if text == previous:
-                break
-        return text
+        with contextlib.suppress(FileNotFoundError):
+            for pause in _RELEASE_PAUSES:
+                version, text = self._lease_file_version(), self._lease_text()
+                time.sleep(pause)
+                self._await_dnsmasq()
+                if self._lease_file_version() == version:
+                    return text
+        return self._lease_text()
 
-    def _release_stale_leases(self, wanted: Rendering) -> bool:
-        file = leases.parse(self._settled_lease_text())
+    def _release_stale_leases(self, wanted: Rendering, suspects: Sequence[str] | None) -> bool:
+        """Only the leases of those addresses may be stale. None means any."""
+        if suspects == []:
+            return True
+        file = leases.parse(self._settled_lease_text(), suspects)
         remaining = leases.stale(file.leases, self._owners, self._earlier_owners, self._pooling.allows)
         addresses, attempts = wanted.network.addresses[INNER_DEVICE], 0
-        # dnsmasq hears nothing until it has read its files again.
-        pauses = _RELEASE_PAUSES + _RELEASE_PAUSES[-1:] * (len(self._owners) // _CLIENTS_READ_IN_A_PAUSE)
         while remaining and attempts < _RELEASE_ATTEMPTS:
             batch = remaining[:_RELEASES_AT_ONCE]
             self._release(batch, addresses, file.server_duid)
-            for pause in pauses:
+            for pause in _RELEASE_PAUSES:
                 time.sleep(pause)
+                self._await_dnsmasq()
                 remaining = leases.still_in(self._settled_lease_text(), remaining)
                 if set(batch).isdisjoint(remaining):
                     break

@@ -5,8 +5,9 @@ import contextlib
 from collections.abc import Callable
 
 from dpagent.common.errors import Failure
+from dpagent.dhcp.clients import Clients
 from dpagent.dhcp.namespace import DhcpNamespace
-from dpagent.dhcp.render import PortMemo, render
+from dpagent.dhcp.render import render
 from dpagent.dhcp.settings import DhcpSettings
 from dpagent.dhcp.watch import Watch
 from dpagent.host.daemon import Daemon
@@ -19,11 +20,12 @@ from dpagent.privileged.dhcp import open_dhcpv6_watch
 from dpagent.privileged.links import INNER_DEVICE
 
 _SECONDS_TO_PLUG = 10
+# Changes that come faster than this share a reload.
+_SECONDS_BETWEEN_RELOADS = 0.25
 
 
 class Server(Hosted[DhcpSegment]):
-    # Changes that come faster than this share a reload.
-    seconds_between_passes = 0.25
+    seconds_between_passes = _SECONDS_BETWEEN_RELOADS
     namespace: DhcpNamespace
 
     def __init__(
@@ -35,7 +37,7 @@ class Server(Hosted[DhcpSegment]):
         self.device: str | None = None
         self._left_out: tuple[str, ...] = ()
         self._settings = settings
-        self._memo = PortMemo()
+        self._clients = Clients()
         self._plugged = asyncio.Event()
         self._watch = Watch(self.name, lambda solicitors: off_loop(namespace.make_room, solicitors))
 
@@ -64,12 +66,15 @@ class Server(Hosted[DhcpSegment]):
         await super().remove()
 
     async def apply(self, spec: DhcpSegment, is_suspect: bool) -> None:
-        rendering = await off_loop(render, spec, self._settings.domain, self._settings.metadata, self._memo)
+        settings = self._settings
+        rendering = await off_loop(render, spec, settings.domain, settings.metadata, self._clients)
         self._left_out = rendering.problems
         with self._changing_daemons():
             if is_suspect:
                 await off_loop(self.namespace.create)
             await off_loop(self.namespace.apply, rendering)
+        # Under a stream of changes, dnsmasq must still have half of its time for guests.
+        self.seconds_between_passes = max(_SECONDS_BETWEEN_RELOADS, 2 * self.namespace.seconds_to_reload)
         device = self.namespace.plugs[INNER_DEVICE]
         places = {
             (INNER_DEVICE, version): Place(spec.network.id, device) for version in rendering.metadata_versions

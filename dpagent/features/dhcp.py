@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from dpagent.features.base import Feature, Outline
-from dpagent.model.resources import DHCP_OWNER, is_derived
+from dpagent.model.resources import DHCP_OWNER
 from dpagent.model.share import DhcpSegment, Kind
 from dpagent.model.view import Changed
 
@@ -22,23 +22,17 @@ class DhcpServers(Feature[DhcpSegment]):
         network, segment = found
         if not (network.admin_state_up and network.wants_dhcp) or locality.uplink(segment).problem:
             return None
-        ports, is_routed = store.ports_on(network.id).values(), network.is_routed
+        services = [store.ports[each] for each in sorted(self.view.neighbours_on(network.id).service_ports)]
         servers = [
             port
-            for port in map(
-                store.ports.__getitem__, sorted(self.view.neighbours_on(network.id).service_ports)
-            )
+            for port in services
             if port.device_owner == DHCP_OWNER and port.host == locality.host and port.fixed_ips
             if locality.first_served(network.segments_for(port)) == segment
         ]
         if not servers:
             return None
-        named = tuple(sorted((port for port in ports if not is_derived(port.id)), key=lambda port: port.id))
-        clients = (
-            port for port in named if not port.device_owner and (port.segment == name or not is_routed)
-        )
-        routers = frozenset(ip for port in ports if "router" in port.device_owner for ip in port.fixed_ips)
-        return DhcpSegment(name, network, servers[-1], tuple(clients), routers, named)
+        routers = frozenset(ip for port in services if "router" in port.device_owner for ip in port.fixed_ips)
+        return DhcpSegment(name, network, servers[-1], store.frozen_ports_on(network.id), routers)
 
     def own_ports(self, value: DhcpSegment) -> Iterable[str]:
         return [value.server.id]

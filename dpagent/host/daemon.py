@@ -3,16 +3,20 @@
 import asyncio
 import logging
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from dpagent.common import linux
 from dpagent.common.errors import Failure
 from dpagent.common.files import replace_file
 from dpagent.privileged import namespaces as verbs
 from dpagent.privileged.kinds import Program
 
 LOG = logging.getLogger(__name__)
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 1
 
 
 class DaemonSpec(NamedTuple):
@@ -78,6 +82,13 @@ class Daemon:
         replace_file(self._own_file, self._seed(), mode=0o644)
         self.pid, self._is_outdated = verbs.start_daemon(*self._names, self.spec.settings), False
         LOG.info("namespace %s: %s started as process %d", *self._names, self.pid)
+
+    def await_rest(self, most_seconds: float) -> float:
+        """Until it has done what it was told, as far as that shows. Returns the seconds waited."""
+        started = time.monotonic()
+        while (waited := time.monotonic() - started) < most_seconds and self.pid and linux.is_busy(self.pid):
+            time.sleep(min(max(waited, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+        return waited
 
     def differences(self) -> Iterator[str]:
         if spec := self.spec:

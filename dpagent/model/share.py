@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
+from functools import cached_property
 from ipaddress import IPv4Address
 from typing import Any, NamedTuple
 
@@ -181,16 +182,29 @@ class Members:
     uses: frozenset[tuple[Direction, int]]
 
 
-@dataclass(frozen=True, slots=True)
+def is_dhcp_client(port: Port, only_segment: str | None) -> bool:
+    return not port.device_owner and only_segment in (None, port.segment)
+
+
+@dataclass(frozen=True)
 class DhcpSegment:
     segment_id: str
     network: Network
     server: Port
-    clients: tuple[Port, ...]
+    # Those that the source has on the whole network, by their ids.
+    ports: Mapping[str, Port]
     # The addresses of the routers' interfaces on the network.
     routers: frozenset[Address] = frozenset()
-    # The ports that DNS knows: those that the source has on the whole network.
-    named: tuple[Port, ...] = ()
+
+    @property
+    def only_segment(self) -> str | None:
+        """On a routed network, a server answers the ports of its own segment only."""
+        return self.segment_id if self.network.is_routed else None
+
+    @cached_property
+    def clients(self) -> tuple[Port, ...]:
+        only_segment = self.only_segment
+        return tuple(port for port in self.ports.values() if is_dhcp_client(port, only_segment))
 
 
 # The new value of each key that changed, or None if it is gone.

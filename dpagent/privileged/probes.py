@@ -10,6 +10,7 @@ import socket
 import time
 from collections.abc import Iterable
 
+from dpagent.common import linux
 from dpagent.privileged import daemons, ha, netns
 
 DHCP, DHCPV6, DNS, ADVERTS = "dhcp", "dhcpv6", "dns", "adverts"
@@ -19,6 +20,9 @@ VRRP, SYNC = "vrrp", "sync"
 RUNNING = "running"
 
 _SECONDS_TO_READ = 2
+# dnsmasq reads no packet while it reads its files, which takes seconds with 10,000 clients.
+_SECONDS_TO_READ_IF_BUSY = 30
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1
 _ROUTER_SOLICITATION = bytes([133]) + bytes(7)
 # The daemon's socket: its table in /proc/net, and its port or protocol.
 _SOCKETS = {DHCP: ("udp", 67), DHCPV6: ("udp6", 547), DNS: ("udp6", 53), ADVERTS: ("raw6", 58)}
@@ -54,8 +58,16 @@ def silent(asked: Iterable[tuple[str, int, str]]) -> list[int]:
         # If it can't be sent, the guests' own packets still show whether the daemon reads.
         with contextlib.suppress(OSError), netns.inside(namespace):
             _send(probe)
-    deadline = time.monotonic() + _SECONDS_TO_READ
-    while waiting and time.monotonic() < deadline:
-        time.sleep(0.005)
-        waiting = {pid: probe for pid, probe in waiting.items() if _has_unread(pid, probe)}
-    return list(waiting)
+    started, found = time.monotonic(), []
+    while waiting:
+        waited = time.monotonic() - started
+        time.sleep(min(max(waited / 4, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+        for pid, probe in list(waiting.items()):
+            # In this order, or one that finished its work in between would seem idle and deaf.
+            patience = _SECONDS_TO_READ_IF_BUSY if linux.is_busy(pid) else _SECONDS_TO_READ
+            if not _has_unread(pid, probe):
+                del waiting[pid]
+            elif time.monotonic() - started >= patience:
+                found.append(pid)
+                del waiting[pid]
+    return found

@@ -23,7 +23,9 @@ duid 00:01:02
 def rendered(text=SMALL, **port_fields):
     model = read(text)
     port = dataclasses.replace(model.ports["a"], **port_fields)
-    return render(DhcpSegment("s1", model.networks["n1"], model.ports["dhcp:s1:h1"], (port,)), "example.test")
+    return render(
+        DhcpSegment("s1", model.networks["n1"], model.ports["dhcp:s1:h1"], {"a": port}), "example.test"
+    )
 
 
 @given(

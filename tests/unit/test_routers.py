@@ -148,7 +148,7 @@ def test_metadata_is_routed_by_the_router_or_on_a_subnet_without_one_by_its_own_
 
     def next_hops(*routers):
         rendering = render(
-            DhcpSegment(server.segment, network, server, (), frozenset(routers)), "test", settings
+            DhcpSegment(server.segment, network, server, {}, frozenset(routers)), "test", settings
         )
         return re.findall(
             r",121,192.0.2.254/32,([\d.]+)", rendering.dnsmasq.files["opts"]
