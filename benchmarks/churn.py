@@ -1,77 +1,97 @@
-"""What the rest of a cloud of 1,000 hosts costs one agent. The broker and the messages' form are real."""
+"""What the rest of a cloud of 5,000 hosts costs one agent. The broker and the messages' form are real."""
 
-import copy
+import contextlib
 import itertools
-import json
 import time
-import uuid
-from collections.abc import Iterator
-from ipaddress import IPv4Address
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.figure import Figure
+from benchmarks.observer import Observer
 from benchmarks.rig import cpu_milliseconds, megabytes
 from dpagent.lab.cloud import Cloud
 from dpagent.lab.host import Host
 from tests.lab import simulated
 
-_HOSTS, _HOSTS_PER_CALL = 1000, 250
+HOSTS = 5000
+_LABEL = f"W500 among {HOSTS:,} hosts"
 # The server sends each change in its own version, and in the one that the agent asks for.
 _VERSIONS = "1.10", "1.11"
-_CHANGES_PER_SECOND, _ONE_IN, _SECONDS = 50, 50, 20
-_DATA = "versioned_object.data"
+_CHANGES_PER_SECOND, _ONE_IN, _SECONDS = 500, 50, 20
+_MANY_MEMBERS, _FEW_MEMBERS = 10_000, 1000
 
 
-def _name(number: int) -> str:
-    return f"simulated-{number % _HOSTS}"
+class Churn:
+    """Makes up ports on other hosts, like `port_id`, which is one of the host's own. A resync drops them."""
+
+    def __init__(self, cloud: Cloud, host: Host, port_id: str) -> None:
+        self._cloud, self._host = cloud, host
+        self._templates = [simulated.pull_port(cloud, port_id, version) for version in _VERSIONS]
+        self._serial = itertools.count(1)
+        self._members = 0
+
+    def _sender(self, related: Sequence[bool], per_second: float) -> Callable[[], object]:
+        self._members += sum(related)
+        # A network's ports are on some of the hosts.
+        ports = (
+            simulated.new_port(template, number, f"simulated-{number % 97}", is_related=is_related)
+            for is_related, number in zip(related, self._serial, strict=False)
+            for template in self._templates
+        )
+        return simulated.pushing(self._cloud, ports, per_second * len(_VERSIONS))
+
+    def _cost(self, related: Sequence[bool], per_second: float) -> float:
+        """Milliseconds of CPU for each change."""
+        agent, send = self._host.agent, self._sender(related, per_second)
+        before = agent.converge(600)["flow_mods_sent"]
+        spent = cpu_milliseconds(agent.processes(), send)
+        status = agent.converge(600)
+        assert status["flow_mods_sent"] - before >= sum(related), status["warnings"]
+        return spent / len(related)
+
+    def single_changes(self) -> Iterator[Figure]:
+        unrelated = [self._cost([False] * 100, 20) for _ in range(3)]
+        yield Figure(f"{_LABEL}: CPU for another network's port", unrelated, "ms", 1)
+        related = [self._cost([True] * 20, 4) for _ in range(3)]
+        yield Figure(f"{_LABEL}: CPU for a remote port of its own", related, "ms", 10)
+
+    def _mixed(self) -> list[bool]:
+        return [number % _ONE_IN == 0 for number in range(_CHANGES_PER_SECOND * _SECONDS)]
+
+    def at_full_rate(self, spares: Mapping[str, str]) -> Iterator[Figure]:
+        """`spares` has the ids of ports that are yet to be plugged, by their names."""
+        label, agent = f"{_LABEL}, at {_CHANGES_PER_SECOND} changes a second", self._host.agent
+        percent = self._cost(self._mixed(), _CHANGES_PER_SECOND) * _CHANGES_PER_SECOND / 10
+        yield Figure(f"{label}, one in {_ONE_IN} its own: CPU", [percent], "%", 50)
+        waits, lags = [], []
+        observer = Observer(self._host.switch.folder / "db.sock")
+        with contextlib.closing(observer), ThreadPoolExecutor() as pool:
+            sending = pool.submit(self._sender(self._mixed(), _CHANGES_PER_SECOND))
+            for name, port_id in spares.items():
+                time.sleep(_SECONDS / 2 / len(spares))
+                waits.append(observer.seconds_until_installed([name], observer.plug(name, port_id)) * 1000)
+            sending.result()
+            lags.append(agent.status()["source"]["lag_seconds"])
+        yield Figure(f"{label}: one more port, until installed", waits, "ms", 200)
+        yield Figure(f"{label}: the lag after {_SECONDS} s", lags, "s", 1)
+        yield Figure(f"{label}: memory", [megabytes(agent.processes())], "MB")
+
+    def large_group(self) -> Iterator[Figure]:
+        def among(members: int) -> list[float]:
+            self._cost([True] * (members - self._members), 200)
+            return [self._cost([True] * 20, 4) for _ in range(3)]
+
+        label = f"{_LABEL}: CPU for one more remote member"
+        yield (few := Figure(f"{label}, of {_FEW_MEMBERS:,}", among(_FEW_MEMBERS), "ms"))
+        yield Figure(f"{label}, of {_MANY_MEMBERS:,}", among(_MANY_MEMBERS), "ms", min(2 * few.value, 50))
 
 
-def _new_port(template: dict[str, Any], number: int, *, concerns_us: bool) -> dict[str, Any]:
-    """On another host: in the template's network and group, or in ones that this host does not have."""
-    port = copy.deepcopy(template)
-    fields = port[_DATA]
-    fields["id"] = str(uuid.UUID(int=number))
-    fields["mac_address"] = "02:00:00:" + number.to_bytes(3).hex(":")
-    fields["fixed_ips"][0][_DATA]["ip_address"] = str(IPv4Address("198.18.128.0") + number)
-    for binding in fields["bindings"] + fields["binding_levels"]:
-        binding[_DATA]["host"] = _name(number)
-    if not concerns_us:
-        fields["network_id"], fields["security_group_ids"] = fields["id"], [fields["id"]]
-    return port
-
-
-def churn(cloud: Cloud, host: Host, port_id: str) -> Iterator[Figure]:
-    """`port_id` is one of the host's own. A resync would drop the made-up ports."""
-    label, agent = f"W500 among {_HOSTS:,} hosts", host.agent
-    for start in range(0, _HOSTS, _HOSTS_PER_CALL):
-        numbers = range(start, start + _HOSTS_PER_CALL)
-        addresses = (str(IPv4Address("198.19.128.1") + number) for number in numbers)
-        simulated.report(cloud, map(simulated.tunnel_agent, map(_name, numbers), addresses))
+def churn(cloud: Cloud, host: Host, port_id: str, spares: Mapping[str, str]) -> Iterator[Figure]:
+    simulated.tunnel_hosts(cloud, HOSTS)
     started = time.monotonic()
-    agent.kill_and_restart()
-    yield Figure(f"{label}: a restart, until in step with the server", [time.monotonic() - started], "s")
-
-    templates = [simulated.pull_port(cloud, port_id, version) for version in _VERSIONS]
-    serial = itertools.count(1)
-
-    def cost(concerning: list[bool], per_second: float) -> float:
-        ports = [
-            _new_port(template, number, concerns_us=concerns_us)
-            for concerns_us, number in zip(concerning, serial, strict=False)
-            for template in templates
-        ]
-        before = agent.converge()["flow_mods_sent"]
-        spent = cpu_milliseconds(
-            agent.processes(), lambda: simulated.push(cloud, ports, per_second * len(_VERSIONS))
-        )
-        assert agent.converge()["flow_mods_sent"] - before >= sum(concerning), json.dumps(
-            agent.status()["warnings"]
-        )
-        return spent
-
-    yield Figure(f"{label}: CPU for another network's port", [cost([False] * 200, 20) / 200], "ms")
-    yield Figure(f"{label}: CPU for a remote port of its own", [cost([True] * 20, 2) / 20], "ms")
-    mixed = [number % _ONE_IN == 0 for number in range(_CHANGES_PER_SECOND * _SECONDS)]
-    percent = cost(mixed, _CHANGES_PER_SECOND) / 10 / _SECONDS
-    yield Figure(f"{label}: CPU at {_CHANGES_PER_SECOND} changes a second, one its own", [percent], "%")
-    yield Figure(f"{label}: memory after that", [megabytes(agent.processes())], "MB")
+    host.agent.kill_and_restart()
+    yield Figure(f"{_LABEL}: a restart, until in step with the server", [time.monotonic() - started], "s")
+    changes = Churn(cloud, host, port_id)
+    yield from changes.single_changes()
+    yield from changes.at_full_rate(spares)
+    yield from changes.large_group()

@@ -89,10 +89,10 @@ def _starts(host: Host, workload: Workload, ids: dict[str, str], stock: _Stock) 
     yield Figure(f"{_LABEL}: idle CPU", [idle], "%", 0.3, (Peer(three, [stock.idle_percent]),))
 
 
-def _plugs(host: Host, workload: Workload, ids: dict[str, str]) -> Figure:
+def _plugs(host: Host, spares: list[str], ids: dict[str, str]) -> Figure:
     with contextlib.closing(Observer(host.switch.folder / "db.sock")) as observer:
         waits = []
-        for name in workload.spares:
+        for name in spares:
             waits.append(observer.seconds_until_installed([name], observer.plug(name, ids[name])) * 1000)
             time.sleep(1)
     return Figure(f"{_LABEL}: one more port, until installed", waits, "ms", 150)
@@ -113,7 +113,8 @@ def _switch_restarts(cloud: Cloud, host: Host) -> Figure:
 
 
 def neutron() -> Iterator[Figure]:
-    workload = Workload()
+    workload = Workload(spares=20)
+    early, late = workload.spares[:10], workload.spares[10:]
     with Lab() as lab:
         cloud = lab.add_cloud()
         host = lab.add_host(HOST, datapath_type="dummy")
@@ -129,7 +130,7 @@ def neutron() -> Iterator[Figure]:
 
         _fresh_switch(host, workload, ids)
         yield from _starts(host, workload, ids, _stock(cloud, host, len(workload.plugged)))
-        yield _plugs(host, workload, ids)
-        _await_active(cloud, len(ids))
-        yield from churn(cloud, host, ids["p0"])
+        yield _plugs(host, early, ids)
+        _await_active(cloud, len(ids) - len(late))
+        yield from churn(cloud, host, ids["p0"], {name: ids[name] for name in late})
         yield _switch_restarts(cloud, host)

@@ -103,8 +103,11 @@ class HostReporter:
     def passes_traffic(self, port_id: str) -> bool | None:
         return self._snapshot().passes_traffic.get(port_id)
 
-    def dhcp_clients(self) -> Iterable[Port]:
-        return [client for server in self._snapshot().dhcp.values() for client in server.clients]
+    def port_states(self) -> Mapping[str, bool]:
+        return self._snapshot().passes_traffic
+
+    def dhcp_clients(self) -> Mapping[str, Port]:
+        return {client.id: client for server in self._snapshot().dhcp.values() for client in server.clients}
 
     def floating_ip_states(self) -> Iterable[tuple[str, Mapping[str, bool]]]:
         return self._snapshot().floating_ips.items()

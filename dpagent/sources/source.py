@@ -16,8 +16,11 @@ class HostReport(Protocol):
     def passes_traffic(self, port_id: str) -> bool | None:
         """None while that is not settled."""
 
-    def dhcp_clients(self) -> Iterable[Port]:
-        """The ports, as they were then, that a working DHCP server here has been told of."""
+    def port_states(self) -> Mapping[str, bool]:
+        """Each settled answer of `passes_traffic`. It is the same object for as long as none changes."""
+
+    def dhcp_clients(self) -> Mapping[str, Port]:
+        """By id, the ports, as they were then, that a working DHCP server here has been told of."""
 
     def floating_ip_states(self) -> Iterable[tuple[str, Mapping[str, bool]]]:
         """For each router that has settled, whether each of its floating IPs works."""
@@ -62,6 +65,10 @@ class Source(Protocol):
     @property
     def age_seconds(self) -> float | None:
         """How long ago the model in force was last known to be the newest."""
+
+    @property
+    def lag_seconds(self) -> float:
+        """How long the oldest change that has been sent, and is not yet in the model, has waited."""
 
     def reload(self) -> None: ...
 

@@ -5,6 +5,7 @@ import copy
 
 from dpagent.sources.neutron.fetching import Fetch
 from dpagent.sources.neutron.mirror import Mirror
+from dpagent.sources.neutron.records import data
 from dpagent.sources.neutron.rpc import L2_AGENT, Rpc
 
 
@@ -22,6 +23,7 @@ def port(number, host="here", revision=1, network="net", **fields):
         "device_owner": "compute:nova",
         "status": "DOWN",
         "revision_number": revision,
+        "updated_at": "2026-01-01T00:00:00Z",
         "bindings": [wrap({"host": host, "status": "ACTIVE", "vif_type": "ovs", "vnic_type": "normal"})],
         "fixed_ips": [wrap({"ip_address": f"198.51.100.{number % 256}", "subnet_id": "sub"})],
         "security_group_ids": ["web"],
@@ -42,6 +44,8 @@ def router(name, **fields):
 
 class Server(Rpc):
     """Takes the place of the wire. `faults` has an exception for a method, a pulled kind or an id."""
+
+    lag_seconds = 0
 
     def __init__(self, *ports, rules=()):
         self._host, self._routes, self._topics, self.calls_made = "here", {}, [], 0
@@ -64,6 +68,9 @@ class Server(Rpc):
         }
 
     def start_listeners(self):
+        return False
+
+    def _open_port_stream(self, reader):
         return False
 
     def send(self, topic, method, arguments):
@@ -99,7 +106,11 @@ class Server(Rpc):
             return [
                 wrap(agent | {"host": host, "configurations": {"tunneling_ip": address}})
                 for host, address in self.hosts.items()
+                if host in filter_kwargs.get("host", self.hosts)
             ]
+        if resource_type == "SecurityGroupRule":
+            rules = (rule for group in self.objects["SecurityGroup"] for rule in group["rules"])
+            return [rule for rule in rules if data(rule)["id"] in filter_kwargs["id"]]
         return [
             wrap(each)
             for each in self.objects[resource_type]
@@ -110,8 +121,14 @@ class Server(Rpc):
         ]
 
     def get_ports(self, filters):
-        ports = self.objects["Port"]
-        return [each for each in ports if each["bindings"][0]["versioned_object.data"]["host"] == "here"]
+        def passes(fields, name, wanted):
+            if name == "changed_since":
+                return fields["updated_at"] >= wanted[0]
+            hosts = [data(each)["host"] for each in fields["bindings"]]
+            lists = {"binding:host_id": hosts, "security_groups": fields["security_group_ids"]}
+            return set(wanted) & set(lists[name] if name in lists else [fields[name]])
+
+        return [each for each in self.objects["Port"] if all(passes(each, *item) for item in filters.items())]
 
     def get_active_networks_info(self, **_):
         return [{"id": name} for name in self.dhcp_networks]
@@ -127,8 +144,8 @@ class Server(Rpc):
         return {"failed_devices_up": list(self.faults.keys() & devices_up), "failed_devices_down": []}
 
 
-def synced(server, previous=None):
+def synced(server, previous=None, **options):
     mirror = Mirror("here")
-    Fetch(mirror, server).afresh(previous or Mirror("here"), frozenset(), for_dhcp=False)
+    Fetch(mirror, server).afresh(previous or Mirror("here"), frozenset(), for_dhcp=False, **options)
     mirror.has_changed = False
     return mirror

@@ -109,33 +109,6 @@ def test_empty_list_of_dhcp_networks_needs_a_second_sign(device_id, is_disabled,
     assert mirror.dhcp_networks == kept
 
 
-def test_only_news_of_ports_that_are_of_no_concern_can_wait():
-    mirror = synced(Server(port(1), port(2, host="there"), rules=[{"id": "r", "remote_group_id": "web"}]))
-    far = {"host": "there", "network": "far", "security_group_ids": []}
-    assert mirror.can_wait(push(port(3, **far)))
-    assert mirror.can_wait(push({"id": "p3"}, "deleted"))
-    for change in ({"host": "here"}, {"network": "net"}, {"security_group_ids": ["web"]}):
-        assert not mirror.can_wait(push(port(3, **far | change)))
-    assert not mirror.can_wait(push(port(2, **far)))
-    assert not mirror.can_wait(push({"id": "p2"}, "deleted"))
-    assert not mirror.can_wait(push({"id": "net"}, kind="Network"))
-
-
-def test_ports_are_translated_again_only_when_they_or_what_they_rest_on_change():
-    server = Server(port(1), port(2), port(3, dns=wrap({"dns_name": "not a name"})))
-    mirror = synced(server)
-    first = Translation(mirror)
-    mirror.take(push(port(2, revision=2, admin_state_up=False)))
-    second = Translation(mirror, first)
-    assert second.model.ports["p1"] is first.model.ports["p1"]
-    assert (second.model, second.warnings) == (Translation(mirror).model, first.warnings)
-
-    server.objects["Network"][0]["qos_policy_id"] = "gold"
-    mirror.refetch("net")
-    Fetch(mirror, server).complete()
-    assert Translation(mirror, second).model.ports["p1"].qos_policy_id == "gold"
-
-
 def test_a_malformed_port_rule_or_subnet_is_named_and_fails_alone():
     rules = [{"id": "sound"}, {"id": "odd", "port_range_min": "twenty"}]
     server = Server(port(1), port(2, admin_state_up="no"), rules=rules)

@@ -37,9 +37,10 @@ class Host:
         return self.wired.keys()
 
     def dhcp_clients(self):
-        for name, held in self.ports.items():
-            addresses = [address for address, _ in held.fixed_ips]
-            yield SimpleNamespace(id=name, mac_address=held.mac_address, fixed_ips=addresses)
+        return {
+            name: SimpleNamespace(mac_address=held.mac_address, fixed_ips=list(dict(held.fixed_ips)))
+            for name, held in self.ports.items()
+        }
 
     def reports(self):
         server = Server()

@@ -46,7 +46,7 @@ def test_format_1_opens_whole_and_is_replaced_at_the_first_change(tmp_path):
     saved.save(mirror.to_save())
     assert saved.path.read_bytes() == RELEASED.read_bytes()
 
-    mirror.tunnel_ips |= {f"new{number}": None for number in range(3)}
+    mirror.tunnel_ips = mirror.tunnel_ips | {f"new{number}": None for number in range(3)}
     saved.save(mirror.to_save())
     assert json.loads(saved.path.read_text())["format"] == 2
     assert SavedCloud(tmp_path).load() == mirror.to_save()

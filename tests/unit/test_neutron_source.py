@@ -1,7 +1,7 @@
 """The whole Neutron source, against a server that fails on demand."""
 
+import asyncio
 from ipaddress import ip_address
-from types import SimpleNamespace
 
 import pytest
 
@@ -23,16 +23,22 @@ class Site:
     def __init__(self, state_path):
         self.server = Server(port(1), rules=[{"id": "open"}])
         self.server.routers = {name: router(name) for name in ("r1", "r2")}
-        self.state_path = state_path
+        self.state_path, self.plugged = state_path, set()
 
     def connect(self, settings, host, lock_path, on_outage):
         self.lose_broker = on_outage
         return self.server
 
     def start(self):
-        self.running = RunningSource(
-            lambda *callbacks: module.NeutronSource(SETTINGS, "here", self.state_path, self, *callbacks)
-        )
+        def make(apply, on_idle):
+            def apply_and_step(delta):
+                apply(delta)
+                asyncio.get_running_loop().call_soon(source.host_changed)
+
+            source = module.NeutronSource(SETTINGS, "here", self.state_path, self, apply_and_step, on_idle)
+            return source
+
+        self.running = RunningSource(make)
         self.store = self.running.store
         self.running.ask(lambda source: source.host_changed())
         return self.running
@@ -41,17 +47,16 @@ class Site:
         return Locality("here", ip_address("192.0.2.1"), tunnels={NetworkType.VXLAN: Uplink(1)})
 
     def plugged_ids(self):
-        return set()
+        return self.plugged
 
     def passes_traffic(self, port_id):
         return True
 
+    def port_states(self):
+        return dict.fromkeys(self.store.ports, True)
+
     def dhcp_clients(self):
-        ports = self.store.ports.values()
-        return [
-            SimpleNamespace(id=each.id, mac_address=each.mac_address, fixed_ips=each.fixed_ips)
-            for each in ports
-        ]
+        return dict(self.store.ports)
 
     def ha_states(self):
         return {}
@@ -151,7 +156,8 @@ def test_a_refused_kind_is_fetched_later_and_the_other_kinds_at_once(site):
     running = site.start()
     running.until_content()
     site.server.faults["SecurityGroup"] = NO
-    site.revoke_the_rule()
+    site.server.objects["SecurityGroup"][0]["rules"] = []
+    site.server.push({"id": "web"}, kind="SecurityGroup")
     running.until_warned("security groups can't be fetched")
     site.add_port(2)
     site.add_port(3, security_group_ids=["new"])

@@ -43,7 +43,7 @@ logging.basicConfig(stream=sys.stdout, format="%(name)s %(message)s")
 settings = types.SimpleNamespace(messaging=f"[DEFAULT]\\ntransport_url = {sys.argv[1]}\\n")
 outage = threading.Event()
 rpc = Rpc(settings, "here", None, lambda cause: outage.set())
-threading.Thread(target=rpc.listen, args=[print], kwargs={"for_dhcp": False}, daemon=True).start()
+threading.Thread(target=rpc.listen, args=[None], kwargs={"for_dhcp": False}, daemon=True).start()
 print("outage" if outage.wait(60) else "silence", flush=True)
 os._exit(0)
 """

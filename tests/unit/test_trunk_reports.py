@@ -21,7 +21,7 @@ class TrunkHost(Host, Server):
         Host.__init__(self)
         Server.__init__(self)
         self.mirror, self.unbindable, self.status = Mirror("here"), set(), "DOWN"
-        self.mirror.ports = self.ports
+        self.ports = self.mirror.ports
         for number in range(len(SUBPORTS) + 1):
             self.hear(port(number, host="" if number else "here"))
         self.wired = dict.fromkeys(self.ports, True)

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from dpagent.model.locality import Locality
 from dpagent.model.resources import DHCP_OWNER
-from dpagent.sources.neutron import translate
+from dpagent.sources.neutron import conversions
 from dpagent.sources.neutron.mirror import Mirror
 from dpagent.sources.neutron.records import Fields, Network, Port, PortHead, Record, Segment
 from dpagent.sources.neutron.rpc import Refused, Rpc, checked
@@ -50,7 +50,7 @@ def _wanted(network: Network, locality: Locality) -> list[tuple[Segment | None, 
     served = [
         record
         for record in network.segments
-        if (segment := translate.segment(record)) and not locality.uplink(segment).problem
+        if (segment := conversions.segment(record)) and not locality.uplink(segment).problem
     ]
     subnets = [subnet for subnet in network.subnets if subnet.enable_dhcp]
     if _is_routed(network):
@@ -61,7 +61,7 @@ def _wanted(network: Network, locality: Locality) -> list[tuple[Segment | None, 
 
 def reconcile(rpc: Rpc, mirror: Mirror, locality: Locality) -> Iterator[str]:
     """Create, extend and release ports as needed. Yields what the server refused."""
-    dhcp_ports = [port for port in mirror.ports.values() if port.device_owner == DHCP_OWNER]
+    dhcp_ports = mirror.ports.owned_by(DHCP_OWNER)
     mirror.dhcp_segments = {
         name: ids for name, ids in mirror.dhcp_segments.items() if name in mirror.dhcp_networks
     }

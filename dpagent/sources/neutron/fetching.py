@@ -4,15 +4,15 @@ import contextlib
 from collections.abc import Callable, Iterator, Set
 from typing import TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from dpagent.common.errors import Failure
 from dpagent.model import values
 from dpagent.model.resources import DHCP_OWNER, INTERFACE_OWNERS, TUNNEL_TYPES, Address
 from dpagent.sources.neutron import distribution, records
-from dpagent.sources.neutron.mirror import DELETED, Mirror
-from dpagent.sources.neutron.records import Port, PortHead, sift
-from dpagent.sources.neutron.rpc import Refused, Rpc, checked
+from dpagent.sources.neutron.mirror import DELETED, By, Mirror
+from dpagent.sources.neutron.records import Fields, ListedPort, Port, sift
+from dpagent.sources.neutron.rpc import Refused, Rpc, changed_since, checked
 from dpagent.sources.neutron.settings import NeutronSettings
 
 _R = TypeVar("_R", bound=records.Record)
@@ -29,6 +29,12 @@ def _holds(network: records.Network | None, address: Address) -> bool:
     return False
 
 
+def _filters(by: By, wanted: Set[str], *, in_api: bool = False) -> Fields:
+    if by is By.DHCP_NETWORK:
+        return {"network_id": sorted(wanted), "device_owner": [DHCP_OWNER]}
+    return {"security_groups" if by is By.GROUP and in_api else by.value: sorted(wanted)}
+
+
 class Fetch:
     """Its methods block."""
 
@@ -38,31 +44,35 @@ class Fetch:
         self._metadata_address = settings.metadata_network_address if settings else None
         self._is_distributed = bool(settings and settings.is_distributed)
 
-    def afresh(self, previous: Mirror, plugged: Set[str], *, for_dhcp: bool) -> None:
-        """Fill a new mirror. Raises Failure if anything would be missing, and then it must be thrown away."""
-        mirror = self._mirror
+    def afresh(self, previous: Mirror, plugged: Set[str], *, for_dhcp: bool, in_full: bool = True) -> None:
+        """Fill a new mirror. Raises Failure if anything would be missing, and then it must be thrown away.
+
+        Unless `in_full`, it takes over the hosts, and the ports that the server lists as unchanged.
+        """
+        mirror, in_full = self._mirror, in_full or not previous.in_step_until
         mirror.inherit(previous)
         mirror.not_held.update((name, last) for name, last in previous.not_held.items() if last == DELETED)
-        mirror.plugged, mirror.tunnel_ips = plugged, self._rpc.tunnel_ips()
+        mirror.plugged, mirror.may_lack_hosts = plugged, not in_full
+        if in_full:
+            mirror.tunnel_ips = listed = self._rpc.tunnel_ips()
+        else:
+            listed = self._fetch_hosts(previous.ports.hosts() | previous.stale_hosts)
         # We have just registered. A server that does not know of us would not know of our ports either.
-        if mirror.host not in mirror.tunnel_ips:
+        if mirror.host not in listed:
             raise Failure("neutron-server does not list this host's agent, so its answers are not trusted")
         bound, mirror.skipped = self._rpc.bound_ports(mirror.host)
+        mirror.in_step_until = max([previous.in_step_until, *(port.updated_at or "" for port in bound)])
+        if not in_full:
+            self._keep_unchanged(previous, bound)
         if for_dhcp:
             # Unscheduling or deleting a network would also have taken our port on it.
             mirror.dhcp_networks = {port.network_id for port in bound if port.is_held_dhcp_port}
             self._fetch_dhcp_networks(previous.dhcp_networks)
-        # Whole networks first: they hold most of the ports, which then need no fetch of their own.
-        self._fetch_networks({port.network_id for port in bound} | mirror.dhcp_networks)
-        earlier = {
-            name
-            for name, port in previous.ports.items()
-            if previous.is_local(port) or previous.is_of_a_router(port)
-        }
-        mirror.refetch_ports(
-            ({port.id for port in bound} | earlier | plugged | mirror.named) - mirror.ports.keys()
-        )
-        mirror.stale_hosts = False
+        if in_full:
+            # Whole networks first: they hold most of the ports, which then need no fetch of their own.
+            self._fetch_networks({port.network_id for port in bound} | mirror.dhcp_networks)
+        own = {port.id for port in bound} | previous.own_ports().keys() | plugged | mirror.named
+        mirror.refetch_ports(own - mirror.ports.keys())
         self.complete()
         if mirror.is_partial:
             mirror.raise_refusals()
@@ -74,7 +84,33 @@ class Fetch:
         for name in previous.ports.keys() - mirror.ports.keys():
             mirror.forget_port(name, previous.ports[name].revision)
 
-    def _lacking(self, bound: list[PortHead], previous: Mirror) -> Iterator[str]:
+    def _keep_unchanged(self, previous: Mirror, bound: list[ListedPort]) -> None:
+        """Each held port is listed, to see that it is still there. Any other must have changed of late."""
+        mirror, rpc = self._mirror, self._rpc
+        mirror.scopes = dict(previous.scopes)
+        mirror.stale_ports = {by: set(wanted) for by, wanted in previous.stale_ports.items()}
+        here = {port.id for port in bound}
+        queries: list[Fields] = [{"id": others}] if (others := sorted(previous.ports.keys() - here)) else []
+        recent = changed_since(previous.in_step_until)
+        queries += [
+            _filters(by, wanted, in_api=True) | recent for by, wanted in mirror.scopes.items() if wanted
+        ]
+        listed = list(bound)
+        for filters in queries:
+            ports, malformed = rpc.listed_ports(filters)
+            listed += ports
+            mirror.refetch_ports(malformed)
+        for entry in listed:
+            held = previous.ports.get(entry.id)
+            # An inactive binding comes and goes with no new revision.
+            is_settled = held and len(held.hosts) < 2 and (entry.id in here) == (mirror.host in held.hosts)
+            if held and is_settled and held.revision == entry.revision_number:
+                mirror.take_port(held, is_pushed=False)
+            else:
+                mirror.refetch_ports([entry.id])
+        mirror.refetch_ports(previous.skipped)
+
+    def _lacking(self, bound: list[ListedPort], previous: Mirror) -> Iterator[str]:
         mirror = self._mirror
         yield from {port.id for port in bound} - mirror.ports.keys() - mirror.not_held.keys()
         for port in filter(mirror.is_local, mirror.ports.values()):
@@ -91,28 +127,24 @@ class Fetch:
         mirror.refusals, mirror.is_partial = {}, False
         if mirror.stale_dhcp:
             self._fetch_dhcp_networks(mirror.dhcp_networks)
-        self._fetch_ports("id")
+        self._fetch_ports(By.ID)
         self._fetch_trunks()
-        local = [port for port in mirror.ports.values() if mirror.is_local(port)]
-        named = [
-            port for port in mirror.ports.values() if port.id in mirror.named or mirror.is_of_a_router(port)
-        ]
-        self._fetch_networks({port.network_id for port in local + named} | mirror.dhcp_networks)
+        own = mirror.own_ports().values()
+        local = list(filter(mirror.is_local, own))
+        self._fetch_networks({port.network_id for port in own} | mirror.dhcp_networks)
         self._fetch_groups({group for port in local for group in port.groups})
-        for port in [port for port in mirror.ports.values() if not mirror.is_needed(port)]:
-            mirror.forget_port(port.id, port.revision)
+        mirror.drop_unneeded()
         if mirror.dhcp_networks and not mirror.knows_dns_domain:
             self._fetch_dns_domain(local)
         if self._is_distributed and not mirror.knows_routing_macs:
             with self._failing_alone("hosts' routing MACs"):
                 mirror.routing_macs = distribution.fetch_routing_macs(self._rpc, mirror.host)
                 mirror.knows_routing_macs = mirror.has_changed = True
+                mirror.stale_hosts |= mirror.routing_macs.keys() - mirror.tunnel_ips.keys()
         if mirror.stale_hosts:
             with self._failing_alone("hosts' tunnel addresses"):
-                # A host with no L2 agent is noted too, so that it is asked after only once.
-                hosts = {host for port in mirror.ports.values() for host in port.hosts}
-                mirror.tunnel_ips = dict.fromkeys(hosts) | (self._rpc.tunnel_ips() or mirror.tunnel_ips)
-                mirror.stale_hosts, mirror.has_changed = False, True
+                self._fetch_hosts(mirror.stale_hosts)
+                mirror.stale_hosts = set()
         held = {*mirror.networks, *mirror.groups, *mirror.address_groups, *mirror.trunks}
         mirror.stale &= held
         mirror.absent &= held
@@ -145,11 +177,12 @@ class Fetch:
             return sift("trunk", self._rpc.pull("Trunk", port_id=ids), records.trunk)
 
         mirror = self._mirror
-        parents = {port.id for port in mirror.ports.values() if port.is_parent_on(mirror.host)}
+        here = mirror.ports.among(mirror.ports.bound_here)
+        parents = {port.id for port in here if port.is_parent_on(mirror.host)}
         if parents or mirror.trunks:
             self._refresh("trunks", mirror.trunks, parents, fetch)
             mirror.index_trunks()
-            self._fetch_ports("id")
+            self._fetch_ports(By.ID)
 
     def _fetch_dns_domain(self, local: list[Port]) -> None:
         """Pushed ports lack their `dns_assignment`. One without a name of its own shows the domain."""
@@ -159,17 +192,31 @@ class Fetch:
                 mirror.dns_domain, mirror.knows_dns_domain = self._rpc.dns_domain_of(port.id), True
                 mirror.has_changed = True
 
-    def _fetch_ports(self, by: str) -> None:
+    def _fetch_hosts(self, names: Set[str]) -> dict[str, str | None]:
+        """Returns the server's answer, which counts only if it has this host too."""
+        mirror = self._mirror
+        listed = self._rpc.tunnel_ips(sorted({mirror.host, *names}))
+        # A host with no L2 agent is noted too, so that it is asked after only once.
+        absent = (name for name in names if mirror.host in listed or name not in mirror.tunnel_ips)
+        mirror.tunnel_ips, mirror.has_changed = mirror.tunnel_ips | dict.fromkeys(absent) | listed, True
+        return listed
+
+    def _hold_all(self, by: By, wanted: set[str]) -> None:
+        self._mirror.set_scope(by, wanted)
+        self._fetch_ports(by)
+
+    def _fetch_ports(self, by: By) -> None:
         mirror = self._mirror
         if not (wanted := mirror.stale_ports[by]):
             return
-        with self._failing_alone("ports", leaves_a_gap=True):
-            ports, skipped = sift("port", self._rpc.pull("Port", **{by: sorted(wanted)}), records.port)
+        is_for_health = by is By.DHCP_NETWORK
+        with self._failing_alone("DHCP ports" if is_for_health else "ports", leaves_a_gap=not is_for_health):
+            ports, skipped = sift("port", self._rpc.pull("Port", **_filters(by, wanted)), records.port)
             wanted.clear()
             for port in ports:
                 mirror.take_port(port, is_pushed=False)
-            for name in skipped.keys() & mirror.ports.keys():
-                mirror.forget_port(name, mirror.ports[name].revision)
+            for port in mirror.ports.among(skipped):
+                mirror.forget_port(port.id, port.revision)
             self._skip(mirror.ports, skipped)
 
     def _fetch_networks(self, needed: set[str]) -> None:
@@ -194,44 +241,22 @@ class Fetch:
             for name, network in mirror.networks.items()
             if name in served or any(each.network_type in TUNNEL_TYPES for each in network.segments)
         }
-        mirror.stale_ports["network_id"] |= whole - mirror.networks_with_all_ports
-        mirror.networks_with_all_ports = whole
-        self._fetch_ports("network_id")
-        self._fetch_dhcp_ports()
-
-    def _fetch_dhcp_ports(self) -> None:
-        """Of the other networks. Without them, health could not tell that one has no DHCP server."""
-        mirror = self._mirror
-        wanted = {
-            name
-            for name, network in mirror.networks.items()
-            if name not in mirror.networks_with_all_ports
-            and any(each.enable_dhcp for each in network.subnets)
-        }
-        with self._failing_alone("DHCP ports"):
-            new = sorted(wanted - mirror.networks_with_dhcp_ports)
-            found = self._rpc.pull("Port", network_id=new, device_owner=[DHCP_OWNER]) if new else []
-            mirror.networks_with_dhcp_ports = wanted
-            for port in sift("port", found, records.port)[0]:
-                mirror.take_port(port, is_pushed=False)
+        self._hold_all(By.NETWORK, whole)
+        # Without the DHCP ports of the others, health could not tell that one has no DHCP server.
+        others = (network for name, network in mirror.networks.items() if name not in whole)
+        with_dhcp = {network.id for network in others if any(each.enable_dhcp for each in network.subnets)}
+        self._hold_all(By.DHCP_NETWORK, with_dhcp)
 
     def _networks_behind_metadata(self) -> set[str]:
         mirror, address = self._mirror, self._metadata_address
         if address is None:
             return set()
         serving = {name for name in mirror.dhcp_networks if _holds(mirror.networks.get(name), address)}
-        routers = {
-            port.device_id
-            for port in mirror.ports.values()
-            if port.network_id in serving and port.device_owner in INTERFACE_OWNERS
-        }
-        mirror.stale_ports["device_id"] |= routers - mirror.routers_with_all_ports
-        mirror.routers_with_all_ports = routers
-        self._fetch_ports("device_id")
+        interfaces = mirror.ports.owned_by(*INTERFACE_OWNERS)
+        routers = {port.device_id for port in interfaces if port.network_id in serving}
+        self._hold_all(By.DEVICE, routers)
         return {
-            port.network_id
-            for port in mirror.ports.values()
-            if port.device_id in routers and port.device_owner in INTERFACE_OWNERS
+            port.network_id for port in mirror.ports.owned_by(*INTERFACE_OWNERS) if port.device_id in routers
         }
 
     def _fetch_groups(self, needed: set[str]) -> None:
@@ -244,6 +269,7 @@ class Fetch:
                 "security group", self._rpc.pull("SecurityGroup", id=ids), records.security_group
             ),
         )
+        self._fetch_rules()
         rules = [rule for group in mirror.groups.values() for rule in group.rules]
         self._refresh(
             "address groups",
@@ -251,10 +277,22 @@ class Fetch:
             {rule.remote_address_group_id for rule in rules if rule.remote_address_group_id},
             lambda ids: sift("address group", self._rpc.pull("AddressGroup", id=ids), records.address_group),
         )
-        remotes = {rule.remote_group_id for rule in rules if rule.remote_group_id}
-        mirror.stale_ports["security_group_ids"] |= remotes - mirror.groups_with_all_members
-        mirror.groups_with_all_members = remotes
-        self._fetch_ports("security_group_ids")
+        self._hold_all(By.GROUP, {rule.remote_group_id for rule in rules if rule.remote_group_id})
+
+    def _fetch_rules(self) -> None:
+        mirror = self._mirror
+        if not (wanted := mirror.stale_rules):
+            return
+        with self._failing_alone("security groups' rules"):
+            rules, skipped = sift(
+                "rule", self._rpc.pull("SecurityGroupRule", id=sorted(wanted)), records.rule
+            )
+            for name in mirror.groups.keys() & wanted.values():
+                new = [rule for rule in rules if wanted.get(rule.id) == name]
+                odd = {rule_id: text for rule_id, text in skipped.items() if wanted.get(rule_id) == name}
+                group = mirror.groups[name].amended({rule.id for rule in new} | odd.keys(), new)
+                mirror.groups[name] = structs.replace(group, skipped=group.skipped | odd)
+            mirror.stale_rules, mirror.has_changed = {}, True
 
     def _refresh(
         self,

@@ -17,8 +17,8 @@ _SECONDS_BETWEEN_CLAIMS = 5
 def ha_ports(mirror: Mirror) -> dict[str, frozenset[str]]:
     """The ids of the HA ports of each router here."""
     found: defaultdict[str, set[str]] = defaultdict(set)
-    for port in list(mirror.ports.values()):
-        if port.device_owner == HA_OWNER and port.device_id in mirror.routers:
+    for port in mirror.ports.owned_by(HA_OWNER):
+        if port.device_id in mirror.routers:
             found[port.device_id].add(port.id)
     return {name: frozenset(ids) for name, ids in found.items()}
 

@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import TypedDict
 
 from dpagent.common.state_file import StateFile, UnusableState
+from dpagent.model import resources
 from dpagent.sources.feed import Feed
 from dpagent.sources.neutron.records import ACTIVE, Port
 from dpagent.sources.neutron.rpc import Rpc
+from dpagent.sources.neutron.tables import differing
 from dpagent.sources.source import HostReport
 
 LOG = logging.getLogger(__name__)
@@ -54,8 +56,12 @@ class LeaseReports:
             self._reported = saved["ports"] if (saved := self._file.load()) else {}
         except UnusableState as error:
             LOG.warning("%s, so leases are reported again", error)
-        # The records that are known to be reported. One is replaced, never edited, when its port changes.
-        self._settled: dict[str, Port] = {}
+        # The DHCP servers' clients at the last look, and the ids of those that may need a report.
+        self._clients: Mapping[str, resources.Port] = {}
+        self._unsettled: set[str] = set()
+
+    def ports_changed(self, port_ids: Iterable[str]) -> None:
+        self._unsettled.update(name for name in port_ids if name in self._clients)
 
     def _must_wait(self, port: Port) -> bool:
         """Of a port on this host we know whether it is plugged, so its report can wait until it is."""
@@ -63,21 +69,21 @@ class LeaseReports:
         return is_down_here and not self._report.passes_traffic(port.id)
 
     def _next_batch(self) -> dict[str, int]:
-        ports, due, settled = dict(self._ports()), {}, {}
-        for client in self._report.dhcp_clients():
-            if not (port := ports.get(client.id)):
-                continue
-            if self._settled.get(client.id) is port or self._reported.get(client.id) == _digest_of(port):
-                settled[client.id] = port
+        ports, due, clients = self._ports(), {}, self._report.dhcp_clients()
+        self._unsettled |= differing(self._clients, clients)
+        self._clients, is_active = clients, {}
+        for name in sorted(self._unsettled):
+            client, port = clients.get(name), ports.get(name)
+            if not (client and port) or self._reported.get(name) == _digest_of(port):
+                self._unsettled.remove(name)
                 continue
             # Addresses that change back need a report too.
-            self._reported.pop(client.id, None)
+            self._reported.pop(name, None)
             served = _digest(client.mac_address, client.fixed_ips)
             if served == _digest_of(port) and not self._must_wait(port):
-                due[client.id] = served
-        self._settled = settled
+                due[name], is_active[name] = served, port.status == ACTIVE
         # Nobody waits for one that is ACTIVE already.
-        in_order = sorted(due, key=lambda name: ports[name].status == ACTIVE)
+        in_order = sorted(due, key=is_active.__getitem__)
         return {name: due[name] for name in in_order[:_LEASES_PER_CALL]}
 
     async def send(self, rpc: Rpc, turn: asyncio.Lock) -> None:
@@ -86,10 +92,9 @@ class LeaseReports:
                 if not (batch := self._next_batch()):
                     return
                 await asyncio.to_thread(rpc.plugin, "dhcp_ready_on_ports", "1.5", port_ids=list(batch))
-            ports = self._ports()
-            self._reported = {
-                name: digest for name, digest in (self._reported | batch).items() if name in ports
-            }
+            self._reported |= batch
+            for name in self._reported.keys() - self._ports().keys():
+                del self._reported[name]
             await self.saving.attempt()
 
     async def _save(self) -> None:

@@ -8,14 +8,16 @@ import logging
 import math
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Set
+from enum import StrEnum
 
-from msgspec import convert, structs
+from msgspec import convert
 
 from dpagent.common.errors import explain
 from dpagent.model.resources import DHCP_OWNER
 from dpagent.sources.neutron import distribution, records
-from dpagent.sources.neutron.records import Fields, Port
-from dpagent.sources.neutron.rpc import Notice, Refused
+from dpagent.sources.neutron.port_table import PortTable
+from dpagent.sources.neutron.records import Fields, Notice, Port
+from dpagent.sources.neutron.rpc import Refused
 from dpagent.sources.neutron.saved_cloud import Cloud
 
 LOG = logging.getLogger(__name__)
@@ -24,19 +26,27 @@ _REVISIONS_REMEMBERED = 4096
 DELETED = math.inf
 
 
-def _without_status(port: Port) -> Port:
-    return structs.replace(port, status=None, revision=-1)
+class By(StrEnum):
+    """What ports are fetched by. Each value but the last is also the server's name for the filter."""
+
+    ID = "id"
+    NETWORK = "network_id"
+    GROUP = "security_group_ids"
+    DEVICE = "device_id"
+    # Only the network's DHCP ports.
+    DHCP_NETWORK = "dhcp_network_id"
 
 
 class Mirror:
     def __init__(self, host: str) -> None:
         self.host = host
-        self.ports: dict[str, Port] = {}
+        self.ports = PortTable(host)
         self.networks: dict[str, records.Network] = {}
         self.groups: dict[str, records.SecurityGroup] = {}
         self.address_groups: dict[str, records.AddressGroup] = {}
+        # This and the next have an entry for each host of the cloud, so they are replaced, never edited.
         self.tunnel_ips: dict[str, str | None] = {}
-        # By host. Empty unless this one takes part in distributed routing.
+        # Empty unless this host takes part in distributed routing.
         self.routing_macs: dict[str, str] = {}
         self.knows_routing_macs = False
         # By their parents' ids, and for each subport its parent's id.
@@ -58,24 +68,27 @@ class Mirror:
         # By kind, why the last `complete` could not fetch it, and whether that left a record missing.
         self.refusals: dict[str, str] = {}
         self.is_partial = False
-        # Whether anything that the model is made of has changed. A port's status is not.
+        # Whether something has changed that the model is made of, and that may change what else is needed.
+        # Other hosts' guests never do that, and are noted only in `ports.changed`.
         self.has_changed = True
-        # Grows with each record that is stored, even if only its status is new.
+        # Grows with each record that comes or goes, but for those guests, even if only its status is new.
         self.records_taken = 0
         self.needs_resync = False
-        self.networks_with_all_ports: set[str] = set()
-        self.networks_with_dhcp_ports: set[str] = set()
-        self.groups_with_all_members: set[str] = set()
-        self.routers_with_all_ports: set[str] = set()
+        # Whether the cloud may have hosts that we have not heard of, or have lost some.
+        self.may_lack_hosts = False
+        # The time of a change, by the server's clock, up to which no news has been missed.
+        self.in_step_until = ""
+        # The networks, groups and devices all of whose ports are held.
+        self.scopes: dict[By, Set[str]] = {by: frozenset() for by in By if by is not By.ID}
         self.stale: set[str] = set()
-        # The values to fetch ports by, for each filter.
-        self.stale_ports: dict[str, set[str]] = {
-            "id": set(),
-            "network_id": set(),
-            "security_group_ids": set(),
-            "device_id": set(),
-        }
-        self.stale_hosts = self.stale_dhcp = False
+        self.stale_ports: dict[By, set[str]] = {by: set() for by in By}
+        # Each rule's id with its group's.
+        self.stale_rules: dict[str, str] = {}
+        self.stale_hosts: set[str] = set()
+        self.stale_dhcp = False
+        # The ports that were needed by name at the last `drop_unneeded`, and those that the next checks.
+        self._claimed: Set[str] = frozenset()
+        self._doubtful: set[str] = set()
         # What was asked for, and was not in the reply.
         self.absent: set[str] = set()
         # The last revision of ports that we don't hold, so that a late push can't bring one back.
@@ -84,26 +97,25 @@ class Mirror:
     def to_save(self) -> Cloud:
         return Cloud(
             self.host,
-            {name: _without_status(port) for name, port in self.ports.items()},
+            dict(self.ports.bare),
             dict(self.networks),
             dict(self.groups),
             dict(self.address_groups),
             dict(self.routers),
-            dict(self.tunnel_ips),
+            self.tunnel_ips,
             self.knows_routers,
             sorted(self.dhcp_networks),
-            sorted(
-                name for name in self.ports.keys() & self.plugged if self.host not in self.ports[name].hosts
-            ),
+            sorted(name for name in self.plugged - self.ports.bound_here if name in self.ports),
             self.dns_domain,
-            dict(self.routing_macs),
+            self.routing_macs,
             dict(self.trunks),
         )
 
     @classmethod
     def from_saved(cls, saved: Cloud) -> "Mirror":
         mirror = cls(saved.host)
-        mirror.ports, mirror.tunnel_ips = dict(saved.ports), dict(saved.tunnel_ips)
+        for port in saved.ports.values():
+            mirror.ports.put(port)
         mirror.inherit(saved)
         mirror.dhcp_networks, mirror.plugged = set(saved.dhcp_networks), set(saved.plugged)
         return mirror
@@ -112,14 +124,14 @@ class Mirror:
         self.networks, self.groups = dict(earlier.networks), dict(earlier.groups)
         self.address_groups = dict(earlier.address_groups)
         self.routers, self.knows_routers = dict(earlier.routers), earlier.knows_routers
-        self.dns_domain, self.routing_macs = earlier.dns_domain, dict(earlier.routing_macs)
-        self.trunks = dict(earlier.trunks)
+        self.tunnel_ips, self.routing_macs = earlier.tunnel_ips, earlier.routing_macs
+        self.dns_domain, self.trunks = earlier.dns_domain, dict(earlier.trunks)
         self.index_trunks()
         self.stale = {*self.networks, *self.groups, *self.address_groups, *self.trunks}
 
     def index_trunks(self) -> None:
         parents = {name: trunk.id for trunk in self.trunks.values() for name, _ in trunk.sub_ports}
-        self.refetch_ports(parents.keys() - self.parents.keys() - self.ports.keys())
+        self.refetch_ports(name for name in parents.keys() - self.parents.keys() if name not in self.ports)
         self.parents = parents
 
     def is_local(self, port: Port) -> bool:
@@ -137,27 +149,53 @@ class Mirror:
     def is_of_a_router(self, port: Port) -> bool:
         return port.device_id in self.routers and port.id in self.routers[port.device_id].port_ids
 
+    def is_own(self, port: Port) -> bool:
+        """Whether it is needed for its own sake, and with it its network."""
+        return self.is_local(port) or port.id in self.named or self.is_of_a_router(port)
+
     def is_needed(self, port: Port) -> bool:
+        scopes = self.scopes
         return (
-            self.is_local(port)
-            or port.id in self.named
-            or self.is_of_a_router(port)
-            or port.network_id in self.networks_with_all_ports
-            or (port.device_owner == DHCP_OWNER and port.network_id in self.networks_with_dhcp_ports)
-            or port.device_id in self.routers_with_all_ports
-            or not self.groups_with_all_members.isdisjoint(port.groups)
+            port.network_id in scopes[By.NETWORK]
+            or not scopes[By.GROUP].isdisjoint(port.groups)
+            or port.device_id in scopes[By.DEVICE]
+            or (port.device_owner == DHCP_OWNER and port.network_id in scopes[By.DHCP_NETWORK])
+            or self.is_own(port)
         )
+
+    def _claims(self) -> set[str]:
+        of_routers = (router.port_ids for router in list(self.routers.values()))
+        return set().union(self.plugged, self.named, self.parents, *of_routers)
+
+    def own_ports(self) -> dict[str, Port]:
+        """Any thread may ask."""
+        candidates = self.ports.among(sorted(self._claims() | self.ports.bound_here))
+        return {port.id: port for port in candidates if self.is_own(port)}
+
+    def set_scope(self, by: By, wanted: Set[str]) -> None:
+        """Call before the fetch: from then on, pushes about these ports count as news."""
+        self.stale_ports[by] |= wanted - self.scopes[by]
+        if self.scopes[by] - wanted:
+            self._doubtful.update(self.ports)
+        self.scopes[by] = wanted
+
+    def drop_unneeded(self) -> None:
+        claimed = self._claims()
+        for port in self.ports.among(self._doubtful | (self._claimed - claimed)):
+            if not self.is_needed(port):
+                self.forget_port(port.id, port.revision)
+        self._claimed, self._doubtful = claimed, set()
 
     def set_plugged(self, plugged: Set[str]) -> None:
         """A plug or unplug may be the only news of a migration, or of a port that is bound to no host."""
-        for name in plugged ^ self.plugged:
+        for name in () if plugged is self.plugged else plugged ^ self.plugged:
             if name not in self.ports or self.ports[name].hosts != {self.host}:
                 self.refetch_ports([name])
                 self.has_changed = True
         self.plugged = plugged
 
     def set_named(self, named: Set[str]) -> None:
-        self.refetch_ports(named - self.named - self.ports.keys())
+        self.refetch_ports(name for name in named - self.named if name not in self.ports)
         self.has_changed |= named != self.named
         self.named = named
 
@@ -165,13 +203,14 @@ class Mirror:
         merged = {name: record for name, record in {**self.routers, **fetched}.items() if record}
         self.has_changed |= merged != self.routers or (knows_all and not self.knows_routers)
         self.routers, self.knows_routers = merged, self.knows_routers or knows_all
+        self.records_taken += len(fetched)
         # The server has just bound them here, and its pushes may not have come yet.
         for name in (name for record in fetched.values() if record for name in record.port_ids):
             if name not in self.ports or self.host not in self.ports[name].hosts:
                 self.refetch_ports([name])
 
     def refetch_ports(self, port_ids: Iterable[str]) -> None:
-        self.stale_ports["id"].update(port_ids)
+        self.stale_ports[By.ID].update(port_ids)
 
     def refetch(self, resource_id: str | None) -> None:
         held = self.networks, self.groups, self.address_groups, self.trunks, self.skipped
@@ -180,7 +219,7 @@ class Mirror:
 
     @property
     def has_work(self) -> bool:
-        is_stale = self.stale or self.stale_hosts or any(self.stale_ports.values())
+        is_stale = self.stale or self.stale_rules or self.stale_hosts or any(self.stale_ports.values())
         return bool(self.has_changed or self.refusals or is_stale)
 
     @property
@@ -192,22 +231,6 @@ class Mirror:
     def raise_refusals(self) -> None:
         if self.refusals:
             raise Refused("; ".join(f"{kind} can't be fetched: {why}" for kind, why in self.refusals.items()))
-
-    def can_wait(self, notice: Notice) -> bool:
-        """Whether it only tells of ports that are of no concern here. Any thread may ask."""
-        method, arguments = notice
-        try:
-            return method == "push" and not any(
-                item["versioned_object.name"] != "Port"
-                or self._is_concerned_with(records.data(item), arguments["event_type"] == "deleted")
-                for item in arguments["resource_list"]
-            )
-        except records.MALFORMED:
-            return False
-
-    def _is_concerned_with(self, fields: Fields, is_deleted: bool) -> bool:
-        is_held = fields["id"] in self.ports or fields["id"] in self.skipped
-        return is_held or (not is_deleted and self.is_needed(records.port(fields)))
 
     def take(self, notice: Notice) -> None:
         try:
@@ -225,11 +248,15 @@ class Mirror:
             if arguments["port_id"] in self.ports or arguments["host"] == self.host:
                 self.refetch_ports([convert(arguments["port_id"], str)])
         elif method in ("tunnel_update", "tunnel_delete"):
-            is_known = arguments["tunnel_ip"] in self.tunnel_ips.values()
-            self.stale_hosts |= is_known == (method == "tunnel_delete")
+            self._take_tunnel(arguments["tunnel_ip"], is_deleted=method == "tunnel_delete")
+        elif method == "hosts_listed":
+            # The list may be older than what we have, so it only says what to fetch.
+            listed, known = arguments["tunnel_ips"], self.tunnel_ips
+            self.stale_hosts.update(name for name in {*listed, *known} if listed.get(name) != known.get(name))
         elif method == "dvr_mac_address_update":
             # A host keeps its MAC, so the order of these does not matter.
             self.routing_macs = self.routing_macs | distribution.routing_macs(arguments["dvr_macs"])
+            self.stale_hosts |= self.routing_macs.keys() - self.tunnel_ips.keys()
             self.has_changed = True
         elif method == "recheck":
             self.refetch_ports(arguments["port_ids"])
@@ -238,6 +265,15 @@ class Mirror:
             self.needs_resync = True
         elif method.endswith("_end"):
             self._take_dhcp_cast(method, arguments["payload"])
+
+    def _take_tunnel(self, address: str, *, is_deleted: bool) -> None:
+        hosts = [name for name, known in self.tunnel_ips.items() if known == address]
+        if is_deleted:
+            self.stale_hosts.update(hosts)
+        elif not hosts:
+            # The message names no host. Those that have ports of ours can't wait for the whole list.
+            self.stale_hosts.update(name for name in self.ports.hosts() if not self.tunnel_ips.get(name))
+            self.may_lack_hosts = True
 
     def _take_dhcp_cast(self, method: str, payload: Fields) -> None:
         before = len(self.dhcp_networks)
@@ -270,13 +306,29 @@ class Mirror:
         elif kind == "Subnet":
             self.refetch(fields.get("network_id") or _parent(self.networks.values(), resource_id))
         elif kind == "SecurityGroupRule":
-            self.refetch(fields.get("security_group_id") or _parent(self.groups.values(), resource_id))
+            self._take_rule(resource_id, fields.get("security_group_id"), is_deleted)
+        elif kind == "SecurityGroup" and is_deleted and resource_id in self.scopes[By.GROUP]:
+            # The rules that name it go with it.
+            self.stale.update(self.groups)
         else:
             self.refetch(resource_id)
 
+    def _take_rule(self, rule_id: str, group_id: str | None, is_deleted: bool) -> None:
+        """A rule never changes, and is fetched without the rest of its group."""
+        if not is_deleted and group_id in self.groups:
+            self.stale_rules[rule_id] = group_id
+        elif is_deleted and (parent := _parent(self.groups.values(), rule_id)):
+            self.groups[parent], self.has_changed = self.groups[parent].amended({rule_id}), True
+        elif group_id not in self.groups:
+            self.refetch(group_id)
+
+    def revision_of(self, port_id: str) -> float:
+        """The newest that we have heard of. Any thread may ask."""
+        held = self.ports.get(port_id)
+        return held.revision if held else self.not_held.get(port_id, -1)
+
     def take_port(self, port: Port, *, is_pushed: bool) -> None:
-        old = self.ports.get(port.id)
-        known = old.revision if old else self.not_held.get(port.id, -1)
+        old, known = self.ports.get(port.id), self.revision_of(port.id)
         # An inactive binding comes and goes with no new revision, so a fetched copy beats an equal one.
         if port.revision < known or (is_pushed and port.revision == known):
             return
@@ -284,21 +336,37 @@ class Mirror:
         if not self.is_needed(port):
             self.forget_port(port.id, port.revision)
             return
-        self.ports[port.id] = port
-        self.records_taken += 1
+        is_notable = self._is_notable(port) or self._is_notable(old)
+        self.records_taken += is_notable
         # The server may change a trunk's status with its parent, and pushes nothing then.
         if port.id in self.trunks and old and old.revision != port.revision:
             self.stale.add(port.id)
-        if old is None or _without_status(old) != _without_status(port):
-            self.has_changed = True
-            self.stale_hosts |= not port.hosts <= self.tunnel_ips.keys()
+        if self.ports.put(port):
+            self.has_changed |= is_notable
+            self.stale_hosts.update(name for name in port.hosts if name not in self.tunnel_ips)
             # A new segment is never pushed.
             parts = {each.segment for each in port.bindings.values()} | {ip[1] for ip in port.fixed_ips}
             if (network := self.networks.get(port.network_id)) and parts - network.part_ids - {None}:
                 self.stale.add(network.id)
 
+    def _is_notable(self, port: Port | None) -> bool:
+        """Whether it is more than another host's guest."""
+        return bool(port and (port.is_of_a_service or self.is_own(port)))
+
+    def pass_port(self, port_id: str, revision: float) -> None:
+        """Note a push that was of no concern when it came. A fetch may have been under way."""
+        if revision == DELETED:
+            self.has_changed |= self.skipped.pop(port_id, None) is not None
+        if revision == DELETED or port_id not in self.ports:
+            self.forget_port(port_id, revision)
+        elif revision > self.ports[port_id].revision:
+            self.refetch_ports([port_id])
+
     def forget_port(self, port_id: str, revision: float) -> None:
-        self.has_changed |= self.ports.pop(port_id, None) is not None
+        if old := self.ports.get(port_id):
+            self.has_changed |= (is_notable := self._is_notable(old))
+            self.records_taken += is_notable
+            self.ports.remove(port_id)
         self.not_held[port_id] = max(revision, self.not_held.pop(port_id, -1))
         if len(self.not_held) > _REVISIONS_REMEMBERED:
             self.not_held.popitem(last=False)

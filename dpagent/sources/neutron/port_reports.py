@@ -41,7 +41,7 @@ class PortReports:
         ports: Callable[[], Mapping[str, Port]],
         stand_ins: Callable[[str], Iterable[str]] = lambda port_id: (),
     ) -> None:
-        """`stand_ins` gives the ports that carry the traffic of an agent gateway, which has no device."""
+        """`ports` copies the host's own. `stand_ins` carry the traffic of an agent gateway."""
         self._stand_ins = stand_ins
         self._host = host
         self._report = report
@@ -102,7 +102,7 @@ class PortReports:
         return self._report.passes_traffic(port.id)
 
     def _next_batch(self, failed: Collection[str]) -> dict[str, bool]:
-        ports = dict(self._ports())
+        ports = self._ports()
         self._forget_departed(ports)
         due = {
             name: is_up

@@ -1,7 +1,8 @@
 """Neutron's data, checked and cut down to the fields that we use. Unset fields are absent on the wire."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from msgspec import Struct, ValidationError, convert
@@ -11,7 +12,11 @@ from dpagent.model.resources import DHCP_OWNER, GATEWAY_OWNER
 
 # An object or a message as it came, and not yet checked.
 Fields = dict[str, Any]
+# A message's method and arguments.
+Notice = tuple[str, Fields]
 _T = TypeVar("_T")
+
+_id_of = attrgetter("id")
 
 ACTIVE = "ACTIVE"
 # What reading fields of a shape that we don't expect raises.
@@ -54,9 +59,20 @@ class PortHead(Record, frozen=True):
     device_owner: str
 
     @property
+    def is_of_a_service(self) -> bool:
+        return self.device_owner.startswith("network:")
+
+    @property
     def is_held_dhcp_port(self) -> bool:
         """One that an agent serves from, and not one that is reserved for the next."""
         return self.device_owner == DHCP_OWNER and self.device_id.startswith("dhcp")
+
+
+class ListedPort(PortHead, frozen=True):
+    """From the API's form, which costs the server less than the versioned object."""
+
+    revision_number: int | None = None
+    updated_at: str | None = None
 
 
 class Port(PortHead, frozen=True):
@@ -83,7 +99,6 @@ class Port(PortHead, frozen=True):
     @property
     def hosts(self) -> set[str]:
         """Where it is bound, or is migrating to."""
-        # Plain loops, here and below, since each change asks this of every port several times.
         hosts = set(self.bindings)
         for binding in self.bindings.values():
             if binding.migrating_to:
@@ -170,6 +185,12 @@ class SecurityGroup(Record, frozen=True):
     @property
     def part_ids(self) -> set[str]:
         return {each.id for each in self.rules} | self.skipped.keys()
+
+    def amended(self, gone: Set[str], new: Iterable[Rule] = ()) -> "SecurityGroup":
+        """Without the rules that have these ids, and then with the new ones."""
+        rules = sorted([*(rule for rule in self.rules if rule.id not in gone), *new], key=_id_of)
+        skipped = {name: warning for name, warning in self.skipped.items() if name not in gone}
+        return SecurityGroup(self.id, tuple(rules), self.stateful, skipped)
 
 
 class AddressGroup(Record, frozen=True):
@@ -326,9 +347,13 @@ def _subnet(fields: Fields) -> Subnet:
     return convert(fields | derived, Subnet)
 
 
+def rule(fields: Fields) -> Rule:
+    return convert(fields, Rule)
+
+
 def security_group(fields: Fields) -> SecurityGroup:
-    rules, skipped = sift("rule", map(data, fields.get("rules") or ()), lambda rule: convert(rule, Rule))
-    derived = {"rules": sorted(rules, key=lambda rule: rule.id), "skipped": skipped}
+    rules, skipped = sift("rule", map(data, fields.get("rules") or ()), rule)
+    derived = {"rules": sorted(rules, key=_id_of), "skipped": skipped}
     return convert(fields | derived, SecurityGroup)
 
 

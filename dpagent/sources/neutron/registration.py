@@ -14,6 +14,8 @@ from dpagent.sources.neutron.settings import NeutronSettings
 
 class Registration:
     def __init__(self, settings: NeutronSettings) -> None:
+        # Set when the server had no record of an agent of ours, and so none of our tunnels.
+        self.was_unknown = False
         self._settings = settings
         self._accepted: Fields | None = None
 
@@ -80,4 +82,5 @@ class Registration:
         if None in answers:
             raise Failure("neutron-server ignores this host's reports; check that their clocks agree")
         self._accepted = offered
+        self.was_unknown |= "new" in answers
         return answers != {"alive"}

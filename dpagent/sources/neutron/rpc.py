@@ -4,8 +4,8 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable
-from datetime import UTC, datetime
+from collections.abc import Callable, Iterable
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,7 +19,8 @@ from dpagent.common.errors import BadInput, Failure, explain
 from dpagent.common.options import HELPER_OPTIONS
 from dpagent.sources.neutron import records
 from dpagent.sources.neutron.broker_log import BrokerLog, without_password
-from dpagent.sources.neutron.records import Fields, PortHead
+from dpagent.sources.neutron.port_stream import PortStream, Reader, Unsupported
+from dpagent.sources.neutron.records import Fields, ListedPort
 from dpagent.sources.neutron.settings import NeutronSettings
 
 LOG = logging.getLogger(__name__)
@@ -30,12 +31,26 @@ L3_AGENT, L3_TOPIC = "L3 agent", "l3_agent"
 # With an empty context, the server would answer every question with an empty list.
 _CONTEXT = {"is_admin": True, "roles": ["admin"]}
 _NOTIFIER_TOPICS = ("tunnel-update", "tunnel-delete", "port_binding-activate", "port_binding-deactivate")
+_PORT_TOPICS = [f"neutron-vo-Port-{version}" for version in records.VERSIONS["Port"]]
+_OTHER_TOPICS = (
+    *(
+        f"neutron-vo-{kind}-{each}"
+        for kind, known in records.VERSIONS.items()
+        if kind != "Port"
+        for each in known
+    ),
+    "neutron-vo-Trunk-1.1",
+    "neutron-vo-SubPort-1.0",
+    *(f"q-agent-notifier-{name}" for name in _NOTIFIER_TOPICS),
+)
 _NAMESPACES = {"trunk": "trunk"}
 _SECONDS_FOR_A_HEARTBEAT = 10
 # A lost heartbeat delays the return from an outage by this much at most.
 _MOST_SECONDS_FOR_A_HEARTBEAT = 60
-# Only a network's newest version shows pvlan, which bears on security. An older server gets the pinned one.
+# For servers whose clocks differ, and for changes that are committed long after they were dated.
+_SECONDS_OF_DOUBT = 600
 _METRICS = "oslo_messaging_metrics"
+# Only a network's newest version shows pvlan, which bears on security. An older server gets the pinned one.
 _PULLED_VERSIONS = records.PINNED_VERSIONS | {
     "Agent": "1.1",
     "Trunk": "1.1",
@@ -45,7 +60,6 @@ _PULLED_VERSIONS = records.PINNED_VERSIONS | {
 # The core's handler, which sorts before any extension's.
 CORE = ""
 
-Notice = tuple[str, Fields]
 Handler = Callable[[str, Fields], Any]
 _T = TypeVar("_T")
 
@@ -67,6 +81,15 @@ def checked(reply: object, schema: type[_T]) -> _T:
         return msgspec.convert(reply, schema)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise Refused(f"neutron-server sent something unexpected: {error}") from None
+
+
+def changed_since(when: str, seconds_of_doubt: float = _SECONDS_OF_DOUBT) -> Fields:
+    """A filter for `listed_ports`. If the server's time can't be read, it lets all pass."""
+    try:
+        start = datetime.fromisoformat(when) - timedelta(seconds=seconds_of_doubt)
+    except (ValueError, OverflowError):
+        return {}
+    return {"changed_since": [start.isoformat(timespec="seconds")]}
 
 
 class _Endpoint:
@@ -138,25 +161,43 @@ class Rpc:
         # By method, for those that have timed out.
         self._timeouts: dict[str, float] = {}
         self._versions = dict(_PULLED_VERSIONS)
+        self._port_stream: PortStream | None = None
         BrokerLog(on_outage)
         self._transport = _transport(settings, host, lock_path)
 
-    def listen(self, deliver: Callable[[Notice], None], *, for_dhcp: bool) -> None:
-        """Returns once the broker has been reached. `deliver` is called on other threads."""
+    @property
+    def lag_seconds(self) -> float:
+        return self._port_stream.lag_seconds if self._port_stream else 0
+
+    def listen(self, reader: Reader, *, for_dhcp: bool) -> None:
+        """Returns once the broker has been reached. `reader` is called on other threads."""
+
+        def route(topics: Iterable[str]) -> None:
+            for topic in topics:
+                self.route(topic, CORE, lambda method, arguments: reader.deliver((method, arguments)))
+            self.start_listeners()
+
         # The server may have been upgraded meanwhile.
         self._versions = dict(_PULLED_VERSIONS)
-        topics = [
-            f"neutron-vo-{kind}-{version}"
-            for kind, versions in records.VERSIONS.items()
-            for version in versions
-        ]
-        topics += ["neutron-vo-Trunk-1.1", "neutron-vo-SubPort-1.0"]
-        topics += [f"q-agent-notifier-{name}" for name in _NOTIFIER_TOPICS] + (
-            [DHCP_TOPIC] if for_dhcp else []
-        )
-        for topic in topics:
-            self.route(topic, CORE, lambda method, arguments: deliver((method, arguments)))
-        self.start_listeners()
+        route([*_OTHER_TOPICS, *([DHCP_TOPIC] if for_dhcp else [])])
+        if not self._open_port_stream(reader):
+            route(_PORT_TOPICS)
+
+    def _open_port_stream(self, reader: Reader) -> bool:
+        """Says whether it is in use. What it can't do is left to oslo.messaging."""
+        url = oslo_messaging.TransportURL.parse(self._transport.conf)
+        if url.transport != "rabbit" or not url.hosts or CORE in self._routes.get(_PORT_TOPICS[0], ()):
+            return False
+        options = self._transport.conf.oslo_messaging_rabbit
+        self._port_stream = self._port_stream or PortStream(url, options, _PORT_TOPICS, reader)
+        try:
+            self._port_stream.open()
+        except Unsupported as error:
+            LOG.warning("neutron: ports' changes are read the slow way, through oslo.messaging: %s", error)
+            return False
+        except OSError as error:
+            raise Unreachable(f"the broker can't be reached: {without_password(explain(error))}") from None
+        return True
 
     def route(self, topic: str, name: str, handler: Handler) -> None:
         """Takes effect at `start_listeners`. Each topic has one server, or its handlers would take turns."""
@@ -274,9 +315,12 @@ class Rpc:
             (each.fqdn.partition(".")[2] for port in reply for each in port.dns_assignment or ()), None
         )
 
-    def bound_ports(self, host: str) -> tuple[list[PortHead], dict[str, str]]:
-        reply = checked(self.plugin("get_ports", "1.0", filters={"binding:host_id": [host]}), list[object])
-        return records.sift("port", reply, lambda fields: msgspec.convert(fields, PortHead))
+    def listed_ports(self, filters: Fields) -> tuple[list[ListedPort], dict[str, str]]:
+        reply = checked(self.plugin("get_ports", "1.0", filters=filters), list[object])
+        return records.sift("port", reply, lambda fields: msgspec.convert(fields, ListedPort))
+
+    def bound_ports(self, host: str) -> tuple[list[ListedPort], dict[str, str]]:
+        return self.listed_ports({"binding:host_id": [host]})
 
     def agents(self, **filters: list[str]) -> list[records.Agent]:
         agents, skipped = records.sift("agent", self.pull("Agent", **filters), records.agent)
@@ -284,9 +328,9 @@ class Rpc:
             LOG.warning("neutron: %s", warning)
         return agents
 
-    def tunnel_ips(self) -> dict[str, str | None]:
-        """Each L2 agent's host, with its tunnel address."""
-        agents = self.agents(agent_type=[L2_AGENT])
+    def tunnel_ips(self, hosts: list[str] | None = None) -> dict[str, str | None]:
+        """Each L2 agent's host, or each of these that has one, with its tunnel address."""
+        agents = self.agents(agent_type=[L2_AGENT], **({"host": hosts} if hosts else {}))
         return {each.host: str(each.configurations.get("tunneling_ip") or "") or None for each in agents}
 
     def is_dhcp_agent_disabled(self) -> bool:

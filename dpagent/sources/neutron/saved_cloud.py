@@ -14,6 +14,7 @@ from msgspec import Struct, structs
 from dpagent.common.state_file import StateFile
 from dpagent.sources import cache
 from dpagent.sources.neutron import records
+from dpagent.sources.neutron.tables import differing
 
 _TABLES = "ports", "networks", "groups", "address_groups", "routers", "tunnel_ips", "routing_macs", "trunks"
 # Replacing a file at all costs about as much as writing this many records.
@@ -47,6 +48,8 @@ class _Changes(Struct):
     # Its tables have only the records that differ.
     changed: Cloud
     removed: dict[str, list[str]]
+    # For each group of which `changed` has only the new rules: the ids of those that have gone.
+    removed_rules: dict[str, list[str]] = {}
 
 
 def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
@@ -58,9 +61,15 @@ def _changes(generation: str, old: Cloud, new: Cloud) -> _Changes:
     changed, removed = {}, {}
     for table in _TABLES:
         before, now = getattr(old, table), getattr(new, table)
-        changed[table] = {key: each for key, each in now.items() if key not in before or before[key] != each}
-        removed[table] = sorted(before.keys() - now.keys())
-    return _Changes(generation, structs.replace(new, **changed), removed)
+        keys = differing(before, now)
+        changed[table] = {key: now[key] for key in keys if key in now}
+        removed[table] = sorted(keys - changed[table].keys())
+    removed_rules = {}
+    for name in changed["groups"].keys() & old.groups.keys():
+        before, now = set(old.groups[name].rules), set(new.groups[name].rules)
+        changed["groups"][name] = structs.replace(new.groups[name], rules=tuple(now - before))
+        removed_rules[name] = sorted(rule.id for rule in before - now)
+    return _Changes(generation, structs.replace(new, **changed), removed, removed_rules)
 
 
 def _applied(old: Cloud, changes: _Changes) -> Cloud:
@@ -68,11 +77,18 @@ def _applied(old: Cloud, changes: _Changes) -> Cloud:
     for table, held in tables.items():
         for key in changes.removed.get(table, ()):
             held.pop(key, None)
+    for name in changes.removed_rules.keys() & old.groups.keys() & tables["groups"].keys():
+        part = tables["groups"][name]
+        rules = old.groups[name].amended(set(changes.removed_rules[name]), part.rules).rules
+        tables["groups"][name] = structs.replace(part, rules=rules)
     return structs.replace(changes.changed, **tables)
 
 
 def _size(cloud: Cloud) -> int:
-    return sum(len(getattr(cloud, table)) for table in _TABLES)
+    """About what it costs to write, in ports."""
+    rules = sum(len(group.rules) for group in cloud.groups.values())
+    hosts = len(cloud.tunnel_ips) + len(cloud.routing_macs)
+    return sum(len(getattr(cloud, table)) for table in _TABLES) - hosts + hosts // 10 + rules // 2
 
 
 class SavedCloud:
@@ -81,7 +97,7 @@ class SavedCloud:
     def __init__(self, state_path: Path) -> None:
         self.path = cache.cloud_cache_path(state_path)
         self._whole_file = StateFile(self.path, _Whole, 2, {1: _from_format_1})
-        self._changes_file = StateFile(cache.cloud_changes_path(state_path), _Changes, 1)
+        self._changes_file = StateFile(cache.cloud_changes_path(state_path), _Changes, 2, {1: dict})
         self._whole: _Whole | None = None
         self._latest: Cloud | None = None
         self._records_written = 0

@@ -4,8 +4,9 @@ Only a failed resync, a failed heartbeat or a lost broker takes it offline. All 
 """
 
 import asyncio
-import collections
+import contextlib
 import logging
+import random
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -13,32 +14,29 @@ from typing import NoReturn
 
 from dpagent.common.errors import Failure, explain
 from dpagent.model.locality import Locality
-from dpagent.model.resources import Model
-from dpagent.model.store import Delta, difference
+from dpagent.model.store import Delta
 from dpagent.sources import cache
 from dpagent.sources.feed import Feed
-from dpagent.sources.neutron import dhcp_ports, distribution
+from dpagent.sources.neutron import distribution
 from dpagent.sources.neutron.connection import SharedConnection
-from dpagent.sources.neutron.fetching import Fetch
-from dpagent.sources.neutron.ha_reports import HaReports
-from dpagent.sources.neutron.lease_reports import LeaseReports
-from dpagent.sources.neutron.mirror import Mirror
-from dpagent.sources.neutron.port_reports import PortReports
-from dpagent.sources.neutron.records import Fields
-from dpagent.sources.neutron.registration import Registration
+from dpagent.sources.neutron.follower import Follower, Resync, Wanted
+from dpagent.sources.neutron.records import Fields, Notice
+from dpagent.sources.neutron.reports import Reports
 from dpagent.sources.neutron.routers import Fetched, Routers
-from dpagent.sources.neutron.rpc import CORE, L3_TOPIC, Notice, Rpc, Unreachable
-from dpagent.sources.neutron.saved_cloud import Cloud, SavedCloud
+from dpagent.sources.neutron.rpc import CORE, L3_TOPIC, Rpc, Unreachable, changed_since
+from dpagent.sources.neutron.saved_cloud import SavedCloud
 from dpagent.sources.neutron.settings import NeutronSettings
-from dpagent.sources.neutron.translate import Translation
-from dpagent.sources.neutron.trunk_reports import TrunkReports
 from dpagent.sources.source import HostReport
 
 LOG = logging.getLogger(__name__)
 
-_NOTICES_THAT_WAIT = 200
 # A change to a router's helpers or forwardings comes only as a push.
 _ROUTER_TOPICS = L3_TOPIC, "neutron-vo-ConntrackHelper-1.0", "neutron-vo-PortForwarding-1.3"
+# How many of a cloud's hosts resync in a second after an outage, and how many ask for the list of all hosts.
+RESYNCS_PER_SECOND, _LISTINGS_PER_SECOND = 50, 5
+# In a cloud no larger than this, no host waits for its turn.
+_FEW_HOSTS = 50
+_SECONDS_OF_LAG_TO_WARN = 3
 
 
 class NeutronSource:
@@ -56,67 +54,51 @@ class NeutronSource:
         apply: Callable[[Delta], None],
         on_idle: Callable[[], None],
     ) -> None:
-        self.has_routers = not settings.serves_routers
+        self.has_model, self.has_routers = False, not settings.serves_routers
         self._loop = asyncio.get_running_loop()
         self._settings = settings
+        self._host = host
         self._report = report
         self._apply = apply
         self._on_idle = on_idle
-        rpc = self._rpc = Rpc(settings, host, cache.messaging_lock_path(state_path), self._broker_trouble)
-        self._registration = Registration(settings)
-        self._mirror = Mirror(host)
-        self._translation: Translation | None = None
+        rpc = self._rpc = Rpc(settings, host, cache.messaging_lock_path(state_path), self.lost_broker)
+        self.connection = SharedConnection(rpc, lambda: self.is_connected, self._request_sync)
+        self._follower = Follower(rpc, settings, host, self, lambda: self.connection.pins)
         self._saved = SavedCloud(state_path)
-        self._to_save: Cloud | None = None
-        self._notices: collections.deque[Notice] = collections.deque()
-        # Apart from the other notices, since a resync of the rest does not replace these.
-        self._fetched_routers: collections.deque[Fetched] = collections.deque()
         self._locality: Locality | None = None
         self._plugged = self._named_ports = frozenset[str]()
-        self._announced: Fields = {}
-        self._needs_resync = True
-        self._has_synced = self._lost_broker = self._has_new_listeners = False
+        # What other hosts were last told of our tunnels with.
+        self._told: Fields | None = None
+        self._resync = Resync.FULL
+        self._has_synced = self._awaits_turn = False
+        # Set while a new port or an operator waits for the next sync.
+        self._is_urgent = asyncio.Event()
+        # When the sync that is running, and the next, were first asked for.
+        self._asked_at: float | None = None
+        self._next_asked_at: float | None = None
         self._confirmed_at: float | None = None
         self._outage: str | None = None
         self._disk_warning: str | None = None
-        self._dhcp_warnings: list[str] = []
+        self._listing_timer: asyncio.TimerHandle | None = None
 
-        self._port_reports = PortReports(host, report, lambda: self._mirror.ports, self._stand_ins)
-        leases_path = cache.lease_reports_path(state_path)
-        leases = LeaseReports(host, report, lambda: self._mirror.ports, leases_path, on_idle)
-        # Either report can make a port ACTIVE, and two at once could tell Nova twice.
-        turn = asyncio.Lock()
         self._syncing = Feed("the model may be out of date", self._sync, on_idle)
         self._saving = Feed(cache.NOT_SAVED, self._save, on_idle)
         self._heartbeats = Feed("heartbeats fail", self._send_heartbeats, on_idle)
         self._tunnels = self._online_feed("other hosts are not told of our tunnels", self._announce_tunnels)
+        self._listing = self._online_feed("the list of hosts may be out of date", self._list_hosts)
+        self._overtaking = self._online_feed("this host's ports wait behind others", self._overtake)
         self._router_feed = self._online_feed("routers may be out of date", self._fetch_routers)
-        ha_feed = self._online_feed("HA routers' states are not reported", self._report_ha_states)
-        trunk_feed = self._online_feed(
-            "trunks' states are not reported", lambda: self._trunk_reports.send(rpc, turn)
-        )
-        self._reports = (
-            ha_feed,
-            self._online_feed("ports' states are not reported", lambda: self._port_reports.send(rpc, turn)),
-            trunk_feed,
-            self._online_feed("leases are not reported", lambda: leases.send(rpc, turn)),
-            self._online_feed("floating IPs' states are not reported", self._report_floating_ips),
-        )
-        self._fetching = self._syncing, self._tunnels, self._router_feed
-        self._savers = self._saving, leases.saving
-        self._feeds = *self._fetching, *self._reports, *self._savers, self._heartbeats
         self._routers = Routers(rpc, host, self._router_feed.request, self._deliver_routers)
-        self._ha_reports = HaReports(lambda: self._mirror, self._routers.refetch, ha_feed.request)
-        self._trunk_reports: TrunkReports = TrunkReports(lambda: self._mirror, report, trunk_feed.request)
-        self.connection = SharedConnection(rpc, lambda: self.is_connected, self._request_sync)
+        self._reports = Reports(
+            rpc, report, lambda: self._follower.mirror, self._routers, state_path, self._online_feed, on_idle
+        )
+        self._fetching = self._syncing, self._tunnels, self._listing, self._router_feed
+        self._savers = self._saving, self._reports.saving
+        self._feeds = *self._fetching, *self._reports.feeds, *self._savers, self._overtaking, self._heartbeats
         for topic in _ROUTER_TOPICS if settings.serves_routers else ():
             rpc.route(topic, CORE, self._routers.take)
         if settings.is_distributed:
-            rpc.route(distribution.TOPIC, CORE, lambda method, arguments: self._deliver((method, arguments)))
-
-    @property
-    def has_model(self) -> bool:
-        return self._translation is not None
+            rpc.route(distribution.TOPIC, CORE, lambda method, arguments: self.deliver((method, arguments)))
 
     @property
     def is_connected(self) -> bool:
@@ -124,7 +106,10 @@ class NeutronSource:
 
     @property
     def is_idle(self) -> bool:
-        return bool(self._outage) or (self._has_synced and all(feed.is_idle for feed in self._fetching))
+        is_done = (
+            self._has_synced and not self._rpc.lag_seconds and all(feed.is_idle for feed in self._fetching)
+        )
+        return bool(self._outage) or is_done
 
     @property
     def age_seconds(self) -> float | None:
@@ -135,18 +120,26 @@ class NeutronSource:
         return round(time.time() - since, 1) if since else 0
 
     @property
+    def lag_seconds(self) -> float:
+        asked_at = self._asked_at or self._next_asked_at
+        waited = time.monotonic() - asked_at if asked_at else 0
+        return round(max(waited, self._rpc.lag_seconds), 1) if self.is_connected else 0
+
+    @property
     def warnings(self) -> list[str]:
         # An outage explains the failure of all that needs the server.
         feeds = self._savers if self._outage else self._feeds
         lines = [self._outage and f"offline: {self._outage}", *(feed.warning for feed in feeds)]
-        if translation := self._translation:
+        if self.lag_seconds > _SECONDS_OF_LAG_TO_WARN:
+            lines.append("the agent is behind with Neutron's changes; this host's own ports go first")
+        if translation := self._follower.translation:
             lines += [*translation.warnings, *(gap.text for gap in translation.gaps)]
-        lines += [*self._routers.skipped.values(), *self._dhcp_warnings, self._disk_warning]
+        lines += [*self._routers.skipped.values(), *self._follower.dhcp_warnings, self._disk_warning]
         return [line for line in lines if line]
 
     def reload(self) -> None:
-        self._needs_resync = True
-        self._syncing.request()
+        self._is_urgent.set()
+        self._request_resync(Resync.FULL)
 
     def want_ports(self, port_ids: frozenset[str]) -> None:
         """Keep these in the model, wherever they are."""
@@ -156,10 +149,12 @@ class NeutronSource:
     def host_changed(self) -> None:
         locality, plugged = self._report.locality(), self._report.plugged_ids()
         if locality != self._locality or plugged != self._plugged:
+            if not plugged <= self._plugged:
+                self._is_urgent.set()
             is_first, self._locality, self._plugged = not self._locality, locality, frozenset(plugged)
             (self.reload if is_first else self._request_sync)()
-        for feed in self._reports:
-            feed.request()
+        if self.is_connected:
+            self._reports.host_changed(self._plugged)
 
     async def run(self) -> NoReturn:
         await self._start_from_disk()
@@ -170,6 +165,29 @@ class NeutronSource:
                 await asyncio.sleep(self._settings.report_interval)
                 self._heartbeats.request()
         raise AssertionError("that runs for ever")
+
+    # The next four are called on the threads that read from the broker.
+
+    def deliver(self, notice: Notice) -> None:
+        if self._follower.inbox.put(notice):
+            self._loop.call_soon_threadsafe(self._request_sync)
+
+    def lag_changed(self) -> None:
+        self._loop.call_soon_threadsafe(self._overtaking.request)
+        self._loop.call_soon_threadsafe(self._on_idle)
+
+    def missed_news(self) -> None:
+        self._follower.inbox.has_gap = True
+        self._loop.call_soon_threadsafe(self._request_resync, Resync.CHANGES)
+
+    def lost_broker(self, cause: str) -> None:
+        def note() -> None:
+            self._follower.has_lost_broker = True
+            self._request_sync()
+            self._go_offline(f"the broker can't be reached: {cause}")
+
+        self._follower.inbox.has_gap = True
+        self._loop.call_soon_threadsafe(note)
 
     def _online_feed(self, harm: str, work: Callable[[], Awaitable[None]]) -> Feed:
         """Its work is requested again after each resync, so there is none to do while offline."""
@@ -185,91 +203,107 @@ class NeutronSource:
 
         return Feed(harm, if_connected, self._on_idle)
 
-    def _stand_ins(self, port_id: str) -> list[str]:
-        routers = self._mirror.routers.values()
-        served = (
-            each for each in routers if each.distribution and each.distribution.agent_gateway == port_id
-        )
-        return [distribution.outside_port_id(router.id) for router in served]
-
     def _request_sync(self) -> None:
         # During an outage, attempts keep to their growing pauses.
         if not self._outage:
+            self._next_asked_at = self._next_asked_at or time.monotonic()
             self._syncing.request()
 
-    def _deliver(self, notice: Notice) -> None:
-        self._notices.append(notice)
-        # Nearly all of a large cloud's news is of other hosts' ports. It is kept for its revisions.
-        can_wait = self._syncing.is_idle and len(self._notices) <= _NOTICES_THAT_WAIT
-        if not (can_wait and self._mirror.can_wait(notice)):
-            self._loop.call_soon_threadsafe(self._request_sync)
+    def _request_resync(self, kind: Resync) -> None:
+        self._resync = max(self._resync, kind)
+        self._syncing.request()
 
     def _deliver_routers(self, fetched: Fetched) -> None:
-        self._fetched_routers.append(fetched)
+        self._follower.fetched_routers.append(fetched)
         self._request_sync()
-
-    def _broker_trouble(self, cause: str) -> None:
-        def note() -> None:
-            self._lost_broker = True
-            self._request_sync()
-            self._go_offline(f"the broker can't be reached: {cause}")
-
-        self._loop.call_soon_threadsafe(note)
 
     def _go_offline(self, reason: str) -> None:
         if self.is_connected:
             self._confirmed_at = time.time()
-        self._outage, self._needs_resync = self._outage or reason, True
+        self._follower.inbox.has_gap = True
+        self._outage, self._resync = self._outage or reason, max(self._resync, Resync.CHANGES)
         self._on_idle()
+
+    def _pause(self, hosts_per_second: float) -> float:
+        """Before something that all of a cloud's hosts would otherwise ask of the server at once."""
+        hosts = len(self._follower.mirror.tunnel_ips)
+        return random.uniform(0, hosts / hosts_per_second) if hosts > _FEW_HOSTS else 0
 
     async def _start_from_disk(self) -> None:
         try:
             if not (saved := await asyncio.to_thread(self._saved.load)):
                 return
-            if saved.host != self._mirror.host:
+            if saved.host != self._host:
                 raise Failure(f"{self._saved.path} is not used: it is of host {saved.host}")
             self._confirmed_at = self._saved.path.stat().st_mtime
         except (Failure, OSError) as error:
             self._disk_warning = explain(error)
             return
-        mirror = self._mirror = Mirror.from_saved(saved)
-        if not self._settings.serves_routers:
-            mirror.routers, mirror.knows_routers = {}, False
-        if not self._settings.is_distributed:
-            mirror.routing_macs = {}
-        self._routers.remember(mirror.routers.values())
-        await self._adopt(await asyncio.to_thread(Translation, mirror, None, self._settings.extensions))
+        delta = await asyncio.to_thread(self._follower.restore, saved)
+        self._routers.remember(self._follower.mirror.routers.values())
+        self._adopt(delta)
 
     async def _save(self) -> None:
-        assert self._to_save
-        await asyncio.to_thread(self._saved.save, self._to_save)
+        assert self._follower.to_save
+        await asyncio.to_thread(self._saved.save, self._follower.to_save)
         self._disk_warning = None
 
     async def _send_heartbeats(self) -> None:
         # While offline, each attempt to resync begins with a heartbeat of its own.
-        if not self._locality or not self.is_connected:
+        if not self._locality or not (self.is_connected or self._awaits_turn):
             return
-        mirror, send = self._mirror, self._registration.send_heartbeats
+        mirror, send = self._follower.mirror, self._follower.registration.send_heartbeats
         try:
             if await asyncio.to_thread(send, self._rpc, self._locality, mirror, self.connection.pins):
-                self.reload()
+                self._request_resync(Resync.CHANGES)
         except Failure as error:
             self._request_sync()
             self._go_offline(str(error))
+        if not self.is_connected:
             return
         if not any(feed.warning for feed in (self._syncing, self._router_feed, self._saving)):
             self._saved.confirm()
         # Nothing tells us when a migration is called off, or an address comes free for a DHCP port.
-        migrating = [name for name, port in dict(mirror.ports).items() if len(port.hosts) > 1]
-        if migrating or self._dhcp_warnings:
-            self._deliver(("recheck", {"port_ids": migrating}))
+        migrating = [port.id for port in list(mirror.ports.values()) if len(port.hosts) > 1]
+        if migrating or self._follower.dhcp_warnings:
+            self.deliver(("recheck", {"port_ids": migrating}))
 
     async def _announce_tunnels(self) -> None:
-        """Stock agents without l2population learn of this host from it."""
-        arguments = {"tunnel_ip": self._announced["tunneling_ip"], "host": self._mirror.host}
-        for kind in self._announced["tunnel_types"]:
-            await asyncio.to_thread(self._rpc.plugin, "tunnel_sync", "1.4", tunnel_type=kind, **arguments)
+        """Stock agents without l2population learn of this host from it. The server tells every host."""
+        announced = self._follower.announced
+        if announced != self._told:
+            arguments = {"tunnel_ip": announced["tunneling_ip"], "host": self._host}
+            for kind in announced["tunnel_types"]:
+                await asyncio.to_thread(self._rpc.plugin, "tunnel_sync", "1.4", tunnel_type=kind, **arguments)
+            self._told = announced
         self._on_idle()
+
+    def _schedule_listing(self) -> None:
+        timer = self._listing_timer
+        if not (pause := self._pause(_LISTINGS_PER_SECOND)):
+            self._listing.request()
+        elif not timer or timer.when() <= self._loop.time():
+            self._listing_timer = self._loop.call_later(pause, self._listing.request)
+
+    async def _list_hosts(self) -> None:
+        # An empty answer would have every host fetched again by name.
+        if listed := await asyncio.to_thread(self._rpc.tunnel_ips):
+            self._follower.inbox.put(("hosts_listed", {"tunnel_ips": listed}))
+        self._request_sync()
+
+    async def _overtake(self) -> None:
+        """While pushes are late, ask the server which of this host's ports have changed."""
+        mirror = self._follower.mirror
+        if self._rpc.lag_seconds:
+            filters = {
+                "binding:host_id": [self._host],
+                **changed_since(mirror.in_step_until, _SECONDS_OF_LAG_TO_WARN),
+            }
+            listed, _ = await asyncio.to_thread(self._rpc.listed_ports, filters)
+            if newer := [
+                port.id for port in listed if (port.revision_number or 0) > mirror.revision_of(port.id)
+            ]:
+                self.deliver(("recheck", {"port_ids": newer}))
 
     async def _fetch_routers(self) -> None:
         try:
@@ -277,95 +311,77 @@ class NeutronSource:
         finally:
             self._on_idle()
 
-    async def _report_ha_states(self) -> None:
-        await self._ha_reports.send(self._rpc, self._report.ha_states())
-
-    async def _report_floating_ips(self) -> None:
-        await self._routers.report(self._report.floating_ip_states())
+    async def _await_turn(self, locality: Locality) -> None:
+        """After an outage. The server counts the host as alive meanwhile, so it can bind ports here."""
+        if self._is_urgent.is_set() or not (pause := self._pause(RESYNCS_PER_SECOND)):
+            return
+        await asyncio.to_thread(self._follower.rejoin, locality)
+        self._outage = (
+            f"neutron-server is back, and this host's turn to resync comes within {pause + 0.5:.0f} s"
+        )
+        self._on_idle()
+        self._awaits_turn = True
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._is_urgent.wait(), pause)
+        self._awaits_turn, self._outage = False, "the resync is not done yet"
 
     async def _sync(self) -> None:
         if self._locality is None:
             return
-        is_resync, self._needs_resync, announced = self._needs_resync, False, self._announced
-        taken = self._mirror.records_taken
+        follower, resync = self._follower, Resync.NONE
+        announced, taken = follower.announced, follower.mirror.records_taken
+        self._asked_at, self._next_asked_at = self._asked_at or self._next_asked_at, None
         try:
-            if translation := await asyncio.to_thread(
-                self._catch_up, self._locality, self._plugged, is_resync
-            ):
+            if self._outage:
+                await self._await_turn(self._locality)
+            resync = max(self._resync, Resync.CHANGES if follower.inbox.has_gap else Resync.NONE)
+            self._resync, wanted = Resync.NONE, Wanted(self._locality, self._plugged, self._named_ports)
+            if delta := await asyncio.to_thread(follower.catch_up, wanted, resync):
                 # Saved first, so that a crash can't leave an older model on disk than in the switch.
                 await self._saving.attempt()
-                await self._adopt(translation)
+                self._adopt(delta)
         except Exception as error:
+            self._resync, self._outage = max(self._resync, resync), self._outage and explain(error)
             self._go_offline(explain(error))
             raise
-        if is_resync and not self._needs_resync:
+        if wanted.plugged is self._plugged and not self._resync:
+            self._is_urgent.clear()
+        if not follower.inbox.has_leftovers:
+            self._asked_at = None
+        if resync and not self._resync:
             LOG.info("neutron: in step, after %d calls", self._rpc.calls_made)
             self._outage, self._confirmed_at, self._has_synced = None, None, True
-            self._port_reports.forget()
-            self._ha_reports.forget()
-            self._trunk_reports.forget()
-        if is_resync or announced != self._announced:
+            self._reports.forget()
+        self._follow_up(is_resync=bool(resync), is_new_offer=announced != follower.announced)
+        if resync or taken != follower.mirror.records_taken:
+            self._reports.request_all()
+        self._on_idle()
+        follower.mirror.raise_refusals()
+
+    def _follow_up(self, *, is_resync: bool, is_new_offer: bool) -> None:
+        """Ask for the work that a sync has shown to be needed."""
+        follower, mirror = self._follower, self._follower.mirror
+        if follower.registration.was_unknown:
+            follower.registration.was_unknown, self._told = False, None
+        if is_resync or is_new_offer:
             self._tunnels.request()
             # Fetching a router also binds a port of it that could not be bound before.
             if self._settings.serves_routers:
                 self._routers.fetch_all()
-        if is_resync or self._has_new_listeners:
+        if is_resync or follower.has_new_listeners:
             self.connection.resync()
-        if self._needs_resync or self._mirror.needs_resync:
-            self.reload()
-        elif is_resync:
+        if mirror.may_lack_hosts:
+            mirror.may_lack_hosts = False
+            self._schedule_listing()
+        if self._resync or mirror.needs_resync:
+            self._request_resync(Resync.FULL if mirror.needs_resync else self._resync)
+        elif is_resync or follower.inbox.has_leftovers:
             # Requests that came during an outage were dropped.
             self._request_sync()
-        # Each change is pushed in two versions, and each report looks at all the ports.
-        if is_resync or translation or self._settings.serves_routers or taken != self._mirror.records_taken:
-            for feed in self._reports:
-                feed.request()
-        self._on_idle()
-        self._mirror.raise_refusals()
 
-    def _catch_up(self, locality: Locality, plugged: frozenset[str], is_resync: bool) -> Translation | None:
-        """Runs off the loop, and alone touches the mirror. Returns a model if there is a new one."""
-        rpc, mirror = self._rpc, self._mirror
-        if is_resync:
-            # What was sent before now is in the answers that follow.
-            self._notices.clear()
-            rpc.listen(self._deliver, for_dhcp=locality.serves_dhcp)
-            if self._lost_broker:
-                rpc.await_listeners()
-                self._lost_broker = False
-        self._has_new_listeners = rpc.start_listeners()
-        offered = self._registration.capabilities(locality)
-        is_new_offer, self._announced = offered != self._announced, offered
-        if is_resync or is_new_offer or self._has_new_listeners:
-            self._registration.send_heartbeats(rpc, locality, mirror, self.connection.pins)
-        if is_resync:
-            mirror = Mirror(mirror.host)
-            mirror.named = self._named_ports
-        fetch = Fetch(mirror, rpc, self._settings)
-        if is_resync:
-            fetch.afresh(self._mirror, plugged, for_dhcp=locality.serves_dhcp)
-        mirror.set_plugged(plugged)
-        mirror.set_named(self._named_ports)
-        mirror.has_changed |= is_new_offer
-        while self._notices:
-            mirror.take(self._notices.popleft())
-        while self._fetched_routers:
-            mirror.take_routers(*self._fetched_routers.popleft())
-        if not mirror.has_work:
-            return None
-        fetch.complete()
-        if mirror.has_changed and mirror.knows_dhcp_ports:
-            self._dhcp_warnings = list(dhcp_ports.reconcile(rpc, mirror, locality))
-            fetch.complete()
-        self._mirror = mirror
-        if not mirror.has_changed:
-            return None
-        mirror.has_changed, self._to_save = False, mirror.to_save()
-        return Translation(mirror, self._translation, self._settings.extensions)
-
-    async def _adopt(self, translation: Translation) -> None:
-        old = self._translation.model if self._translation else Model()
-        delta = await asyncio.to_thread(difference, old, translation.model)
-        self._translation = translation
-        self.has_routers |= translation.has_routers
+    def _adopt(self, delta: Delta) -> None:
+        assert self._follower.translation
+        self.has_model = True
+        self.has_routers |= self._follower.translation.has_routers
+        self._reports.model_changed(change.id for change in delta.ports)
         self._apply(delta)

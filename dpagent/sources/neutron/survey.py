@@ -63,7 +63,7 @@ def survey(rpc: Rpc, settings: NeutronSettings, host: str, plugged: Set[str]) ->
     is_known = host in hosts.values() or any(agent.agent_type == L2_AGENT for agent in agents)
     configurations = {agent.binary: agent.configurations for agent in agents}
     return Survey(
-        Translation(mirror, extensions=settings.extensions),
+        Translation(mirror, settings.extensions),
         {name for name, its_host in hosts.items() if its_host == host},
         {
             binary: list(each.get("extensions") or ())

@@ -73,6 +73,10 @@ class NeutronWithFile:
     def age_seconds(self) -> float | None:
         return self._neutron.age_seconds
 
+    @property
+    def lag_seconds(self) -> float:
+        return self._neutron.lag_seconds
+
     def reload(self) -> None:
         self._file.reload()
         self._neutron.reload()
