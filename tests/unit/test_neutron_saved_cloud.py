@@ -105,3 +105,18 @@ def test_the_older_copy_is_not_used_without_its_damaged_changes(tmp_path):
         saved.load()
     saved.save(mirror.to_save())
     assert SavedCloud(tmp_path).load() == mirror.to_save()
+
+
+@pytest.mark.parametrize("name", ["caf\u00e9\n\u2028", "half \ud83d"])
+def test_any_name_is_saved(tmp_path, name):
+    mirror = synced(Server(port(1, name=name)))
+    SavedCloud(tmp_path).save(mirror.to_save())
+    assert SavedCloud(tmp_path).load().ports["p1"].name == name
+
+
+def test_changes_in_format_1_are_read(tmp_path):
+    mirror, changes = with_changes(tmp_path)
+    fields = json.loads(changes.read_text())
+    del fields["removed_rules"]
+    changes.write_text(json.dumps(fields | {"format": 1}))
+    assert SavedCloud(tmp_path).load() == mirror.to_save()

@@ -2,6 +2,7 @@
 
 import asyncio
 from ipaddress import ip_address
+from types import SimpleNamespace
 
 import pytest
 
@@ -228,3 +229,56 @@ def test_a_copy_that_is_known_to_be_outdated_never_comes_back(site, monkeypatch)
         restart_offline(site)
     site.running.until_warned("a newer model could not be saved")
     assert not site.running.ask(lambda source: source.has_model)
+
+
+def test_in_a_large_cloud_a_host_is_alive_while_it_waits_for_its_turn_and_a_plug_ends_the_wait(
+    site, monkeypatch
+):
+    monkeypatch.setattr(module, "random", SimpleNamespace(uniform=lambda least, most: 3600))
+    site.server.hosts |= {f"host{number}": None for number in range(100)}
+    running = site.start()
+    running.until_content()
+    site.server.objects["SecurityGroup"][0]["rules"] = []
+    site.lose_broker("connection reset")
+    running.until_warned("turn to resync")
+    site.server.calls.clear()
+    running.until(lambda _: site.server.calls_of("report_state"))
+    assert (site.server.calls_of("get_ports"), running.ask(lambda source: source.is_connected)) == ([], False)
+
+    site.plugged = {"p1"}
+    running.ask(lambda source: source.host_changed())
+    site.await_revocation()
+    running.until_content()
+    assert not site.server.calls_of("tunnel_sync")
+
+
+def test_hosts_that_come_move_and_go_are_followed(site):
+    running = site.start()
+    running.until_content()
+    for method, address, hosts in (
+        ("update", "192.0.2.3", {"there": "192.0.2.2", "new": "192.0.2.3"}),
+        ("delete", "192.0.2.3", {"there": "192.0.2.2", "new": "192.0.2.4"}),
+        ("delete", "192.0.2.2", {"new": "192.0.2.4"}),
+    ):
+        site.server.hosts = {"here": "192.0.2.1"} | hosts
+        site.server.send(f"q-agent-notifier-tunnel-{method}", f"tunnel_{method}", {"tunnel_ip": address})
+        running.until(
+            lambda _: (
+                {name: str(each.tunnel_ip) for name, each in site.store.hosts.items()} == site.server.hosts
+            )
+        )
+
+
+def test_while_pushes_are_late_the_lag_is_shown_and_own_ports_are_asked_for(site):
+    running = site.start()
+    running.until_content()
+    site.server.lag_seconds, site.server.objects["Port"] = 7, [port(1, revision=2, admin_state_up=False)]
+    running.source.lag_changed()
+    running.until(lambda _: not site.store.ports["p1"].admin_state_up)
+    assert "behind" in running.until_warned("own ports go first")
+    assert running.ask(lambda source: (source.lag_seconds >= 7, source.is_idle)) == (True, False)
+
+    site.server.lag_seconds, site.server.objects["SecurityGroup"][0]["rules"] = 0, []
+    running.source.missed_news()
+    site.await_revocation()
+    running.until_content()

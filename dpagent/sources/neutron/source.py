@@ -79,6 +79,7 @@ class NeutronSource:
         self._confirmed_at: float | None = None
         self._outage: str | None = None
         self._disk_warning: str | None = None
+        self._model_warnings: list[str] = []
         self._listing_timer: asyncio.TimerHandle | None = None
 
         self._syncing = Feed("the model may be out of date", self._sync, on_idle)
@@ -132,9 +133,12 @@ class NeutronSource:
         lines = [self._outage and f"offline: {self._outage}", *(feed.warning for feed in feeds)]
         if self.lag_seconds > _SECONDS_OF_LAG_TO_WARN:
             lines.append("the agent is behind with Neutron's changes; this host's own ports go first")
-        if translation := self._follower.translation:
-            lines += [*translation.warnings, *(gap.text for gap in translation.gaps)]
-        lines += [*self._routers.skipped.values(), *self._follower.dhcp_warnings, self._disk_warning]
+        lines += [
+            *self._model_warnings,
+            *self._routers.skipped.values(),
+            *self._follower.dhcp_warnings,
+            self._disk_warning,
+        ]
         return [line for line in lines if line]
 
     def reload(self) -> None:
@@ -380,8 +384,9 @@ class NeutronSource:
             self._request_sync()
 
     def _adopt(self, delta: Delta) -> None:
-        assert self._follower.translation
-        self.has_model = True
-        self.has_routers |= self._follower.translation.has_routers
+        translation = self._follower.translation
+        assert translation
+        self._model_warnings = [*translation.warnings, *(gap.text for gap in translation.gaps)]
+        self.has_model, self.has_routers = True, self.has_routers or translation.has_routers
         self._reports.model_changed(change.id for change in delta.ports)
         self._apply(delta)

@@ -69,7 +69,7 @@ class _Basis(NamedTuple):
 
 
 class Translation:
-    """`model` is changed in place. Other threads may read only `warnings`, `gaps` and `has_routers`."""
+    """`model` is changed in place, so another thread gets only what `take_delta` gives."""
 
     def __init__(self, mirror: Mirror, extensions: Collection[str] = ()) -> None:
         self.warnings: list[str] = []
@@ -135,7 +135,7 @@ class Translation:
             served = [
                 mirror.routers[name] for name, each in sorted(self._routers.items()) if not each.problem
             ]
-            local = [self._local[name] for name in sorted(self._local)]
+            local = [self._local[name] for name in sorted(self._local) if name in self._ports]
             self.gaps = list(unbuilt.gaps(local, mirror.networks, served, self._extensions))
         holders: list[Mirror | records.Network | records.SecurityGroup]
         holders = [mirror, *mirror.networks.values(), *mirror.groups.values()]
@@ -265,7 +265,7 @@ class Translation:
             usable = record if record and record.network_id in self._networks else None
             convert = partial(conversions.port, mirror=mirror, model=self.model, warnings=warnings)
             port = self._attempt("port", name, usable, convert, warnings)
-            local = record if record and port and mirror.is_local(record) else None
+            local = usable if usable and mirror.is_local(usable) else None
             has_local |= bool(local) or name in self._local
             if name in mirror.parents:
                 due.add(mirror.parents[name])
