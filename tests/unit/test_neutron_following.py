@@ -2,6 +2,7 @@
 
 import copy
 import tempfile
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -237,13 +238,13 @@ def test_a_small_change_translates_only_itself(monkeypatch):
     cloud.add_rule("web", {"remote_group_id": "web"})
     cloud.catch_up()
     cloud.calls.clear()
+
+    def note(convert, record, *arguments, **options):
+        converted.append(record.id)
+        return convert(record, *arguments, **options)
+
     for module, name in [(routers, "router")] + [(conversions, each) for each in ("port", "rule", "network")]:
-
-        def note(record, *arguments, convert=getattr(module, name), **options):
-            converted.append(record.id)
-            return convert(record, *arguments, **options)
-
-        monkeypatch.setattr(module, name, note)
+        monkeypatch.setattr(module, name, partial(note, getattr(module, name)))
     cloud.put_port(50)
     assert ([each.id for each in cloud.catch_up().address_groups], cloud.calls) == (["web"], [])
     cloud.add_rule("web", {})
