@@ -1,7 +1,7 @@
 """The agent: its components, in the order in which each stage of a step calls them."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from dpagent.agent import log
@@ -19,8 +19,9 @@ from dpagent.agent.config.settings import Settings
 from dpagent.agent.health.component import Health
 from dpagent.agent.history.observing import observe
 from dpagent.agent.history.recorder import Recorder
-from dpagent.agent.loop import Component, Loop, Phase
-from dpagent.agent.snapshot import DhcpState, HostReporter, Snapshot, SourceState, final_verdict
+from dpagent.agent.loop import Component, Loop
+from dpagent.agent.reporter import HostReporter
+from dpagent.agent.snapshot import DhcpState, Snapshot, SourceState, final_verdict
 from dpagent.agent.source import make_source
 from dpagent.agent.takeover.adoption import Takeover
 from dpagent.agent.takeover.guard import Guard
@@ -29,7 +30,7 @@ from dpagent.features.base import FeatureSettings
 from dpagent.features.compute import Features
 from dpagent.model.locality import Locality
 from dpagent.model.resources import DHCP_OWNER, is_derived
-from dpagent.model.share import BEING_WIRED, PortState, Verdict
+from dpagent.model.share import BEING_WIRED, Verdict
 from dpagent.model.store import Delta
 from dpagent.model.view import HostView
 from dpagent.ovs.inventory import Inventory
@@ -65,8 +66,7 @@ class Agent:
         self.inventory = inventory = Inventory(settings.switch.integration_bridge)
         self.wiring = Wiring(settings.switch, inventory)
         self.features = Features(view, feature_settings(settings))
-        reporter = HostReporter(loop, view, self.snapshot)
-        self.source, connection = make_source(settings, reporter, self._model_changed, loop.wake)
+        self.source, connection = make_source(settings, HostReporter(self), self._model_changed, loop.wake)
 
         self.dataplane = Dataplane(loop, settings, view, self.features, self.wiring)
         self.database = Database(loop, settings.switch, view, inventory, self._switch_changed)
@@ -186,13 +186,7 @@ class Agent:
 
     def snapshot(self) -> Snapshot:
         view, source, wired, l3 = self.view, self.source, self.ports.committed, self.namespaces.l3
-        outage = self._forwarder_probe.obstacle or self.dataplane.obstacle
-        ports = {
-            name: final_verdict(self._verdict(name) or verdict, is_wired=name in wired, outage=outage)
-            for name, verdict in view.verdicts.items()
-        }
-        # A port may be down only because its namespace is still being made.
-        may_fail = self.loop.phase >= Phase.COMMITTED and self.namespaces.is_idle
+        ports = self.verdicts(view.verdicts)
         return Snapshot(
             phase=self.loop.phase,
             is_converged=self.loop.is_converged,
@@ -217,12 +211,6 @@ class Agent:
                 name: port.name for name in ports if (port := view.store.ports.get(name)) and port.name
             },
             wired=dict(wired),
-            passes_traffic={
-                name: verdict.state is PortState.ACTIVE
-                for name, verdict in ports.items()
-                if not (outage or verdict is BEING_WIRED or name in self.ports.pending)
-                and (may_fail or verdict.state is PortState.ACTIVE)
-            },
             dhcp={
                 name: _dhcp_state(server, ports.get(server.desired.server.id, BEING_WIRED))
                 for name, server in self.namespaces.dhcp.servers.items()
@@ -232,11 +220,6 @@ class Agent:
             placements={name: each.placement for name, each in l3.local.items()},
             ha=l3.ha_states(),
             gateway_leases=l3.leases(),
-            floating_ips={
-                name: states
-                for name, states in l3.floating_ip_states(wired)
-                if name not in view.changed.routers
-            },
             extensions=self._extensions.status() if self._extensions else [],
             health=self.health.rows,
         )
@@ -246,6 +229,20 @@ class Agent:
         """Those that an extension keeps down."""
         return dict(self._extensions.held.verdicts) if self._extensions else {}
 
+    @property
+    def outage(self) -> str | None:
+        """Why no port is known to pass traffic."""
+        return self._forwarder_probe.obstacle or self.dataplane.obstacle
+
+    def verdicts(self, port_ids: Iterable[str]) -> dict[str, Verdict]:
+        """For those of the ports that are bound or plugged here."""
+        known, wired, outage = self.view.verdicts, self.ports.committed, self.outage
+        return {
+            name: final_verdict(self._verdict(name) or known[name], is_wired=name in wired, outage=outage)
+            for name in port_ids
+            if name in known
+        }
+
     def _verdict(self, port_id: str) -> Verdict | None:
         held = self._extensions.held.verdicts.get(port_id) if self._extensions else None
         return held or self.view.verdicts.get(port_id)
@@ -253,6 +250,5 @@ class Agent:
 
 def _dhcp_state(server: "Server", port: Verdict) -> DhcpState:
     trouble = server.reason or port.reason or (None if server.is_serving else "dnsmasq is being started")
-    clients = server.served.clients if server.served and server.is_serving and not port.reason else ()
     pools, leases, _ = server.namespace.pool_usage()
-    return DhcpState(trouble, server.problems, server.namespace.dnsmasq.reloads, clients, pools, leases)
+    return DhcpState(trouble, server.problems, server.namespace.dnsmasq.reloads, pools, leases)

@@ -87,6 +87,11 @@ class _Readings(Collector):
             ("source_connected", "1 if the model's source answers.", source["connected"]),
             ("source_refused", "1 while the newest model is refused.", bool(source["error"])),
             ("source_age_seconds", "Since the model was last known to be the newest.", source["age_seconds"]),
+            (
+                "source_lag_seconds",
+                "How long the oldest change has waited to be read.",
+                source["lag_seconds"],
+            ),
         ):
             yield GaugeMetricFamily(f"dpagent_{name}", meaning, float("nan" if value is None else value))
         digests = {source["digest"]: 1} if source["digest"] else {}

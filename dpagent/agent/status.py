@@ -17,6 +17,7 @@ def report(snapshot: Snapshot) -> dict[str, Any]:
             "connected": source.is_connected,
             "error": source.error,
             "age_seconds": source.age_seconds,
+            "lag_seconds": source.lag_seconds,
             "digest": source.digest,
         },
         # A DHCP server's port is shown as part of its segment, and a derived one as part of its router.

@@ -85,6 +85,8 @@ def print_status(status: dict[str, Any]) -> None:
         age = status["source"]["age_seconds"]
         model = "there is no model yet" if age is None else f"the model is {age:.0f} seconds old"
         out.print(f"Offline: {model}", style="yellow")
+    if (lag := status["source"].get("lag_seconds", 0)) >= 1:
+        out.print(f"Behind: the oldest change has waited {lag:.0f} seconds", style="yellow")
     if error := status["source"]["error"]:
         out.print(f"The newest model is refused:\n{error}", style="red")
     out.print(

@@ -1,5 +1,6 @@
 """Saved state: a line of JSON with a `format` number beside the value's fields, then perhaps a raw body."""
 
+import contextlib
 import json
 import zlib
 from collections.abc import Callable, Mapping
@@ -27,15 +28,23 @@ class StateFile(Generic[T]):
     format: int
     # For each older format, a function that turns its fields into today's.
     upgrades: Mapping[int, Callable[[dict[str, Any]], dict[str, Any]]] = field(default_factory=dict)
+    # For a large struct that has no float: it is written several times faster, with its keys unsorted.
+    is_large: bool = False
 
     def save(self, value: T, body: bytes | None = None, *, durable: bool = True) -> None:
         """Replaces the file in one step, unless it would not change. Raises OSError."""
-        fields = {**msgspec.to_builtins(value, str_keys=True), "format": self.format}
-        if body is not None:
-            fields["crc32"] = zlib.crc32(body)
-        # Not msgspec's JSON, which has no NaN or lone surrogate: released files may hold both.
-        line = json.dumps(fields, separators=(",", ":"), sort_keys=True).encode()
+        line = self._line(
+            value, {"format": self.format} | ({} if body is None else {"crc32": zlib.crc32(body)})
+        )
         replace_file(self.path, line if body is None else line + b"\n" + body, mode=0o600, durable=durable)
+
+    def _line(self, value: T, more: dict[str, int]) -> bytes:
+        if self.is_large and isinstance(value, msgspec.Struct):
+            with contextlib.suppress(UnicodeError):
+                return msgspec.json.encode(msgspec.structs.asdict(value) | more)
+        # Not msgspec's JSON, which has no NaN or lone surrogate: released files may hold both.
+        fields = msgspec.to_builtins(value, str_keys=True) | more
+        return json.dumps(fields, separators=(",", ":"), sort_keys=True).encode()
 
     def load(self) -> T | None:
         """None if nothing was saved. Raises UnusableState, and leaves the file as it is."""

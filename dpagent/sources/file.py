@@ -30,6 +30,7 @@ _Files = list[tuple[str, bytes]]
 
 class FileSource:
     kind = "file"
+    lag_seconds = 0.0
     is_connected = True
     has_sections = True
     has_routers = True

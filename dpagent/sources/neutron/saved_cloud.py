@@ -96,8 +96,10 @@ class SavedCloud:
 
     def __init__(self, state_path: Path) -> None:
         self.path = cache.cloud_cache_path(state_path)
-        self._whole_file = StateFile(self.path, _Whole, 2, {1: _from_format_1})
-        self._changes_file = StateFile(cache.cloud_changes_path(state_path), _Changes, 2, {1: dict})
+        self._whole_file = StateFile(self.path, _Whole, 2, {1: _from_format_1}, is_large=True)
+        self._changes_file = StateFile(
+            cache.cloud_changes_path(state_path), _Changes, 2, {1: dict}, is_large=True
+        )
         self._whole: _Whole | None = None
         self._latest: Cloud | None = None
         self._records_written = 0
