@@ -32,7 +32,7 @@ _CHECKS = layout.CLASSIFY, layout.SOURCE_ADDRESS, layout.ADVERTS, layout.SENDER,
 
 class Ports(Feature[LocalPort]):
     kind = Kind.PORT
-    tables = (*_CHECKS, layout.LEARN, layout.DROPS)
+    tables = (*_CHECKS, layout.OWN_MACS, layout.LEARN, layout.DROPS)
 
     def __init__(self, view: HostView, settings: FeatureSettings) -> None:
         super().__init__(view, settings)

@@ -1,3 +1,5 @@
+from ipaddress import ip_address
+
 from scapy.layers.inet import IP, UDP, fragment
 from scapy.layers.inet6 import (
     ICMPv6ND_NA,
@@ -9,6 +11,7 @@ from scapy.layers.inet6 import (
 )
 from scapy.layers.l2 import ARP, Ether
 
+from dpagent.model.resources import link_local_of
 from tests.functional.base import Scenario, address
 from tests.functional.client import egress, ingress
 from tests.functional.frames import BROADCAST, Tap, broadcast, udp
@@ -55,6 +58,7 @@ class TestAntiSpoofing(Scenario):
         }
         honest = {"IPv4": udp(a, b), "IPv6": udp(a, b, src=A6, dst=B6)}
         two_options = ICMPv6NDOptSrcLLAddr(lladdr=OTHER_MAC) / ICMPv6NDOptSrcLLAddr(lladdr=a.mac)
+        own = int(ip_address(LINK_LOCAL_OF_A))
         forged = {
             "MAC": udp(a, b, src_mac=OTHER_MAC),
             "IPv4 source": udp(a, b, src=address(99)),
@@ -71,6 +75,11 @@ class TestAntiSpoofing(Scenario):
             "DHCPv6 server": to_all_nodes(a, LINK_LOCAL_OF_A) / UDP(sport=547, dport=546),
             "RA": to_all_nodes(a, LINK_LOCAL_OF_A) / ICMPv6ND_RA(routerlifetime=0),
             "NA target": to_all_nodes(a, A6) / ICMPv6ND_NA(tgt=B6),
+            **{
+                f"NA target {name}": to_all_nodes(a, A6) / ICMPv6ND_NA(tgt=str(ip_address(own ^ 1 << bit)))
+                for name, bit in (("low", 0), ("middle", 24), ("high", 63), ("inverted", 57), ("prefix", 64))
+            },
+            "link-local NA MAC": essential["link-local NA"] / ICMPv6NDOptDstLLAddr(lladdr=OTHER_MAC),
             "NA MAC": to_all_nodes(a, A6) / ICMPv6ND_NA(tgt=A6) / ICMPv6NDOptDstLLAddr(lladdr=OTHER_MAC),
             "NS MAC": to_all_nodes(a, A6)
             / ICMPv6ND_NS(tgt="2001:db8::77")
@@ -108,6 +117,7 @@ class TestAntiSpoofing(Scenario):
             "pair": udp(a, b, src=VIRTUAL_IP, src_mac=VIRTUAL_MAC),
             "ARP for the pair from the port's MAC": arp(a.mac, VIRTUAL_IP, VIRTUAL_MAC),
             "NA in the prefix": to_all_nodes(a, A6) / ICMPv6ND_NA(tgt="2001:db8:1::5"),
+            "NA for the pair's MAC": to_all_nodes(a, A6) / ICMPv6ND_NA(tgt=str(link_local_of(VIRTUAL_MAC))),
         }
         refused = {
             "beyond the prefix": udp(a, b, src="203.0.113.16"),

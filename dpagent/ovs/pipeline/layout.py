@@ -90,6 +90,7 @@ TO_PORT = FirewallStage(
 )
 
 # Its lookups, which only set registers, and do nothing on a miss.
+OWN_MACS = _int(79, "own-macs")
 PORT_POLICY = _int(80, "port-policy")
 RULES = {Direction.EGRESS: _int(81, "egress-rules"), Direction.INGRESS: _int(82, "ingress-rules")}
 LEARNT_MACS = _int(83, "learnt-macs")
@@ -163,6 +164,7 @@ DROP_CAUSE = Register("reg2", 8, 2)
 _IS_PLAIN_REPLY = Register("reg2", 10, 1)
 # Whether another host's copy of a distributed router has sent the frame.
 _IS_ROUTED_ELSEWHERE = Register("reg2", 11, 1)
+_CARRIED_MAC_IS = Register("reg2", 12, 2)
 # A distributed router goes by the lowest number of its ports.
 ROUTER = Register("reg2", 16, 16)
 # The port's profile, and while the rules are looked up each of its groups in turn.
@@ -188,6 +190,7 @@ ROUTED_ELSEWHERE = _IS_ROUTED_ELSEWHERE.holds(1)
 NO_POLICY = _FILTERING.holds(0)
 
 NOT_FOUND, FOUND, BEYOND_UPLINK = map(_LOOKUP.holds, range(3))
+UNCHECKED_MAC, FOREIGN_MAC, OWN_MAC = map(_CARRIED_MAC_IS.holds, range(3))
 BY_PACKET, BY_CONNECTION = map(_BY_CONNECTION.holds, range(2))
 # A plain reply is no fragment and no ICMP error, so it shows the server's port itself.
 NO_PLAIN_REPLY, PLAIN_REPLY = map(_IS_PLAIN_REPLY.holds, range(2))

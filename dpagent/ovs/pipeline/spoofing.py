@@ -1,27 +1,34 @@
 """Port security: a guest speaks only as itself, and never as a DHCP server or a router."""
 
 from collections.abc import Iterator
+from ipaddress import IPv6Address
 
 from dpagent.model.resources import Addresses, Port, link_local_of
 from dpagent.model.share import LocalPort
-from dpagent.ovs.actions import goto, move, whole
+from dpagent.ovs.actions import goto, load, move, whole
 from dpagent.ovs.flow import Flow
-from dpagent.ovs.match import match
+from dpagent.ovs.match import Masked, Register, match
 from dpagent.ovs.pipeline import headers
 from dpagent.ovs.pipeline.headers import ARP, IP, NEIGHBOUR_ADVERT, NEIGHBOUR_SOLICIT
 from dpagent.ovs.pipeline.layout import (
     ADVERTS,
     CARRIED_MAC,
+    FOREIGN_MAC,
     FROM_PORT,
+    OWN_MAC,
+    OWN_MACS,
     PORT,
     SENDER,
     SENDER_MAC,
     SOURCE_ADDRESS,
+    UNCHECKED_MAC,
     Priority,
 )
 
 _UNSPECIFIED = 0
+_NOT_FROM_THE_MAC = int(IPv6Address("ffff:ffff:ffff:ffff:200:ff:ff00:0"))
 _PASS = goto(FROM_PORT.entry)
+_LOOK_UP_MAC = load(FOREIGN_MAC), goto(OWN_MACS)
 
 
 def base(has_firewall: bool) -> Iterator[Flow]:
@@ -48,13 +55,32 @@ def base(has_firewall: bool) -> Iterator[Flow]:
         yield Flow(ADVERTS, Priority.CLASS, match(**kind), [])
     # OVS reports a malformed solicitation, with two link-layer options say, as one with no target.
     yield Flow(ADVERTS, Priority.CLASS, match(**NEIGHBOUR_SOLICIT, ipv6_nd_target=_UNSPECIFIED), [])
+    yield from _link_local_adverts()
 
     yield Flow(SENDER, Priority.MISS, match(), [_PASS])
     for kind, field in ((ARP, "arp_sha_nxm"), (NEIGHBOUR_SOLICIT, "nd_sll"), (NEIGHBOUR_ADVERT, "nd_tll")):
-        yield Flow(SENDER, Priority.CLASS, match(**kind), [move(whole(field), CARRIED_MAC), goto(SENDER_MAC)])
+        checking = [move(whole(field), CARRIED_MAC), *_LOOK_UP_MAC, goto(SENDER_MAC)]
+        yield Flow(SENDER, Priority.CLASS, match(**kind), checking)
     yield Flow(SENDER, Priority.EXCEPTION, match(**NEIGHBOUR_SOLICIT, ipv6_nd_sll=0), [_PASS])
     yield Flow(SENDER, Priority.EXCEPTION, match(**NEIGHBOUR_ADVERT, ipv6_nd_tll=0), [_PASS])
+    yield Flow(SENDER_MAC, Priority.CLASS, match(OWN_MAC), [_PASS])
     yield Flow(SENDER_MAC, Priority.MISS, match(), [])
+
+
+def _link_local_adverts() -> Iterator[Flow]:
+    """Such an address spells a MAC, so the lookup of a port's MACs can judge it, and no port needs a flow."""
+    halves = [
+        move(Register("nd_target", start, 24), CARRIED_MAC._replace(offset=place, width=24))
+        for start, place in ((0, 0), (40, 24))
+    ]
+    # The address has one bit of the MAC inverted.
+    inverted = CARRIED_MAC._replace(offset=41, width=1)
+    for bit, mac in enumerate(("00:00:00:00:00:00", "02:00:00:00:00:00")):
+        spelt = Masked(int(link_local_of(mac)), _NOT_FROM_THE_MAC)
+        advert = match(UNCHECKED_MAC, **NEIGHBOUR_ADVERT, ipv6_nd_target=spelt)
+        checking = [*halves, load(inverted.holds(bit)), *_LOOK_UP_MAC, goto(ADVERTS)]
+        yield Flow(ADVERTS, Priority.CLASS + 1, advert, checking)
+    yield Flow(ADVERTS, Priority.CLASS + 1, match(OWN_MAC), [goto(SENDER)])
 
 
 def own_addresses(local: LocalPort) -> Iterator[Flow]:
@@ -66,7 +92,9 @@ def own_addresses(local: LocalPort) -> Iterator[Flow]:
         yield Flow(SOURCE_ADDRESS, Priority.RESOURCE, match(sender, **tag), [])
     for mac in local.port.macs:
         carried = CARRIED_MAC.holds(int(mac.replace(":", ""), 16))
-        yield Flow(SENDER_MAC, Priority.RESOURCE, match(sender, carried), [_PASS])
+        yield Flow(OWN_MACS, Priority.RESOURCE, match(sender, carried), [load(OWN_MAC)])
+        link_local = match(sender, **IP[6], eth_src=mac, ipv6_src=link_local_of(mac))
+        yield Flow(SOURCE_ADDRESS, Priority.RESOURCE, link_local, onward)
     for mac, address in _bindings(local.port):
         if address.version == 4:
             sources = [
@@ -84,4 +112,3 @@ def own_addresses(local: LocalPort) -> Iterator[Flow]:
 def _bindings(port: Port) -> Iterator[tuple[str, Addresses]]:
     yield from ((port.mac_address, address) for address in port.fixed_ips)
     yield from ((pair.mac_address, pair.ip_address) for pair in port.allowed_address_pairs)
-    yield from ((mac, link_local_of(mac)) for mac in port.macs)
