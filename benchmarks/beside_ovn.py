@@ -21,11 +21,11 @@ _IDLE_SECONDS = 5
 _NEW_PORTS = range(7001, 7004)
 # Each measurement's unit, and dpagent's bar as a multiple of OVN's figure.
 _MEASURES = {
-    "start to all ports wired": ("s", 1),
-    "one more port": ("ms", 1),
-    "one more rule": ("ms", 1),
-    "flows": ("", 0.2),
-    "memory": ("MB", 1.5),
+    "start to all ports wired": ("s", 0.75),
+    "one more port": ("ms", 0.5),
+    "one more rule": ("ms", 0.25),
+    "flows": ("", 0.15),
+    "memory": ("MB", 1.1),
     "idle CPU": ("%", 1),
 }
 

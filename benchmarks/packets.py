@@ -1,17 +1,18 @@
-"""Traffic between two guests of one security group, under each of the three pipelines in turns."""
+"""Traffic between two guests of one security group, under each pipeline in turns."""
 
+import copy
 import itertools
 import json
 import socket
 import struct
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from statistics import median
 
 from benchmarks.figure import Figure, Peer
 from benchmarks.loading import active_ports, create_in_neutron, northbound
-from benchmarks.workload import HOST, LOCAL_IP, Workload
+from benchmarks.workload import HOST, OTHER_HOST, Workload
 from dpagent.lab.guest import Guest
 from dpagent.lab.host import Host
 from dpagent.lab.lab import Lab
@@ -19,17 +20,20 @@ from dpagent.lab.waiting import wait_for
 from tests.lab.ovn import Ovn
 from tests.lab.stock import StockAgents
 
-_ROUNDS, _SECONDS = 30, 1
+_ROUNDS, _SECONDS = 48, 1
 _CONNECTIONS, _SERVICES = 2000, range(5000, 5020)
 _FIRST_SOURCE = 20_000
-_ENDS = "p0", "p1"
+_ENDS, _ONE_ZONE_ENDS = ("p0", "p1"), ("q0", "q1")
+_ONE_ZONE = "dpagent with one zone"
 _STOCK_IP, _OVN_IP = "192.0.2.3", "192.0.2.4"
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
-def _guests(host: Host, workload: Workload, ids: Mapping[str, str]) -> list[Guest]:
+def _guests(
+    host: Host, workload: Workload, ids: Mapping[str, str], ends: Iterable[str] = _ENDS
+) -> list[Guest]:
     guests = []
-    for name in _ENDS:
+    for name in ends:
         port = workload.model["ports"][name]
         guests.append(guest := host.add_guest(name, port["mac_address"]))
         guest.configure(f"{port['fixed_ips'][0]}/24")
@@ -89,13 +93,29 @@ _MEASURES: dict[str, tuple[str, Callable[[Guest, Guest], float]]] = {
 }
 
 
-def _pipelines(lab: Lab, workload: Workload) -> dict[str, list[Guest]]:
-    ours = lab.add_host(HOST, tunnel_address=f"{LOCAL_IP}/24")
+def _our_pipelines(lab: Lab, workload: Workload) -> dict[str, list[Guest]]:
+    """On the second host only the server is in a group. So a packet passes one zone, as under Neutron."""
+    workload = copy.deepcopy(workload)
+    for number, name in enumerate(_ONE_ZONE_ENDS):
+        workload.add_port(name, "n0", f"198.18.0.{200 + number}", "g0", OTHER_HOST)
+    client = workload.model["ports"][_ONE_ZONE_ENDS[0]]
+    del client["security_groups"]
+    workload.add_rule("g0", remote_ip_prefix=f"{client['fixed_ips'][0]}/32")
     lab.write_model(workload.text())
-    ours.agent.start()
-    ours.agent.converge()
+    pipelines = {}
+    for label, name, ends in (("dpagent", HOST, _ENDS), (_ONE_ZONE, OTHER_HOST, _ONE_ZONE_ENDS)):
+        host = lab.add_host(name, tunnel_address=f"{workload.model['hosts'][name]['tunnel_ip']}/24")
+        host.agent.options["agent"]["tunnel_types"] = "vxlan"
+        host.agent.start()
+        host.agent.converge()
+        pipelines[label] = _guests(host, workload, {}, ends)
+    return pipelines
 
-    # The userspace switch polls every port for each packet, so all three get the same underlay.
+
+def _pipelines(lab: Lab, workload: Workload) -> dict[str, list[Guest]]:
+    ours = _our_pipelines(lab, workload)
+
+    # The userspace switch polls every port for each packet, so all get the same underlay.
     under_ovn = lab.add_host("ovn", tunnel_address=f"{_OVN_IP}/24")
     under_ovn.switch.add_bridge("br-int", "fail_mode=secure")
     ovn = Ovn(under_ovn, _OVN_IP)
@@ -109,8 +129,7 @@ def _pipelines(lab: Lab, workload: Workload) -> dict[str, list[Guest]]:
     ids = create_in_neutron(cloud, workload, stock.name)
     stock_guests = _guests(stock, workload, ids)
     wait_for("Neutron's agent", lambda: active_ports(cloud) == len(_ENDS), 300, 1)
-    return {
-        "dpagent": _guests(ours, workload, {}),
+    return ours | {
         "ovn-controller": _guests(under_ovn, workload, {}),
         "Neutron's OVS agent": stock_guests,
     }
@@ -129,9 +148,10 @@ def packets() -> Iterator[Figure]:
                 client.host.switch.appctl("dpctl/flush-conntrack")
                 for what, (_, measure) in _MEASURES.items():
                     samples[what, name].append(measure(client, server))
-    ours, *theirs = pipelines
+    ours, _, *theirs = pipelines
     for what, (unit, _) in _MEASURES.items():
         peers = tuple(Peer(name, samples[what, name]) for name in theirs)
         medians = [median(peer.samples) for peer in peers]
         figure = Figure(f"Through the firewall: {what}", samples[what, ours], unit, peers=peers)
         yield figure._replace(at_least=max(medians)) if unit else figure._replace(at_most=min(medians))
+        yield Figure(f"{_ONE_ZONE}: {what}", samples[what, _ONE_ZONE], unit)
