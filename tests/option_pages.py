@@ -7,6 +7,7 @@ from dpagent.common.options import OPTIONS
 _NOT_NEUTRONS = {
     "agent_user",
     "daemon_user",
+    "exact_connection_limit",
     "extension_deadline",
     "health_probes",
     "firewall_bypass_extensions",

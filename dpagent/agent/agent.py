@@ -100,6 +100,7 @@ class Agent:
             self.dataplane,
             self.ports,
             self._snooper() if settings.snooping else None,
+            self._busy_zones() if settings.lifts_connection_limits else None,
             takeover if settings.takeover else None,
             HybridPorts(loop, inventory),
             TrunkBridges(loop, inventory) if settings.neutron else None,
@@ -119,6 +120,11 @@ class Agent:
 
         bridge, state_path = self.settings.switch.integration_bridge, self.settings.state_path
         return Snooper(self.loop, self.view, self.dataplane, bridge, state_path, self.ports.committed)
+
+    def _busy_zones(self) -> Component:
+        from dpagent.agent.components.busy_zones import BusyZones
+
+        return BusyZones(self.settings.switch, self.settings.max_connections_per_port, self.dataplane)
 
     def _host_extensions(
         self, loaded: Sequence["Loaded"], connection: "SharedConnection | None"

@@ -62,13 +62,13 @@ async def _full_zones(agent: Agent) -> list[str]:
     }
     if not (ports and limit and (channel := _channel(agent, switch.integration_bridge))):
         return []
-    full = await asyncio.to_thread(
-        conntrack.full_zones, switch.rundir, channel.switch_pid, switch.datapath_type
+    limits = await asyncio.to_thread(
+        conntrack.read_limits, switch.rundir, channel.switch_pid, switch.datapath_type
     )
     return [
         f"port {ports[zone]} has {limit:,} connections, the limit of max_connections_per_port"
-        for zone in full
-        if zone in ports
+        for zone, each in limits.items()
+        if each.is_reached and zone in ports
     ]
 
 

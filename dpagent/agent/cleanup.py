@@ -127,7 +127,7 @@ async def _empty(name: str, role: Role, switch: SwitchSettings, zones: set[int])
             # If they could not be set, there are none to remove.
             with contextlib.suppress(Failure, OSError):
                 pid = (await bridge.connect()).switch_pid
-                conntrack.set_limits(switch.rundir, pid, switch.datapath_type, 0, set(), zones)
+                conntrack.set_limits(switch.rundir, pid, switch.datapath_type, {}, zones)
     except ConnectionError as error:
         raise Failure(f"bridge {name}: {explain(error)}; start ovs-vswitchd and try again") from None
     finally:

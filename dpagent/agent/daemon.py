@@ -107,7 +107,7 @@ async def _serve(
         if settings.removes_routers_at_stop:
             agent.namespaces.drop_routers()
             await agent.catch_up(_SECONDS_TO_REMOVE_ROUTERS)
-        await agent.history.stop()
+        await agent.loop.stop()
         LOG.info("host %s: stopped; the dataplane keeps running", settings.host)
         return 0
     cause = ended.pop().exception()

@@ -60,6 +60,9 @@ class Component:
     async def run(self) -> None:
         """Work between steps. If it raises, the agent stops."""
 
+    async def stop(self) -> None:
+        """Last work before the process ends. It must not wait long."""
+
     async def prepare(self, step: Step) -> None:
         """Work out what is desired."""
 
@@ -136,6 +139,9 @@ class Loop:
 
     async def run(self) -> None:
         await asyncio.gather(*(each.run() for each in self.components), self._keep_stepping())
+
+    async def stop(self) -> None:
+        await asyncio.gather(*(each.stop() for each in self.components))
 
     async def _keep_stepping(self) -> None:
         self.wake()

@@ -444,6 +444,12 @@ OPTIONS: dict[str, list[cfg.Opt]] = {
         _number(
             "max_connections_per_port", 65536, 0, 2**31 - 1, "Each port's conntrack entries; 0 for no limit."
         ),
+        _switch(
+            "exact_connection_limit",
+            False,
+            "On the kernel's datapath, let the kernel count every port's connections, even a busy port's. "
+            "No port can then pass its limit for a moment, but each connection slows the port's next.",
+        ),
     ],
     "metrics": [
         _number(

@@ -22,6 +22,7 @@ class ZoneOwner(NamedTuple):
 class Zones:
     def __init__(self) -> None:
         self._owners: dict[int, ZoneOwner] = {}
+        self.owners: Mapping[int, ZoneOwner] = self._owners
         self._zone_of: dict[str, int] = {}
         self._to_flush: set[int] = set()
         # The last owner's flows may open connections until the commit, so these are flushed after it too.
@@ -76,24 +77,35 @@ class Zones:
         return add, drop
 
 
-def set_limits(rundir: Path, pid: int, datapath_type: str, limit: int, add: set[int], drop: set[int]) -> None:
+class Limit(NamedTuple):
+    # 0 for none.
+    most: int
+    # The kernel counts only the connections that were opened under a limit.
+    counted: int
+
+    @property
+    def is_reached(self) -> bool:
+        return self.counted >= self.most > 0
+
+
+def set_limits(rundir: Path, pid: int, datapath_type: str, limits: Mapping[int, int], drop: set[int]) -> None:
     """Blocks. Before OVS 3.3, only the control socket can set these."""
     datapath = f"{datapath_type}@ovs-{datapath_type}"
     with appctl.connected(rundir, pid) as run:
-        for zones in _batches(add):
-            run("dpctl/ct-set-limits", datapath, *(f"zone={zone},limit={limit}" for zone in zones))
+        for zones in _batches(limits):
+            run("dpctl/ct-set-limits", datapath, *(f"zone={zone},limit={limits[zone]}" for zone in zones))
         for zones in _batches(drop):
             # There may be none to remove.
             with contextlib.suppress(appctl.Refused):
                 run("dpctl/ct-del-limits", datapath, "zone=" + ",".join(map(str, zones)))
 
 
-def full_zones(rundir: Path, pid: int, datapath_type: str) -> list[int]:
+def read_limits(rundir: Path, pid: int, datapath_type: str) -> dict[int, Limit]:
     """Blocks."""
     with appctl.connected(rundir, pid) as run:
         listing = run("dpctl/ct-get-limits", f"{datapath_type}@ovs-{datapath_type}")
     found = (map(int, each) for each in re.findall(r"zone=(\d+),limit=(\d+),count=(\d+)", listing))
-    return [zone for zone, limit, count in found if count >= limit > 0]
+    return {zone: Limit(most, counted) for zone, most, counted in found}
 
 
 def count(rundir: Path, pid: int, datapath_type: str, zone: int) -> int:

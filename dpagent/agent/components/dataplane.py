@@ -153,6 +153,10 @@ class Dataplane(Component):
             refused.update(culprits)
             bridge.problem = None if culprits else f"the switch refuses the pipeline: {rejection}"
 
+    def limit_all_zones_again(self) -> None:
+        self.zones.limits_lost()
+        self._wake()
+
     async def _limit_zones(self, channel: Channel) -> None:
         if channel is not self._limited_on:
             self._limited_on = channel
@@ -160,15 +164,14 @@ class Dataplane(Component):
         add, drop = self.zones.take_limit_changes()
         switch = self._settings.switch
         if add or drop:
-            limit = self._settings.max_connections_per_port
+            limits = dict.fromkeys(add, self._settings.max_connections_per_port)
             try:
                 await asyncio.to_thread(
                     conntrack.set_limits,
                     switch.rundir,
                     channel.switch_pid,
                     switch.datapath_type,
-                    limit,
-                    add,
+                    limits,
                     drop,
                 )
                 self._limit_problem = None

@@ -62,6 +62,7 @@ class Settings:
     enforces_groups: bool
     permitted_ethertypes: tuple[int, ...]
     max_connections_per_port: int
+    lifts_connection_limits: bool
     switch: SwitchSettings
     # The address and port.
     metrics: tuple[str, int] | None
@@ -158,7 +159,11 @@ def draft_settings(config: Configuration, *, takeover: bool = False) -> Settings
         config.raw("agent", "arp_responder"),
         enforces_groups,
         tuple(config.each("securitygroup", "permitted_ethertypes", _ethertype)),
-        config.raw("securitygroup", "max_connections_per_port"),
+        most := config.raw("securitygroup", "max_connections_per_port"),
+        # The userspace switch only keeps a number for each zone, which costs nothing.
+        most > 0
+        and switch.datapath_type == "system"
+        and not config.raw("securitygroup", "exact_connection_limit"),
         switch,
         (str(config.get("metrics", "listen_address", values.address)), port)
         if (port := config.raw("metrics", "listen_port"))
