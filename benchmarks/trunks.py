@@ -39,7 +39,7 @@ def _uncovered(start: float, end: float, spans: list[_Span]) -> float:
     return seconds
 
 
-def _log_each_call(cloud: Cloud) -> None:
+def log_each_call(cloud: Cloud) -> None:
     cloud.kill("rpc")
     write_ini(cloud.folder / "calls.conf", {"DEFAULT": {"default_log_levels": "oslo_messaging=DEBUG"}})
     cloud.start_rpc_server("", "calls.conf")
@@ -151,7 +151,7 @@ def _beside(name: str, ours: list[_Cost], theirs: list[_Cost]) -> Iterator[Figur
 def trunks_under_neutron() -> Iterator[Figure]:
     with Lab() as lab:
         cloud = lab.add_cloud()
-        _log_each_call(cloud)
+        log_each_call(cloud)
         stock_plug, stock_more = _measure(lab, cloud, _MANY, is_stock=True)
         (_, to_few), (plug, to_many) = (_measure(lab, cloud, size) for size in (_FEW, _MANY))
         few, many = ([cost.cpu_seconds * 1000 for cost in costs] for costs in (to_few, to_many))

@@ -292,6 +292,7 @@ def test_a_port_that_leaves_while_it_is_being_fetched_is_not_kept():
     cloud.bulk_pull = pull_then_change
     cloud.add_rule("web", {"remote_group_id": "web"})
     cloud.catch_up()
+    assert cloud.follower.inbox.has_leftovers
     cloud.catch_up()
     assert list(cloud.follower.mirror.ports) == ["p1"]
 

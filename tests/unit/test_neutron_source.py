@@ -8,6 +8,7 @@ import pytest
 
 from dpagent.model.locality import Locality, Uplink
 from dpagent.model.resources import NetworkType
+from dpagent.sources.neutron import peers
 from dpagent.sources.neutron import source as module
 from dpagent.sources.neutron.rpc import L3_TOPIC, Refused, TimedOut
 from dpagent.sources.neutron.settings import NeutronSettings
@@ -85,6 +86,8 @@ class Site:
 def site(tmp_path, monkeypatch):
     site = Site(tmp_path)
     monkeypatch.setattr(module, "Rpc", site.connect)
+    # A slow machine must not add a warning.
+    monkeypatch.setattr(module, "_SECONDS_OF_LAG_TO_WARN", 3600)
     yield site
     site.running.stop()
 
@@ -234,7 +237,7 @@ def test_a_copy_that_is_known_to_be_outdated_never_comes_back(site, monkeypatch)
 def test_in_a_large_cloud_a_host_is_alive_while_it_waits_for_its_turn_and_a_plug_ends_the_wait(
     site, monkeypatch
 ):
-    monkeypatch.setattr(module, "random", SimpleNamespace(uniform=lambda least, most: 3600))
+    monkeypatch.setattr(peers, "random", SimpleNamespace(uniform=lambda least, most: 3600))
     site.server.hosts |= {f"host{number}": None for number in range(100)}
     running = site.start()
     running.until_content()
@@ -272,11 +275,11 @@ def test_hosts_that_come_move_and_go_are_followed(site):
 def test_while_pushes_are_late_the_lag_is_shown_and_own_ports_are_asked_for(site):
     running = site.start()
     running.until_content()
-    site.server.lag_seconds, site.server.objects["Port"] = 7, [port(1, revision=2, admin_state_up=False)]
+    site.server.lag_seconds, site.server.objects["Port"] = 7200, [port(1, revision=2, admin_state_up=False)]
     running.source.lag_changed()
     running.until(lambda _: not site.store.ports["p1"].admin_state_up)
     assert "behind" in running.until_warned("own ports go first")
-    assert running.ask(lambda source: (source.lag_seconds >= 7, source.is_idle)) == (True, False)
+    assert running.ask(lambda source: (source.lag_seconds >= 7200, source.is_idle)) == (True, False)
 
     site.server.lag_seconds, site.server.objects["SecurityGroup"][0]["rules"] = 0, []
     running.source.missed_news()

@@ -112,6 +112,7 @@ class Follower:
             self.dhcp_warnings = list(dhcp_ports.reconcile(rpc, mirror, locality))
             if any(mirror.stale_ports.values()):
                 fetch.complete()
+        self.inbox.look_back()
         self.mirror = mirror
         if not (mirror.has_changed or mirror.ports.changed):
             return None

@@ -22,7 +22,7 @@ class Inbox:
     def __init__(self, mirror: Mirror) -> None:
         # Set when news has been lost, until the next `restart`.
         self.has_gap = False
-        # Whether the last `hand_over` kept some ports for the next.
+        # Whether the next `hand_over` is due without any further news.
         self.has_leftovers = False
         self._mirror = mirror
         self._lock = threading.Lock()
@@ -89,6 +89,11 @@ class Inbox:
             return True
         self._passed[name] = revision
         return is_held
+
+    def look_back(self) -> None:
+        """Call after fetching. A port may have changed, and seemed of no concern, while it was on its way."""
+        with self._lock:
+            self.has_leftovers |= any(name in self._mirror.ports for name in self._passed)
 
     def hand_over(self) -> None:
         """Gives the mirror all but the remote ports that are too many for one round."""

@@ -127,6 +127,7 @@ class Mirror:
         self.tunnel_ips, self.routing_macs = earlier.tunnel_ips, earlier.routing_macs
         self.dns_domain, self.trunks = earlier.dns_domain, dict(earlier.trunks)
         self.index_trunks()
+        self._claimed = self._claims()
         self.stale = {*self.networks, *self.groups, *self.address_groups, *self.trunks}
 
     def index_trunks(self) -> None:
@@ -147,7 +148,8 @@ class Mirror:
         )
 
     def is_of_a_router(self, port: Port) -> bool:
-        return port.device_id in self.routers and port.id in self.routers[port.device_id].port_ids
+        router = self.routers.get(port.device_id)
+        return bool(router and port.id in router.port_ids)
 
     def is_own(self, port: Port) -> bool:
         """Whether it is needed for its own sake, and with it its network."""

@@ -170,7 +170,12 @@ class PortStream:
             body, packing = message.body, (message.headers or {}).get("compression")
             self._reader.deliver(_notice(kombu.compression.decompress(body, packing) if packing else body))
         elif self._marked_at:
-            self._read_until, self._marked_at = self._marked_at, None
+            self._has_read_until(self._marked_at)
+
+    def _has_read_until(self, when: float) -> None:
+        was_behind, self._read_until, self._marked_at = self.lag_seconds, when, None
+        if was_behind:
+            self._reader.lag_changed()
 
     def _run(self, connection: Any, mark: Callable[[], None]) -> None:
         cause = None
@@ -181,14 +186,16 @@ class PortStream:
         # An orderly close would first read the backlog.
         with contextlib.suppress(Exception):
             connection.collect()
-        if cause is None:
-            LOG.warning("neutron: ports' changes come faster than they are read, so the backlog is dropped")
         self._is_open = False
-        self._reader.missed_news() if cause is None else self._reader.lost_broker(cause)
+        if cause is None:
+            LOG.warning("neutron: ports' changes are too late in coming, so the backlog is dropped")
+            self._reader.missed_news()
+        else:
+            self._reader.lost_broker(cause)
 
     def _read(self, connection: Any, mark: Callable[[], None]) -> None:
         """Returns when the backlog is too long. The time that a marker takes to come back measures it."""
-        next_look, was_behind = 0.0, False
+        next_look = 0.0
         while True:
             try:
                 connection.drain_events(timeout=_TICK)
@@ -203,10 +210,9 @@ class PortStream:
                 if now - self._marked_at > _MOST_SECONDS_OF_BACKLOG:
                     return
             elif is_quiet:
-                self._read_until = now
+                self._has_read_until(now)
             else:
                 self._marked_at = now
                 mark()
-            if (is_behind := bool(self.lag_seconds)) or was_behind:
+            if self.lag_seconds:
                 self._reader.lag_changed()
-            was_behind = is_behind

@@ -6,7 +6,6 @@ Only a failed resync, a failed heartbeat or a lost broker takes it offline. All 
 import asyncio
 import contextlib
 import logging
-import random
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -20,7 +19,8 @@ from dpagent.sources.feed import Feed
 from dpagent.sources.neutron import distribution
 from dpagent.sources.neutron.connection import SharedConnection
 from dpagent.sources.neutron.follower import Follower, Resync, Wanted
-from dpagent.sources.neutron.records import Fields, Notice
+from dpagent.sources.neutron.peers import Peers
+from dpagent.sources.neutron.records import Notice
 from dpagent.sources.neutron.reports import Reports
 from dpagent.sources.neutron.routers import Fetched, Routers
 from dpagent.sources.neutron.rpc import CORE, L3_TOPIC, Rpc, Unreachable, changed_since
@@ -32,10 +32,6 @@ LOG = logging.getLogger(__name__)
 
 # A change to a router's helpers or forwardings comes only as a push.
 _ROUTER_TOPICS = L3_TOPIC, "neutron-vo-ConntrackHelper-1.0", "neutron-vo-PortForwarding-1.3"
-# How many of a cloud's hosts resync in a second after an outage, and how many ask for the list of all hosts.
-RESYNCS_PER_SECOND, _LISTINGS_PER_SECOND = 50, 5
-# In a cloud no larger than this, no host waits for its turn.
-_FEW_HOSTS = 50
 _SECONDS_OF_LAG_TO_WARN = 3
 
 
@@ -67,8 +63,6 @@ class NeutronSource:
         self._saved = SavedCloud(state_path)
         self._locality: Locality | None = None
         self._plugged = self._named_ports = frozenset[str]()
-        # What other hosts were last told of our tunnels with.
-        self._told: Fields | None = None
         self._resync = Resync.FULL
         self._has_synced = self._awaits_turn = False
         # Set while a new port or an operator waits for the next sync.
@@ -80,20 +74,18 @@ class NeutronSource:
         self._outage: str | None = None
         self._disk_warning: str | None = None
         self._model_warnings: list[str] = []
-        self._listing_timer: asyncio.TimerHandle | None = None
 
         self._syncing = Feed("the model may be out of date", self._sync, on_idle)
         self._saving = Feed(cache.NOT_SAVED, self._save, on_idle)
         self._heartbeats = Feed("heartbeats fail", self._send_heartbeats, on_idle)
-        self._tunnels = self._online_feed("other hosts are not told of our tunnels", self._announce_tunnels)
-        self._listing = self._online_feed("the list of hosts may be out of date", self._list_hosts)
+        peers = self._peers = Peers(rpc, self._follower, self._online_feed, self._request_sync, on_idle)
         self._overtaking = self._online_feed("this host's ports wait behind others", self._overtake)
         self._router_feed = self._online_feed("routers may be out of date", self._fetch_routers)
         self._routers = Routers(rpc, host, self._router_feed.request, self._deliver_routers)
         self._reports = Reports(
             rpc, report, lambda: self._follower.mirror, self._routers, state_path, self._online_feed, on_idle
         )
-        self._fetching = self._syncing, self._tunnels, self._listing, self._router_feed
+        self._fetching = self._syncing, peers.announcing, peers.listing, self._router_feed
         self._savers = self._saving, self._reports.saving
         self._feeds = *self._fetching, *self._reports.feeds, *self._savers, self._overtaking, self._heartbeats
         for topic in _ROUTER_TOPICS if settings.serves_routers else ():
@@ -228,11 +220,6 @@ class NeutronSource:
         self._outage, self._resync = self._outage or reason, max(self._resync, Resync.CHANGES)
         self._on_idle()
 
-    def _pause(self, hosts_per_second: float) -> float:
-        """Before something that all of a cloud's hosts would otherwise ask of the server at once."""
-        hosts = len(self._follower.mirror.tunnel_ips)
-        return random.uniform(0, hosts / hosts_per_second) if hosts > _FEW_HOSTS else 0
-
     async def _start_from_disk(self) -> None:
         try:
             if not (saved := await asyncio.to_thread(self._saved.load)):
@@ -272,29 +259,6 @@ class NeutronSource:
         if migrating or self._follower.dhcp_warnings:
             self.deliver(("recheck", {"port_ids": migrating}))
 
-    async def _announce_tunnels(self) -> None:
-        """Stock agents without l2population learn of this host from it. The server tells every host."""
-        announced = self._follower.announced
-        if announced != self._told:
-            arguments = {"tunnel_ip": announced["tunneling_ip"], "host": self._host}
-            for kind in announced["tunnel_types"]:
-                await asyncio.to_thread(self._rpc.plugin, "tunnel_sync", "1.4", tunnel_type=kind, **arguments)
-            self._told = announced
-        self._on_idle()
-
-    def _schedule_listing(self) -> None:
-        timer = self._listing_timer
-        if not (pause := self._pause(_LISTINGS_PER_SECOND)):
-            self._listing.request()
-        elif not timer or timer.when() <= self._loop.time():
-            self._listing_timer = self._loop.call_later(pause, self._listing.request)
-
-    async def _list_hosts(self) -> None:
-        # An empty answer would have every host fetched again by name.
-        if listed := await asyncio.to_thread(self._rpc.tunnel_ips):
-            self._follower.inbox.put(("hosts_listed", {"tunnel_ips": listed}))
-        self._request_sync()
-
     async def _overtake(self) -> None:
         """While pushes are late, ask the server which of this host's ports have changed."""
         mirror = self._follower.mirror
@@ -317,11 +281,11 @@ class NeutronSource:
 
     async def _await_turn(self, locality: Locality) -> None:
         """After an outage. The server counts the host as alive meanwhile, so it can bind ports here."""
-        if self._is_urgent.is_set() or not (pause := self._pause(RESYNCS_PER_SECOND)):
+        if self._is_urgent.is_set() or not (pause := self._peers.pause_before_resync()):
             return
         await asyncio.to_thread(self._follower.rejoin, locality)
         self._outage = (
-            f"neutron-server is back, and this host's turn to resync comes within {pause + 0.5:.0f} s"
+            f"neutron-server is back, and this host's turn to resync comes within {int(pause) + 1} s"
         )
         self._on_idle()
         self._awaits_turn = True
@@ -354,7 +318,8 @@ class NeutronSource:
             self._asked_at = None
         if resync and not self._resync:
             LOG.info("neutron: in step, after %d calls", self._rpc.calls_made)
-            self._outage, self._confirmed_at, self._has_synced = None, None, True
+            self._outage = self._confirmed_at = self._next_asked_at = None
+            self._has_synced = True
             self._reports.forget()
         self._follow_up(is_resync=bool(resync), is_new_offer=announced != follower.announced)
         if resync or taken != follower.mirror.records_taken:
@@ -365,18 +330,12 @@ class NeutronSource:
     def _follow_up(self, *, is_resync: bool, is_new_offer: bool) -> None:
         """Ask for the work that a sync has shown to be needed."""
         follower, mirror = self._follower, self._follower.mirror
-        if follower.registration.was_unknown:
-            follower.registration.was_unknown, self._told = False, None
-        if is_resync or is_new_offer:
-            self._tunnels.request()
-            # Fetching a router also binds a port of it that could not be bound before.
-            if self._settings.serves_routers:
-                self._routers.fetch_all()
+        self._peers.follow_up(is_resync=is_resync, is_new_offer=is_new_offer)
+        # Fetching a router also binds a port of it that could not be bound before.
+        if self._settings.serves_routers and (is_resync or is_new_offer):
+            self._routers.fetch_all()
         if is_resync or follower.has_new_listeners:
             self.connection.resync()
-        if mirror.may_lack_hosts:
-            mirror.may_lack_hosts = False
-            self._schedule_listing()
         if self._resync or mirror.needs_resync:
             self._request_resync(Resync.FULL if mirror.needs_resync else self._resync)
         elif is_resync or follower.inbox.has_leftovers:
