@@ -1,7 +1,8 @@
 """What the ports of one network, on all hosts, mean for each other. It is kept up port by port."""
 
+import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Mapping, Set
 from typing import TypeVar
 
 from dpagent.model.resources import Address, Port
@@ -25,6 +26,8 @@ class Neighbours:
         # The guests that may use any address, so that only they can say whether they have it.
         self._open_macs: Counter[str] = Counter()
         self._service_ports: Counter[str] = Counter()
+        # The ids of the ports that have each MAC and fixed IP. Most networks never need it.
+        self._holders: dict[str | Address, tuple[str, ...]] | None = None
         for port in ports:
             self.add(port)
 
@@ -34,7 +37,15 @@ class Neighbours:
     def remove(self, port: Port) -> None:
         self._note(port, -1)
 
+    def _note_holder(self, port: Port, step: int) -> None:
+        if (holders := self._holders) is not None:
+            for thing in {*port.macs, *port.fixed_ips}:
+                others = tuple(name for name in holders.pop(thing, ()) if name != port.id)
+                if now := (*others, port.id) if step > 0 else others:
+                    holders[thing] = now
+
     def _note(self, port: Port, step: int) -> None:
+        self._note_holder(port, step)
         if port.device_owner:
             tally(self._service_ports, [port.id], step)
         elif port.host and not port.port_security_enabled:
@@ -69,6 +80,18 @@ class Neighbours:
         if not self._open_macs:
             return None
         return tuple(self._open_macs) if len(self._open_macs) == 1 else ()
+
+    def sharing_with(self, port: Port, ports: Mapping[str, Port]) -> Iterable[str]:
+        """The ids of those whose MACs or fixed IPs the port may use too. `ports` are all of the network."""
+        prefixes = [prefix for prefix, _ in port.allowed_address_pairs]
+        if sum(prefix.num_addresses for prefix in prefixes) > len(ports):
+            return ports.keys()
+        if self._holders is None:
+            self._holders = {}
+            for each in ports.values():
+                self._note_holder(each, 1)
+        things: Iterable[str | Address] = itertools.chain(port.macs, *prefixes)
+        return [name for thing in things for name in self._holders.get(thing, ())]
 
     def is_in_a_pair(self, address: Address) -> bool:
         return any(

@@ -20,7 +20,8 @@ class Changed:
     """The ids of what has changed since the last computation."""
 
     def __init__(self) -> None:
-        # A port counts as changed with its network, its host, and an address that another port may take over.
+        # A port counts as changed with its host, with an address that another port may take over, and with its
+        # network. Of that, only the segments count for a guest on another host.
         self.ports: set[str] = set()
         # A segment counts as changed with its network, and with any port of that network.
         self.segments: set[str] = set()
@@ -39,6 +40,24 @@ def _affected_subports(change: Change[Port]) -> set[str]:
     old, new = (set(side.sub_ports if side else ()) for side in (change.old, change.new))
     is_moved = len({(side.host, side.other_hosts) for side in change.sides}) > 1
     return {each.port_id for each in (old | new if is_moved else old ^ new)}
+
+
+def _sharing(port: Port | None) -> object:
+    """All that decides which of its neighbours' MACs and addresses a port may use too. None if it uses none."""
+    if not (port and (port.allowed_address_pairs or port.other_hosts)):
+        return None
+    return (
+        port.network,
+        port.mac_address,
+        port.allowed_address_pairs,
+        bool(port.other_hosts),
+        port.device_owner,
+    )
+
+
+def _switching(network: Network | None) -> object:
+    """All of a network that its guests on other hosts depend on."""
+    return network and network.segments
 
 
 class HostView:
@@ -96,7 +115,7 @@ class HostView:
     def apply(self, delta: Delta) -> None:
         store, changed = self.store, self.changed
         store.apply(delta)
-        networks, with_shared_addresses = set(), set()
+        networks = set()
         for change in delta.ports:
             changed.ports.add(change.id)
             changed.ports.update(_affected_subports(change))
@@ -107,16 +126,21 @@ class HostView:
             for port in change.sides:
                 networks.add(port.network)
                 changed.groups_of_ports.update(port.security_groups or ())
-                if port.allowed_address_pairs or port.other_hosts:
-                    with_shared_addresses.add(port.network)
-        for network_id in with_shared_addresses:
-            changed.ports.update(store.ports_on(network_id))
+        for change in delta.ports:
+            for port in change.sides if _sharing(change.old) != _sharing(change.new) else ():
+                if _sharing(port):
+                    ports = store.ports_on(port.network)
+                    changed.ports.update(self.neighbours_on(port.network).sharing_with(port, ports))
         for network_id in networks:
             if not store.ports_on(network_id):
                 self._neighbours.pop(network_id, None)
             if network := store.networks.get(network_id):
                 changed.segments.update(segment.id for segment in network.segments)
-        self._mark_networks(side for change in delta.networks for side in change.sides)
+        for edit in delta.networks:
+            if _switching(edit.old) != _switching(edit.new):
+                self._mark_networks(edit.sides)
+            else:
+                self._mark_users(edit.sides[0])
         for group in delta.security_groups:
             changed.security_groups.add(group.id)
             if len({side.stateful for side in group.sides}) > 1:
@@ -193,3 +217,10 @@ class HostView:
         for network in networks:
             self.changed.ports.update(self.store.ports_on(network.id))
             self.changed.segments.update(segment.id for segment in network.segments)
+
+    def _mark_users(self, network: Network) -> None:
+        """Its ports here, and those of its routers and DHCP servers anywhere."""
+        if ports := self.store.ports_on(network.id):
+            self.changed.ports.update(ports.keys() & self.verdicts.keys())
+            self.changed.ports.update(self.neighbours_on(network.id).service_ports)
+        self.changed.segments.update(segment.id for segment in network.segments)

@@ -48,6 +48,7 @@ class World:
     def __init__(self):
         self.segments = {"n0": ["overlay"], "n1": ["vlan"]}
         self.network = {name: {} for name in NETWORKS}
+        self.subnet = {name: {} for name in NETWORKS}
         self.hosts = {"there": "192.0.2.2", "yonder": "192.0.2.3"}
         self.ports = {name: {"network": "n0", "host": "here" if name < "d" else "there"} for name in PORTS}
         self.rules = {name: [] for name in GROUPS}
@@ -69,6 +70,7 @@ class World:
                         "cidr": "198.51.100.0/24",
                         "gateway_ip": "198.51.100.1",
                         "dhcp_servers": {"here": "198.51.100.2"},
+                        **self.subnet[name],
                     }
                 },
                 **self.network[name],
@@ -173,6 +175,8 @@ def one(*values):
 
 PAIRS = [
     {"ip_address": "198.51.100.96/28"},
+    {"ip_address": "198.51.100.97"},
+    {"ip_address": "198.51.100.100/31", "mac_address": "02:00:00:00:00:0e"},
     {"ip_address": "2001:db8::1", "mac_address": "02:00:00:00:00:0d"},
     {"ip_address": "0.0.0.0/0", "mac_address": "02:00:00:00:00:0a"},
 ]
@@ -219,6 +223,7 @@ CHANGES = st.one_of(
     st.tuples(one("plug"), one(*PORTS), one(None, 1, 2, 3, 4)),
     st.tuples(one("segments"), one(*NETWORKS), st.lists(one(*SEGMENTS), max_size=2, unique=True)),
     st.tuples(one("network"), one(*NETWORKS), one({}, {"mtu": 1300}, {"admin_state_up": False})),
+    st.tuples(one("subnet"), one(*NETWORKS), one({}, {"cidr": "198.51.100.0/25"}, {"dhcp_servers": {}})),
     st.tuples(one("hosts"), one("there"), one(None, "192.0.2.2", "192.0.2.4", "2001:db8::2")),
     st.tuples(one("rules"), one(*GROUPS), st.lists(RULES, max_size=3)),
     st.tuples(
