@@ -20,8 +20,8 @@ class Changed:
     """The ids of what has changed since the last computation."""
 
     def __init__(self) -> None:
-        # A port counts as changed with its host, with an address that another port may take over, and with its
-        # network. Of that, only the segments count for a guest on another host.
+        # A port counts as changed with its host, with an address that another port may take over, and with
+        # its network. Of that, only the segments count for a guest on another host.
         self.ports: set[str] = set()
         # A segment counts as changed with its network, and with any port of that network.
         self.segments: set[str] = set()
@@ -43,7 +43,7 @@ def _affected_subports(change: Change[Port]) -> set[str]:
 
 
 def _sharing(port: Port | None) -> object:
-    """All that decides which of its neighbours' MACs and addresses a port may use too. None if it uses none."""
+    """All that decides which MACs and addresses of others a port may use too. None if it uses none."""
     if not (port and (port.allowed_address_pairs or port.other_hosts)):
         return None
     return (
