@@ -40,7 +40,7 @@ class Context:
 
 class AgentApi:
     # The first number would change only with a break, and so never does.
-    version: ClassVar[tuple[int, int]] = (1, 2)
+    version: ClassVar[tuple[int, int]] = (1, 3)
 
     def __init__(self, context: Context) -> None:
         self.name = context.name

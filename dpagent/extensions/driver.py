@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, Generic, TypeVar
 
+from dpagent.common.sequences import gone_and_came
 from dpagent.extensions.agent_api import AgentApi, Context
 from dpagent.extensions.base import Extension, L2Extension, L3Extension
 from dpagent.extensions.l2_api import L2AgentApi, Packet
@@ -18,6 +19,8 @@ _LONGEST_PACKET_QUEUE = 256
 
 _Extension = TypeVar("_Extension", bound=Extension)
 _Api = TypeVar("_Api", bound=AgentApi)
+# What a router has, under the events of its going and its coming.
+_Items = dict[tuple[RouterEvent, RouterEvent], tuple[Any, ...]]
 
 
 class Driver(abc.ABC, Generic[_Extension, _Api]):
@@ -89,8 +92,7 @@ class L2Driver(Driver[L2Extension, L2AgentApi]):
             runner.submit(call._replace(is_retried=False, resource_id=sender))
 
 
-def _items(router: RouterInfo | None) -> dict[tuple[RouterEvent, RouterEvent], tuple[Any, ...]]:
-    """What a router has, under the events of its going and its coming."""
+def _items(router: RouterInfo | None) -> _Items:
     router = router or RouterInfo(id="")
     return {
         (RouterEvent.INTERFACE_REMOVED, RouterEvent.INTERFACE_ADDED): router.interfaces,
@@ -112,15 +114,20 @@ class L3Driver(Driver[L3Extension, L3AgentApi]):
         old, new = self._handled.get(router_id), self.api.view.routers.get(router_id)
         if new:
             (self.extension.update_router if old else self.extension.add_router)(new)
-        before, after = _items(old), _items(new)
-        for side, (these, others) in enumerate(((before, after), (after, before))):
-            for events, items in these.items():
-                for callback in self.api._subscribers.get(events[side], ()):
-                    for item in items:
-                        if item not in others[events] and (router := new or old):
-                            callback(router, item)
+        if router := new or old:
+            self._tell_subscribers(router, _items(old), _items(new))
         if new:
             self._handled[router_id] = new
         elif old:
             self.extension.delete_router(old)
             del self._handled[router_id]
+
+    def _tell_subscribers(self, router: RouterInfo, before: _Items, after: _Items) -> None:
+        """Of all that went, and then of all that came."""
+        changes = {events: gone_and_came(before[events], after[events]) for events in before}
+        for side in (0, 1):
+            for events, items in changes.items():
+                for callback, item in itertools.product(
+                    self.api._subscribers.get(events[side], ()), items[side]
+                ):
+                    callback(router, item)

@@ -35,7 +35,7 @@ class L3AgentApi(AgentApi):
         super().__init__(context)
         self._subscribers: dict[RouterEvent, list[Callable[[RouterInfo, Any], object]]] = {}
         self._numbers = itertools.count()
-        self._memos: dict[str, nftables.RuleMemo] = {}
+        self._compilers: dict[str, nftables.Compiler] = {}
 
     def get_router_info(self, router_id: str) -> RouterInfo | None:
         return self.view.routers.get(router_id)
@@ -69,12 +69,12 @@ class L3AgentApi(AgentApi):
     def set_chains(self, router_id: str, chains: Iterable[Chain]) -> None:
         """Its own nftables table in the router."""
         chains = list(chains)
-        memo, table = self._memos.pop(router_id, None) or nftables.RuleMemo(), nftables.Table([], [])
+        compiler = self._compilers.pop(router_id, None) or nftables.Compiler()
+        table = compiler.table(chains, devices_of(self._router(router_id)) if chains else {})
         if chains:
-            table = nftables.table(chains, devices_of(self._router(router_id)), memo)
-            self._memos[router_id] = memo
-        if len(self._memos) > len(routers := self.view.routers):
-            self._memos = {name: each for name, each in self._memos.items() if name in routers}
+            self._compilers[router_id] = compiler
+        if len(self._compilers) > len(routers := self.view.routers):
+            self._compilers = {name: each for name, each in self._compilers.items() if name in routers}
         self._state(router_id, TABLE, table.chains)
         self._state(router_id, TRANSLATIONS, table.translations)
         self._runner.state((CHAINS, router_id), chains)

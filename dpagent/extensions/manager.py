@@ -83,7 +83,7 @@ class Manager:
         self._loop = asyncio.get_running_loop()
         self._answered = asyncio.Event()
         self._viewer = Viewer(core.view)
-        self._viewer.update({}, core.wiring.physnet_bridges(), (), {})
+        self._viewer.update({}, core.wiring.physnet_bridges(), [], {})
         self._installer = Installer(
             [each.name for each in extensions if issubclass(each.kind, L2Extension)],
             core.switch,
@@ -136,8 +136,7 @@ class Manager:
 
     def note(self, delta: Delta) -> None:
         self._changed_sections.update(change.id for change in delta.extensions)
-        if delta.hosts:
-            self._viewer.hosts_changed()
+        self._viewer.note(delta)
 
     def resync(self) -> None:
         for each in self._hosted.values():
@@ -147,7 +146,7 @@ class Manager:
     def feed(self, changes: Changes, has_sections: bool) -> None:
         """Tell the extensions of a refresh of the host's view."""
         sections = self._core.view.store.extensions
-        named = (port for name in self._hosted if name in sections for port in sections[name].named_ports)
+        named = [sections[name].named_ports for name in self._hosted if name in sections]
         physnets, routers = self._core.wiring.physnet_bridges(), self._core.routers.with_namespace()
         self._has_every_router = not self._core.routers.awaits_namespaces
         port_ids, router_ids = self._viewer.update(changes, physnets, named, routers)

@@ -1,6 +1,6 @@
 """What an extension sees of the host: values that never change, in a snapshot that is replaced."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import TypeVar
@@ -9,6 +9,7 @@ from dpagent.model.locality import Location, locate
 from dpagent.model.resources import Address, AddressPair
 from dpagent.model.routers import RouterInfo
 from dpagent.model.share import Changes, Kind, LocalPort, LocalSegment
+from dpagent.model.store import Delta
 from dpagent.model.view import HostView
 
 _Value = TypeVar("_Value")
@@ -72,9 +73,32 @@ class Viewer:
         self._core = core
         self._ports: dict[str, Port] = {}
         self._segments: dict[str, Segment] = {}
-        self.hosts_changed()
+        # The ports that each section names, and those whose locations may have changed.
+        self._named: list[frozenset[str]] = []
+        self._moved: set[str] = set()
+        self._find_peers()
 
-    def hosts_changed(self) -> None:
+    def note(self, delta: Delta) -> None:
+        self._moved.update(change.id for change in delta.ports)
+        if delta.hosts:
+            self._moved.update(*(self._core.store.ports_at(change.id) for change in delta.hosts))
+            self._find_peers()
+
+    def _locations(self, named: list[frozenset[str]]) -> Mapping[str, Location]:
+        """The same object, unless one has changed."""
+        stale, self._moved = self._moved, set()
+        if named != self._named:
+            stale |= frozenset().union(*named) ^ frozenset().union(*self._named)
+        self._named, old, changes = named, self.view.locations, {}
+        for name in stale:
+            port = self._core.store.ports.get(name) if any(name in each for each in named) else None
+            if (location := port and locate(port, self._peers.get(port.host))) != old.get(name):
+                changes[name] = location
+        if not changes:
+            return old
+        return MappingProxyType({name: each for name, each in {**old, **changes}.items() if each})
+
+    def _find_peers(self) -> None:
         locality = self._core.locality
         self._peers: dict[str, Address] = {
             host.id: host.tunnel_ip
@@ -86,7 +110,7 @@ class Viewer:
         self,
         changes: Changes,
         physnets: Mapping[str, str],
-        named: Iterable[str],
+        named: list[frozenset[str]],
         routers: Mapping[str, RouterInfo],
     ) -> tuple[Collection[str] | None, Collection[str] | None]:
         """The ids of the changed ports and routers. Each is None if nothing concerns its layer."""
@@ -96,12 +120,10 @@ class Viewer:
                 port_ids.append(name)
             elif kind is Kind.SEGMENT:
                 has_segments |= _put(self._segments, name, _segment(value))
-        ports = filter(None, map(self._core.store.ports.get, named))
-        locations = {port.id: locate(port, self._peers.get(port.host)) for port in ports}
-        old = self.view
+        old, locations = self.view, self._locations(named)
         every_router = sorted({*old.routers, *routers})
         router_ids = [name for name in every_router if old.routers.get(name) is not routers.get(name)]
-        concerns_all = (old.locations, old.peers, old.physnets) != (locations, self._peers, physnets)
+        concerns_all = locations is not old.locations or (old.peers, old.physnets) != (self._peers, physnets)
         concerns_l2, concerns_l3 = port_ids or has_segments or concerns_all, router_ids or concerns_all
         if not (concerns_l2 or concerns_l3):
             return None, None
@@ -111,7 +133,7 @@ class Viewer:
             segments=MappingProxyType(self._segments.copy()),
             peers=MappingProxyType(self._peers),
             physnets=MappingProxyType(dict(physnets)),
-            locations=MappingProxyType(locations),
+            locations=locations,
             routers=MappingProxyType(dict(routers)),
         )
         return port_ids if concerns_l2 else None, router_ids if concerns_l3 else None

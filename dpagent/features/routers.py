@@ -104,9 +104,9 @@ class Routers(Feature[LocalRouter]):
         if has_snat:
             seat, unseated = self._seat(router)
             snat = router_parts.snat_part(whole, spread, ports, placed, seat)
-            on_guests_hosts = {each.floating_ip for each in placed}
+            on_guests_hosts = {each.id for each, _ in placed}
             duties[SNAT_NAMESPACE + router.id] = tuple(
-                each for each in snat.floating_ips if each not in on_guests_hosts
+                each for each in snat.floating_ips if each.id not in on_guests_hosts
             )
             parts += [] if unseated else [snat]
             obstacle = unseated or obstacle

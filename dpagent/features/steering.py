@@ -1,15 +1,17 @@
 """For each distributed router: which packets this host's part gets, and its floating IPs on the wire."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from dpagent.features.base import Feature
+from dpagent.common.sequences import Mapped, middles
+from dpagent.features.base import Feature, FeatureSettings
 from dpagent.model import router_parts
-from dpagent.model.resources import Distribution, Prefix, Router, probing_mac
+from dpagent.model.resources import Distribution, Prefix, Route, Router, probing_mac
 from dpagent.model.routers import RouterInfo
 from dpagent.model.share import Kind, LocalRouter
-from dpagent.model.view import Changed
+from dpagent.model.view import Changed, HostView
 from dpagent.ovs.flow import Flow
 from dpagent.ovs.pipeline import floating, layout, steering
 from dpagent.ovs.pipeline.floating import Consent, Gateway, Outside
@@ -22,18 +24,51 @@ class Steered(NamedTuple):
     consents: tuple[Consent, ...]
 
 
-def _routes(whole: RouterInfo, links: Mapping[str, Link]) -> dict[Prefix, Link | None]:
+# A prefix, under a key that is quicker to hash, with the link that leads to it.
+_Way = tuple[str, tuple[Prefix, Link | None]]
+
+
+def _routes(
+    whole: RouterInfo, links: Mapping[str, Link], memo: Mapped[Route, _Way]
+) -> tuple[tuple[Prefix, Link | None], ...]:
     connected = {cidr: links.get(port.id) for port in whole.interfaces for cidr in port.cidrs}
-    routes: dict[Prefix, Link | None] = {}
-    for destination, nexthop in whole.routes:
-        through = next((link for cidr, link in connected.items() if nexthop in cidr), None)
-        routes[destination] = routes.get(destination) or through
-    return routes | dict.fromkeys(whole.gateway.cidrs if whole.gateway else ()) | connected
+
+    def way(route: Route) -> _Way:
+        through = next((link for cidr, link in connected.items() if route.nexthop in cidr), None)
+        return str(route.destination), (route.destination, through)
+
+    routes: dict[str, tuple[Prefix, Link | None]] = {}
+    for key, route in memo(way, whole.routes, connected):
+        if key not in routes or not routes[key][1]:
+            routes[key] = route
+    direct = dict.fromkeys(whole.gateway.cidrs if whole.gateway else ()) | connected
+    return tuple((routes | {str(cidr): (cidr, link) for cidr, link in direct.items()}).values())
+
+
+def _lists(value: Steered) -> tuple[tuple[Any, ...], ...]:
+    """Those that may be long. Each item has flows of its own, whatever the others are."""
+    paths, outside = value.paths, value.outside
+    on_the_wire = (outside.served, outside.muted) if outside else ((), ())
+    return paths.routes, paths.snat_addresses, paths.floating_sources, *on_the_wire, value.consents
+
+
+def _with_lists(value: Steered, lists: Iterable[Any]) -> Steered:
+    routes, snat_addresses, sources, served, muted, consents = lists
+    return Steered(
+        value.paths._replace(routes=routes, snat_addresses=snat_addresses, floating_sources=sources),
+        value.outside and value.outside._replace(served=served, muted=muted),
+        consents,
+    )
 
 
 class Steering(Feature[Steered]):
     kind = Kind.STEERING
     tables = layout.STEER, layout.TO_SNAT, layout.REROUTE
+
+    def __init__(self, view: HostView, settings: FeatureSettings) -> None:
+        super().__init__(view, settings)
+        # By router.
+        self._ways: dict[str, Mapped[Route, _Way]] = {}
 
     def stale(self, changed: Changed) -> Iterable[str]:
         view = self.view
@@ -57,6 +92,7 @@ class Steering(Feature[Steered]):
     def value(self, name: str) -> Steered | None:
         view, router = self.view, self.view.store.routers.get(name)
         local: LocalRouter | None = view.values[Kind.ROUTER].get(name)
+        ways = self._ways.pop(name, None) or Mapped()
         if not (router and (spread := router.distribution) and local and (whole := local.info)):
             return None
         twins = {name: view.store.ports.get(twin) for name, twin in spread.snat_ports}
@@ -73,13 +109,16 @@ class Steering(Feature[Steered]):
         routing, gateway = self.settings.routing, view.store.ports.get(router.gateway or "")
         metadata = (routing.metadata_address, routing.metadata_address_v6) if routing else ()
         # In a model file the SNAT part holds every floating IP, and can't reach one from the outside.
-        beyond_here = set(router.floating_ips).difference(local.parts[0].floating_ips)
-        central = sorted(
-            (each.address for each in beyond_here if not (spread.is_scheduled and each.fixed_ip)), key=int
-        )
+        served_here = {each.id for each in local.parts[0].floating_ips}
+        central = [
+            each.address
+            for each in router.floating_ips
+            if each.id not in served_here and not (spread.is_scheduled and each.fixed_ip)
+        ]
+        self._ways[name] = ways
         paths = Paths(
             tuple(links.values()),
-            tuple(_routes(whole, links).items()),
+            _routes(whole, links, ways),
             tuple(filter(None, metadata)),
             (*(gateway.fixed_ips if gateway else ()), *central),
             tuple(each.fixed_ip for each in local.parts[0].floating_ips if each.fixed_ip),
@@ -109,20 +148,19 @@ class Steering(Feature[Steered]):
     def _consents(self, router: Router, whole: RouterInfo, links: Mapping[str, Link]) -> Iterator[Consent]:
         host, wired = self.view.locality.host, self.view.local_ports.get(router.gateway or "")
         gateway = Gateway(wired.local_vlan, wired.number, wired.port.mac_address) if wired else None
+        # By network: each subnet with the VLAN and the probing MAC of the router's port on it.
+        subnets = defaultdict[str, list[tuple[Prefix, int, str]]](list)
+        for port in (port for port in whole.interfaces if port.id in links):
+            way_in = links[port.id].local_vlan, probing_mac(port.id, host)
+            subnets[port.network_id] += [(cidr, *way_in) for cidr in port.cidrs]
+        reaches_outside = whole.gateway is not None
         for each, guest in router_parts.with_guests(router, self.view):
-            facing = (
-                port.id for port in whole.interfaces if any(each.fixed_ip in cidr for cidr in port.cidrs)
-            )
-            if (gateway or guest.host == host) and (port_id := next(facing, "")) in links:
-                yield Consent(
-                    each.address,
-                    links[port_id].local_vlan,
-                    probing_mac(port_id, host),
-                    guest.mac_address,
-                    guest.host == host,
-                    whole.gateway is not None,
-                    gateway,
-                )
+            is_here = guest.host == host
+            for cidr, vlan, mac in subnets[guest.network] if gateway or is_here else ():
+                if each.fixed_ip in cidr:
+                    yield Consent(
+                        each.address, vlan, mac, guest.mac_address, is_here, reaches_outside, gateway
+                    )
 
     def flows(self, value: Steered) -> Iterable[Flow]:
         return chain(
@@ -131,3 +169,9 @@ class Steering(Feature[Steered]):
             floating.outside(value.outside) if value.outside else (),
             *map(floating.consent, value.consents),
         )
+
+    def amendment(self, old: Steered, new: Steered) -> tuple[Iterable[Flow], Iterable[Flow]] | None:
+        gone, came = zip(*map(middles, _lists(old), _lists(new)), strict=True)
+        if _with_lists(old, gone) != _with_lists(new, gone):
+            return None
+        return self.flows(_with_lists(old, gone)), self.flows(_with_lists(new, came))

@@ -107,7 +107,15 @@ class Namespace:
     def _amend(self, spec: NamespaceSpec) -> dict[str, list[str]] | None:
         """Write only what differs from the last spec. None if the namespace must be read and compared."""
         old = self.spec
-        if not old or old.devices != spec.devices or old.daemon_addresses or spec.daemon_addresses:
+        if (
+            not old
+            or old.devices != spec.devices
+            or bool(old.daemon_addresses) != bool(spec.daemon_addresses)
+        ):
+            return None
+        if (old.addresses, old.routes) == (spec.addresses, spec.routes):
+            return {}
+        if spec.daemon_addresses:
             return None
         (addresses, routes), replaced = _beyond(spec, old), _beyond(old, spec)
         for device, gone in replaced[0].items():

@@ -1,8 +1,8 @@
 """Bringing one router's namespace in step. Every method blocks."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from ipaddress import ip_interface
 from pathlib import Path
 from typing import NamedTuple
@@ -10,41 +10,23 @@ from typing import NamedTuple
 import msgspec
 
 from dpagent.common.errors import Failure, explain
-from dpagent.common.state_file import StateFile
+from dpagent.common.sequences import Mapped
 from dpagent.host.daemon import DaemonSpec, make_folder
 from dpagent.host.namespace import Namespace, load_record
 from dpagent.l3 import nftables, pieces
+from dpagent.l3.applied import Applied, record_file
 from dpagent.l3.extension_input import ExtensionInput, Parts
 from dpagent.l3.nftables import Json
-from dpagent.l3.render import Rendering, is_stateful, render, table_name
+from dpagent.l3.render import Renderer, Rendering, is_stateful, table_name
 from dpagent.l3.settings import RouterSettings
-from dpagent.model.resources import Prefix
+from dpagent.l3.tables import Tables
 from dpagent.model.routers import RouterInfo
 from dpagent.privileged import ha, inspection, probes, udhcpc
 from dpagent.privileged import router as verbs
 
-# For each table and piece, the digests of its source and of its listing, where they are known.
-_Digests = dict[str, tuple[str | None, str | None]]
-_UNKNOWN = None, None
 # It says on which link the client's lease is valid.
 _LESSEE = "lessee"
 _LONGEST_NOTE = 256
-# Each costs a process.
-_PIECES_LISTED_ALONE = 8
-
-
-@dataclass(frozen=True)
-class Applied:
-    """It lets a new agent keep what extensions had, and end the connections that are no longer translated."""
-
-    parts: dict[str, Parts]
-    # For each fail-closed extension, the ports that it had rules for.
-    handled: dict[str, list[str]]
-    tables: _Digests
-    translations: list[Json]
-    addresses: list[str]
-    # For the routing part of a distributed router: what `is_stateful` said.
-    is_stateful: bool = False
 
 
 class Result(NamedTuple):
@@ -61,18 +43,10 @@ class Result(NamedTuple):
     is_stateful: bool
 
 
-def _table_of(unit: str) -> str:
-    return unit.partition("/")[0]
-
-
-def _record_file(folder: Path) -> StateFile[Applied]:
-    return StateFile(folder / "applied.json", Applied, 1)
-
-
 def stateful_routers_on_disk(state_path: Path) -> set[str]:
     folders = (state_path / verbs.KIND.folder).glob("*")
     return {
-        each.name for each in folders if (record := load_record(_record_file(each))) and record.is_stateful
+        each.name for each in folders if (record := load_record(record_file(each))) and record.is_stateful
     }
 
 
@@ -100,16 +74,17 @@ class RouterNamespace(Namespace):
         super().__init__(kind, kind.id_of(name), state_path)
         # Why the last pass could not be saved.
         self.unsaved: str | None = None
-        self._settings = settings
         self.keepalived = self.add_daemon(ha.KEEPALIVED, lambda: f"{ha.ABSTAINING}\n")
         self.conntrackd = self.add_daemon(ha.CONNTRACKD)
         self._vrrp: ha.Vrrp | None = None
         self._lacks_shared_addresses = False
         self._radvd = self.add_daemon(verbs.RADVD)
         self._udhcpc = self.add_daemon(udhcpc.UDHCPC, lambda: _read_start(self.folder / udhcpc.LEASE))
-        self._file = _record_file(self.folder)
+        self._file = record_file(self.folder)
         self._record: Applied | None = None
-        self._memo = nftables.RuleMemo()
+        self._renderer = Renderer(settings)
+        self._tables = Tables(name)
+        self._translation_texts = Mapped[Json, bytes](id)
 
     def remove(self) -> None:
         self._record = self.unsaved = self._vrrp = None
@@ -117,61 +92,80 @@ class RouterNamespace(Namespace):
 
     def apply(self, router: RouterInfo, extensions: ExtensionInput, to_end: Sequence[Json]) -> Result:
         """`to_end` has selections of tracked connections."""
-        record = self._record = self._record or load_record(self._file) or Applied({}, {}, {}, [], [])
-        added, hold = _choose_parts(router, extensions, record)
-        intact = record.tables if self.spec else self._intact_tables(record)
+        old = self._record = self._record or load_record(self._file) or Applied({}, {}, {}, [], [])
+        added, hold = _choose_parts(router, extensions, old)
+        if is_fresh := self.spec is None:
+            self._tables.adopt(old.tables)
 
-        wanted = render(router, self._settings, added, is_held=bool(hold), memo=self._memo)
+        wanted = self._renderer.render(router, added, is_held=bool(hold))
         refusals: dict[str, str] = {}
         try:
-            tables = self._commit(wanted, intact)
+            self._tables.commit(wanted.tables)
         except Failure:
             if not (refusals := self._refusals(wanted, added)):
                 raise
-            added |= {name: record.parts.get(name, {}) for name in refusals}
+            added |= {name: old.parts.get(name, {}) for name in refusals}
             held_by = sorted(refusals.keys() & extensions.fail_closed)
             hold = hold or next((f"extension {name}: {refusals[name]}" for name in held_by), None)
-            wanted = render(router, self._settings, added, is_held=bool(hold))
-            tables = self._commit(wanted, intact)
+            wanted = self._renderer.render(router, added, is_held=bool(hold))
+            self._tables.commit(wanted.tables)
 
         # The rules come first, so that no new port or address is ever without them.
         has_new_devices = bool(self.spec and self.spec.devices != wanted.network.devices)
-        vrrp, is_fresh, plugs = wanted.ha and wanted.ha.vrrp, self.spec is None, self.plugs
-        if not vrrp:
-            self._stop_vrrp()
-        new_addresses = self.set_network(wanted.network)
-        if vrrp:
-            # keepalived does not put back what a device has lost.
-            self._lacks_shared_addresses |= any(
-                self.plugs.get(name, plug) != plug for name, plug in plugs.items()
-            )
-            self._run_vrrp(vrrp, is_fresh)
-        addresses = [address for each in wanted.addresses.values() for address in each]
-        inside = [cidr for port in router.interfaces for cidr in port.cidrs]
-        self._end_connections([*to_end, *_outdated_connections(record, wanted, addresses, inside)])
+        new_addresses = self._set_network_and_vrrp(wanted, is_fresh)
+        handled = {name: [port.id for port in router.ports] for name in extensions.fail_closed}
+        new = Applied(
+            added,
+            old.handled if hold else handled,
+            self._tables.digests,
+            wanted.translations,
+            list(itertools.chain(*wanted.addresses.values())),
+            router._is_routing_part and is_stateful(router, added),
+        )
+        if selections := [*to_end, *self._outdated_connections(old, new, router)]:
+            verbs.end_connections(self.name, selections)
         self._radvd.apply(wanted.radvd, is_outdated=has_new_devices)
         self._run_dhcp_client(router)
 
-        tables = self._with_listings(tables)
-        handled = {name: [port.id for port in router.ports] for name in extensions.fail_closed}
-        needs_both_ways = router._is_routing_part and is_stateful(router, added)
-        self._record = Applied(
-            added,
-            record.handled if hold else handled,
-            tables,
-            wanted.translations,
-            addresses,
-            needs_both_ways,
-        )
+        self._record = new
+        if is_fresh or self.unsaved or new != old:
+            self._save(new, durable=added != old.parts or bool(self.unsaved))
+        unheard = frozenset(extensions.not_ready - added.keys())
+        return Result(wanted, self.plugs, new_addresses, hold, refusals, unheard, new.is_stateful)
+
+    def _save(self, record: Applied, *, durable: bool) -> None:
         try:
             make_folder(self.folder)
-            self._file.save(self._record, durable=added != record.parts or bool(self.unsaved))
+            self._file.save(record, durable=durable)
             self.unsaved = None
         except OSError as error:
             # A full disk must not stop routing.
             self.unsaved = f"its state can't be saved: {explain(error)}"
-        unheard = frozenset(extensions.not_ready - added.keys())
-        return Result(wanted, self.plugs, new_addresses, hold, refusals, unheard, needs_both_ways)
+
+    def _set_network_and_vrrp(self, wanted: Rendering, is_fresh: bool) -> dict[str, list[str]]:
+        if not wanted.ha:
+            self._stop_vrrp()
+            return self.set_network(wanted.network)
+        plugs, new_addresses = self.plugs, self.set_network(wanted.network)
+        # keepalived does not put back what a device has lost.
+        self._lacks_shared_addresses |= any(
+            self.plugs.get(name, plug) != plug for name, plug in plugs.items()
+        )
+        self._run_vrrp(wanted.ha.vrrp, is_fresh)
+        return new_addresses
+
+    def _outdated_connections(self, old: Applied, new: Applied, router: RouterInfo) -> list[Json]:
+        """Those of translations that have gone, and those that are in the way of new ones."""
+        if (sides := (old.all_translations, new.all_translations))[0] == sides[1]:
+            return []
+        before, after = (
+            dict(zip(self._translation_texts(pieces.encode, each), each, strict=True)) for each in sides
+        )
+        # A router that has had no address has had no connection.
+        came = after.keys() - before.keys() if old.addresses else ()
+        inside = [cidr for port in router.interfaces for cidr in port.cidrs]
+        stuck = (nftables.stuck_before(after[text], new.addresses, inside) for text in came)
+        return [*(before[text] for text in before.keys() - after.keys()), *filter(None, stuck)]
 
     def _run_dhcp_client(self, router: RouterInfo) -> None:
         lessee = _lessee(router)
@@ -220,48 +214,10 @@ class RouterNamespace(Namespace):
             # One look may fall within a takeover or a reload.
             self._lacks_shared_addresses = bool(missing and self._missing_shared_addresses(vrrp))
             yield from missing if self._lacks_shared_addresses else ()
-        if self.spec and (record := self._record):
+        if self.spec and self._record:
             with contextlib.suppress(Failure):
-                listing = verbs.list_tables(self.name)
-                changed = {
-                    _table_of(name)
-                    for name in {*record.tables, *listing}
-                    if record.tables.get(name, _UNKNOWN)[1] != listing.get(name)
-                }
-                yield from (f"the nftables table {name} was changed" for name in sorted(changed))
-
-    def _intact_tables(self, record: Applied) -> _Digests:
-        """Each table in the kernel, with its digests if it is unchanged."""
-        return {
-            name: record.tables[name] if record.tables.get(name, _UNKNOWN)[1] == listed else _UNKNOWN
-            for name, listed in verbs.list_tables(self.name).items()
-        }
-
-    def _commit(self, wanted: Rendering, intact: _Digests) -> _Digests:
-        units = pieces.units(wanted.tables)
-        stale = {name for name, unit in units.items() if intact.get(name, _UNKNOWN)[0] != unit.digest}
-        stale |= intact.keys() - units.keys()
-        # A table that is written anew takes all its pieces along.
-        whole = {name for name in stale if "/" not in name}
-        changes: dict[str, list[Json] | None] = {
-            name: None for name in stale if name in whole or _table_of(name) not in whole
-        }
-        digests: _Digests = {}
-        for name, unit in units.items():
-            key = _table_of(name) if _table_of(name) in whole else name
-            if key in changes:
-                changes[key] = [*(changes[key] or ()), *unit.chains]
-            digests[name] = (unit.digest, None) if key in changes else intact[name]
-        if changes:
-            verbs.commit_tables(self.name, changes, False)
-        return digests
-
-    def _with_listings(self, tables: _Digests) -> _Digests:
-        if not (written := [name for name, (_, listed) in tables.items() if listed is None]):
-            return tables
-        are_few = len(written) <= _PIECES_LISTED_ALONE and all("/" in name for name in written)
-        listing = verbs.list_tables(self.name, written if are_few else ())
-        return tables | {name: (tables[name][0], listing.get(name)) for name in written}
+                changed = self._tables.changed(is_thorough=with_extras)
+                yield from (f"the nftables table {name} was changed" for name in changed)
 
     def _refusals(self, wanted: Rendering, added: Mapping[str, Parts]) -> dict[str, str]:
         refusals = {}
@@ -271,23 +227,6 @@ class RouterNamespace(Namespace):
             except Failure as error:
                 refusals[name] = str(error)
         return refusals
-
-    def _end_connections(self, selections: Sequence[Json]) -> None:
-        if selections:
-            verbs.end_connections(self.name, selections)
-
-
-def _outdated_connections(
-    record: Applied, wanted: Rendering, addresses: list[str], inside: list[Prefix]
-) -> list[Json]:
-    """Those of translations that have gone, and those that are in the way of new ones."""
-    before, after = (
-        {pieces.encode(each): each for each in side} for side in (record.translations, wanted.translations)
-    )
-    gone = [before[name] for name in before.keys() - after.keys()]
-    # A router that has had no address has had no connection.
-    new = after.keys() - before.keys() if record.addresses else ()
-    return [*gone, *filter(None, (nftables.stuck_before(after[name], addresses, inside) for name in new))]
 
 
 def _choose_parts(

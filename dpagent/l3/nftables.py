@@ -1,11 +1,12 @@
 """From chains of rules to nftables' JSON, and to the connections that their translations make. Pure."""
 
+import functools
 import ipaddress
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from dpagent.common.memo import Memo
+from dpagent.common.sequences import Mapped
 from dpagent.common.text import quote
 from dpagent.l3.rules import (
     Chain,
@@ -88,37 +89,60 @@ class Table(NamedTuple):
     translations: list[Json]
 
 
-# Each rule's statements, and its translation if it has one.
-RuleMemo = Memo[tuple[list[Json], Json | None]]
+class Compiler:
+    """For one version of a table after another. It compiles only the rules that are new."""
+
+    def __init__(self) -> None:
+        self._chains: dict[str, Mapped[Rule, tuple[list[Json], Json | None]]] = {}
+        self._devices: Mapping[str, str] = {}
+        self._inner: set[str] = set()
+
+    def table(self, chains: Iterable[Chain], devices: Mapping[str, str], *, is_core: bool = False) -> Table:
+        """`devices` has the device of each of the router's ports. Raises RuleError."""
+        by_name = _by_name(chains)
+        inner = {name for name, chain in by_name.items() if chain.stage is None}
+        # A rule stays as it is while all that it may name does.
+        still_holds = self._devices.items() <= devices.items() and self._inner <= inner
+        earlier = self._chains if still_holds else {}
+        self._chains = {name: earlier.get(name) or Mapped(_identity) for name in by_name}
+        self._devices, self._inner = devices, inner
+
+        table, compile_rule = Table([], []), functools.partial(_rule, inner_chains=inner, devices=devices)
+        for name, chain in by_name.items():
+            rules = self._chains[name](compile_rule, chain.rules)
+            rendered = {"name": name, "rules": [statements for statements, _ in rules]}
+            table.chains.append(rendered | _hook(chain.stage, is_core))
+            table.translations.extend([translation for _, translation in rules if translation])
+        return table
 
 
-def table(
-    chains: Iterable[Chain],
-    devices: Mapping[str, str],
-    memo: RuleMemo | None = None,
-    *,
-    is_core: bool = False,
-) -> Table:
-    """`devices` has the device of each of the router's ports. Raises RuleError."""
-    chains, memo = list(chains), memo or RuleMemo()
-    inner = {chain.name for chain in chains if chain.stage is None}
-    memo.begin((devices, inner))
-    rendered: dict[str, Json] = {}
-    translations: list[Json] = []
+def _by_name(chains: Iterable[Chain]) -> dict[str, Chain]:
+    found: dict[str, Chain] = {}
     for chain in chains:
         try:
             name = values.identifier(chain.name)
         except ValueError as error:
             raise RuleError(f"chain {quote(chain.name)} {error}") from None
-        if name in rendered:
+        if name in found:
             raise RuleError(f"two chains are named {name!r}")
-        rules = [memo.get(rule, _rule, rule, inner, devices) for rule in chain.rules]
-        rendered[name] = {"name": name, "rules": [statements for statements, _ in rules]}
-        translations += (translation for _, translation in rules if translation)
-        if chain.stage:
-            kind, hook, priority = _HOOKS[chain.stage]
-            rendered[name]["hook"] = [kind, hook, priority - (0 if is_core else _EXTENSIONS_LEAD)]
-    return Table(list(rendered.values()), translations)
+        found[name] = chain
+    return found
+
+
+def _identity(rule: Rule) -> Hashable:
+    """An extension may pass values that can't be hashed."""
+    try:
+        hash(rule)
+    except TypeError:
+        return id(rule)
+    return rule
+
+
+def _hook(stage: Stage | None, is_core: bool) -> Json:
+    if not stage:
+        return {}
+    kind, hook, priority = _HOOKS[stage]
+    return {"hook": [kind, hook, priority - (0 if is_core else _EXTENSIONS_LEAD)]}
 
 
 def _version(rule: Rule) -> int | None:

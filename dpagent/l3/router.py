@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dpagent.common.errors import Failure
+from dpagent.common.sequences import gone_and_came
 from dpagent.host.daemon import Daemon
 from dpagent.host.hosted import Hosted
 from dpagent.host.listeners import Listeners, Place
@@ -40,7 +41,7 @@ class RouterSpec(NamedTuple):
 def _moved_floating_ips(old: RouterInfo | None, new: RouterInfo) -> list[str]:
     if not (old and old._part and new._part):
         return []
-    return [f"{address}/32" for address, _ in set(new._part.places).difference(old._part.places)]
+    return [f"{address}/32" for address, _ in gone_and_came(old._part.places, new._part.places)[1]]
 
 
 class HostedRouter(Hosted[RouterSpec]):

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import socket
 from collections import defaultdict
 from collections.abc import Mapping, Set
@@ -17,6 +18,8 @@ from ipaddress import (
 )
 from typing import Any
 
+from dpagent.privileged import dumps
+
 Interface = IPv4Interface | IPv6Interface
 Prefix = IPv4Network | IPv6Network
 # By device index.
@@ -25,12 +28,14 @@ Addresses = Mapping[int, set[Interface]]
 Routes = Mapping[Prefix, Set[tuple[str | None, int]]]
 
 _NO_DAD, _PERMANENT = 0x2, 0x80
+_GET_ADDRESSES, _GET_ROUTES = 22, 26
 _MAIN_TABLE = 254
 # The origins of the routes that are ours to change: `ip route add`, and this module.
 _BOOT, _STATIC = 3, 4
 _SCOPE_LINK = 253
 _ON_LINK = 4
 _FAMILIES = {4: socket.AF_INET, 6: socket.AF_INET6}
+_remembered = functools.lru_cache(maxsize=16_384)
 
 
 def _is_the_kernels(address: Interface, flags: int) -> bool:
@@ -38,16 +43,23 @@ def _is_the_kernels(address: Interface, flags: int) -> bool:
     return is_derived or address.ip.is_loopback or not flags & _PERMANENT
 
 
-def addresses(ip: Any) -> Addresses:
+@_remembered
+def _address_in(message: bytes) -> tuple[int, Interface] | None:
+    from pyroute2.netlink.rtnl.ifaddrmsg import ifaddrmsg
+
+    (entry := ifaddrmsg(message)).decode()
+    address = ip_interface((entry.get("address"), entry["prefixlen"]))
+    return None if _is_the_kernels(address, entry["flags"]) else (entry["index"], address)
+
+
+def addresses() -> Addresses:
     found: defaultdict[int, set[Interface]] = defaultdict(set)
-    for entry in ip.addr("dump"):
-        address = ip_interface((entry.get("address"), entry["prefixlen"]))
-        if not _is_the_kernels(address, entry["flags"]):
-            found[entry["index"]].add(address)
+    for index, address in filter(None, map(_address_in, dumps.dump(socket.NETLINK_ROUTE, _GET_ADDRESSES))):
+        found[index].add(address)
     return found
 
 
-def still_held(ip: Any, index: int, wanted: set[Interface]) -> set[Interface]:
+def still_held(index: int, wanted: set[Interface]) -> set[Interface]:
     """Those that the device has. An IPv4 one is asked for alone, since there may be thousands."""
 
     def is_local(address: Interface) -> bool:
@@ -57,7 +69,7 @@ def still_held(ip: Any, index: int, wanted: set[Interface]) -> set[Interface]:
         return False
 
     return (
-        wanted & addresses(ip)[index]
+        wanted & addresses()[index]
         if any(each.version == 6 for each in wanted)
         else set(filter(is_local, wanted))
     )
@@ -65,13 +77,13 @@ def still_held(ip: Any, index: int, wanted: set[Interface]) -> set[Interface]:
 
 def set_addresses(ip: Any, wanted: Addresses, spared: Addresses, known: Addresses | None = None) -> Addresses:
     """Returns those that were added. With `known`, only those are taken to be present."""
-    present = addresses(ip) if known is None else known
+    present = addresses() if known is None else known
     stale = [(index, address) for index in wanted for address in present[index] - wanted[index]]
     stale = [(index, address) for index, address in stale if address not in spared.get(index, ())]
     for index, address in stale:
         ip.addr("del", index=index, address=str(address.ip), prefixlen=address.network.prefixlen)
     # Deleting an address may have taken others of its subnet along.
-    present = addresses(ip) if stale and known is None else present
+    present = addresses() if stale and known is None else present
     added = {index: each - present[index] for index, each in wanted.items()}
     for index, each in added.items():
         # The shortest prefix first, so that a floating IP never becomes the device's first address.
@@ -83,16 +95,23 @@ def set_addresses(ip: Any, wanted: Addresses, spared: Addresses, known: Addresse
     return added
 
 
-def routes(ip: Any) -> Routes:
+@_remembered
+def _route_in(message: bytes) -> tuple[Prefix, frozenset[tuple[str | None, int]]] | None:
+    from pyroute2.netlink.rtnl.rtmsg import rtmsg
+
+    (entry := rtmsg(message)).decode()
+    first = {socket.AF_INET: "0.0.0.0", socket.AF_INET6: "::"}.get(entry["family"])
+    if not first or entry["table"] != _MAIN_TABLE or entry["proto"] not in (_BOOT, _STATIC):
+        return None
+    hops = [(hop.get("gateway"), hop["oif"]) for hop in entry.get("multipath") or ()]
+    destination = ip_network((entry.get("dst") or first, entry["dst_len"]))
+    return destination, frozenset(hops or [(entry.get("gateway"), entry.get("oif"))])
+
+
+def routes() -> Routes:
     found: defaultdict[Prefix, set[tuple[str | None, int]]] = defaultdict(set)
-    for family in _FAMILIES.values():
-        for entry in ip.route("dump", family=family, table=_MAIN_TABLE):
-            if entry["proto"] in (_BOOT, _STATIC):
-                first = entry.get("dst") or ("0.0.0.0" if family == socket.AF_INET else "::")
-                hops = [(hop.get("gateway"), hop["oif"]) for hop in entry.get("multipath") or ()]
-                found[ip_network((first, entry["dst_len"]))].update(
-                    hops or [(entry.get("gateway"), entry.get("oif"))]
-                )
+    for destination, hops in filter(None, map(_route_in, dumps.dump(socket.NETLINK_ROUTE, _GET_ROUTES))):
+        found[destination].update(hops)
     return found
 
 
@@ -106,7 +125,7 @@ def set_routes(ip: Any, wanted: Routes, known: Routes | None = None) -> None:
             "dst_len": destination.prefixlen,
         }
 
-    present = routes(ip) if known is None else known
+    present = routes() if known is None else known
     for destination in present.keys() - wanted.keys():
         ip.route("del", **place(destination), scope=255 if destination.version == 4 else 0, proto=0)
     # On-link routes first: the others may lead through them.

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from ipaddress import ip_address, ip_network
 from typing import Any
 
+from dpagent.privileged import daemons
+
 _Selection = dict[str, Any]
 # What the kernel is asked to compare in each connection's first packet.
 _Filter = tuple[tuple[str, object], ...]
@@ -82,6 +84,9 @@ def end(selections: Sequence[Mapping[str, Any]]) -> None:
     from pyroute2 import Conntrack, NetlinkError
 
     parsed = list(map(_parsed, selections))
+    # Even for a namespace that has none, the kernel would walk the table that all share.
+    if daemons.read_proc("sys/net/netfilter/nf_conntrack_count").strip() == b"0":
+        return
     for version, family in _FAMILIES.items():
         if not (own := [each for each in parsed if version in _versions(each)]):
             continue

@@ -124,7 +124,7 @@ class Cable:
             wanted, earlier = (
                 set(map(ip_interface, each)) for each in (settings.addresses, earlier_addresses)
             )
-            addressing.set_addresses(ip, {index: wanted}, {index: addressing.addresses(ip)[index] - earlier})
+            addressing.set_addresses(ip, {index: wanted}, {index: addressing.addresses()[index] - earlier})
             _set_routes(ip, index, settings)
         with netns.netlink() as ip:
             _await_carrier(ip, outer.get("ifname"))

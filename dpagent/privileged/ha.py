@@ -4,6 +4,7 @@ Their files can name programs to run. So the agent only saves a `Vrrp`, and the 
 from that, in a folder that the agent can't change.
 """
 
+import functools
 import hashlib
 import os
 import re
@@ -45,6 +46,9 @@ class Order(StrEnum):
 
 _FLAGS = {Order.LEAD: [["-R"]], Order.REPEAT: [["-B"]], Order.FOLLOW: [["-f", "internal"], ["-n"]]}
 
+# Checking and writing a line costs far more than looking it up, and a router may have thousands.
+_remembered = functools.lru_cache(maxsize=8192)
+
 
 class Vrrp(msgspec.Struct, frozen=True):
     device: str
@@ -80,8 +84,8 @@ def _read_spec(folder: Path) -> Vrrp:
 
 
 def _block(name: str, *lines: object) -> str:
-    inner = "".join(f"    {line}\n" for each in lines for line in str(each).splitlines())
-    return f"{name} {{\n{inner}}}\n"
+    inner = [line for each in lines for line in str(each).splitlines()]
+    return "\n    ".join([f"{name} {{", *inner]) + "\n}\n"
 
 
 def _protocol(spec: Vrrp) -> Iterator[str]:
@@ -96,6 +100,13 @@ def _protocol(spec: Vrrp) -> Iterator[str]:
         yield _block("authentication", f"auth_type {conf.ha_vrrp_auth_type}", f"auth_pass {password}")
 
 
+@_remembered
+def _address(address: str, device: str) -> str:
+    # Untracked, or a device that the agent removes would cause a failover.
+    return f"{ip_interface(checked(ADDRESS, address))} dev {checked(DEVICE, device)} no_track"
+
+
+@_remembered
 def _route(destination: str, hops: tuple[tuple[str | None, str], ...]) -> str:
     def way(via: str | None, device: str) -> str:
         if via is None:
@@ -110,12 +121,7 @@ def _route(destination: str, hops: tuple[tuple[str | None, str], ...]) -> str:
 
 def _keepalived_text(folder: Path, spec: Vrrp) -> str:
     run, device = run_folder.of(folder), checked(DEVICE, spec.device)
-    # Untracked, or a device that the agent removes would cause a failover.
-    addresses = (
-        f"{ip_interface(checked(ADDRESS, address))} dev {checked(DEVICE, name)} no_track"
-        for name, own in spec.addresses.items()
-        for address in own
-    )
+    addresses = (_address(address, name) for name, own in spec.addresses.items() for address in own)
     # On-link routes first: the others may lead through them.
     routes = sorted(spec.routes.items(), key=lambda route: any(via for via, _ in route[1]))
     instance = _block(

@@ -38,11 +38,11 @@ def describe_namespace(name: str) -> dict[str, Any] | None:
             "devices": {link.get("ifname"): (link.get("address"), link.get("mtu")) for link in links},
             "down": [devices[link["index"]] for link in links if ~link["flags"] & _UP_WITH_CARRIER],
             "addresses": {
-                devices[index]: list(map(str, each)) for index, each in addressing.addresses(ip).items()
+                devices[index]: list(map(str, each)) for index, each in addressing.addresses().items()
             },
             "routes": {
                 str(to): [(via, devices.get(index)) for via, index in hops]
-                for to, hops in addressing.routes(ip).items()
+                for to, hops in addressing.routes().items()
             },
         }
 

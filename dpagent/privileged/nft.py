@@ -11,7 +11,7 @@ from types import MappingProxyType
 from typing import Any
 
 from dpagent.common.errors import Failure
-from dpagent.privileged import daemons
+from dpagent.privileged import daemons, dumps
 from dpagent.privileged.checks import ID, checked
 
 Json = dict[str, Any]
@@ -36,8 +36,8 @@ _STATEMENTS = {
     "mangle",
 }
 _NETLINK_NETFILTER = 12
-_FAMILY_NUMBERS = {"ip": 2, "arp": 3, "ip6": 10}
-_GET_ELEMENTS = 0x0A0D
+_FAMILY_NUMBERS = {"inet": 1, "ip": 2, "arp": 3, "ip6": 10}
+_GET_RULES, _GET_ELEMENTS = 0x0A07, 0x0A0D
 _GET_GENERATION = struct.pack("=IHH12x", 20, 0x0A10, 1)
 
 
@@ -81,30 +81,47 @@ def elements(family: str, table: str, name: str) -> list[bytes] | None:
     return [bytes(each.get_nested("NFTA_SET_ELEM_KEY", "NFTA_DATA_VALUE")) for each in found]
 
 
-def listing(piece: tuple[str, str] | None = None) -> dict[tuple[str, str], str]:
+def listing() -> dict[tuple[str, str], str]:
     """A digest of each table and piece, by its family and its name, as in `table` or `table/piece`."""
     contents: defaultdict[tuple[str, str], list[object]] = defaultdict(list)
-    scope = ["chain", _FAMILY, *piece] if piece else ["ruleset"]
-    for entry in json.loads(_run(["list", *scope]))["nftables"]:
+    pieces = set()
+    for entry in json.loads(_run(["list", "ruleset"]))["nftables"]:
         [(kind, fields)] = entry.items()
-        if kind != "metainfo":
-            fields.pop("handle", None)
-            name, chain = (
-                fields["name" if kind == "table" else "table"],
-                fields.get("name" if kind == "chain" else "chain", ""),
-            )
-            contents[fields["family"], f"{name}/{chain}" if PIECE.fullmatch(chain) else name].append(entry)
-    return {
-        table: hashlib.blake2s(json.dumps(content).encode(), digest_size=12).hexdigest()
-        for table, content in contents.items()
-    }
+        if kind == "metainfo":
+            continue
+        fields.pop("handle", None)
+        table = fields["name" if kind == "table" else "table"]
+        chain = fields.get("name" if kind == "chain" else "chain", "")
+        if fields["family"] == _FAMILY and PIECE.fullmatch(chain):
+            pieces.add((table, chain))
+        else:
+            contents[fields["family"], table].append(entry)
+    digests = {table: _digest(json.dumps(content).encode()) for table, content in contents.items()}
+    return digests | {(_FAMILY, "/".join(piece)): digest_of_piece(*piece) for piece in pieces}
 
 
-def generation() -> bytes:
-    """It changes with each transaction. The nft program can't tell it, and would cost a process."""
+def digest_of_piece(table: str, chain: str) -> str:
+    """Of its rules as the kernel has them. The nft program would cost a process."""
+    from pyroute2.netlink.nfnetlink.nftsocket import nft_rule_msg
+
+    request = nft_rule_msg()
+    request["nfgen_family"] = _FAMILY_NUMBERS[_FAMILY]
+    request["attrs"] = [("NFTA_RULE_TABLE", table), ("NFTA_RULE_CHAIN", chain)]
+    request.encode()
+    rules = dumps.dump(_NETLINK_NETFILTER, _GET_RULES, bytes(request.data[dumps.HEADER.size :]))
+    # The four bytes after the header hold the count of transactions.
+    return _digest(b"".join(rule[dumps.HEADER.size + 4 :] for rule in rules))
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.blake2s(data, digest_size=12).hexdigest()
+
+
+def generation() -> int:
+    """It grows by one with each transaction. The nft program can't tell it, and would cost a process."""
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_NETFILTER) as kernel:
         kernel.send(_GET_GENERATION)
-        return kernel.recv(256)[24:28]
+        return int.from_bytes(kernel.recv(256)[24:28])
 
 
 def delete(tables: Sequence[tuple[str, str]]) -> None:

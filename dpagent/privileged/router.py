@@ -79,21 +79,35 @@ def _piece(name: str) -> tuple[str, str]:
     return checked(_TABLE, table), checked(nft.PIECE, chain)
 
 
+def _listing() -> dict[str, str]:
+    return {
+        name: digest
+        for (family, name), digest in nft.listing().items()
+        if family == "inet" and _TABLE.fullmatch(name.partition("/")[0])
+    }
+
+
 @default.entrypoint
-def list_tables(namespace: str, pieces: Sequence[str] = ()) -> dict[str, str]:
-    """A digest of each of our tables and of each piece in them, or of only these pieces."""
+def list_tables(namespace: str) -> dict[str, str]:
+    """A digest of each of our tables, and of each piece in them."""
     with _entered(namespace):
-        return {
-            name: digest
-            for piece in (map(_piece, pieces) if pieces else [None])
-            for (family, name), digest in nft.listing(piece).items()
-            if family == "inet" and _TABLE.fullmatch(name.partition("/")[0])
-        }
+        return _listing()
 
 
 @default.entrypoint
-def commit_tables(namespace: str, changes: Mapping[str, Sequence[nft.Json] | None], only_check: bool) -> None:
-    """Takes the chains of each table, and the one chain of each `table/piece`."""
+def count_transactions(namespace: str) -> int:
+    with _entered(namespace):
+        return nft.generation()
+
+
+@default.entrypoint
+def commit_tables(
+    namespace: str, changes: Mapping[str, Sequence[nft.Json] | None], only_check: bool
+) -> tuple[dict[str, str], int]:
+    """Takes the chains of each table, and the one chain of each `table/piece`.
+
+    Returns the digests of at least those that it wrote, and then the count of transactions.
+    """
     with _entered(namespace):
         tables = {checked(_TABLE, name): chains for name, chains in changes.items() if "/" not in name}
         pieces = {
@@ -102,6 +116,11 @@ def commit_tables(namespace: str, changes: Mapping[str, Sequence[nft.Json] | Non
             if "/" in name
         }
         nft.replace(tables, pieces, only_check=only_check)
+        if only_check:
+            return {}, nft.generation()
+        written = (piece for piece, rules in pieces.items() if rules)
+        listing = _listing() if tables else {"/".join(each): nft.digest_of_piece(*each) for each in written}
+        return listing, nft.generation()
 
 
 @default.entrypoint
@@ -113,10 +132,10 @@ def end_connections(namespace: str, selections: Sequence[Mapping[str, Any]]) -> 
 @default.entrypoint
 def announce(namespace: str, device: str, addresses: Sequence[str]) -> None:
     """Only those of the addresses that the device still has."""
-    with _entered(namespace) as ip:
+    with _entered(namespace):
         index = socket.if_nametoindex(checked(KIND.device, device))
         for address in addressing.still_held(
-            ip, index, {ip_interface(checked(ADDRESS, text)) for text in addresses}
+            index, {ip_interface(checked(ADDRESS, text)) for text in addresses}
         ):
             announcements.send(device, address.ip)
 

@@ -1,10 +1,13 @@
 """Reading only what changed in a model gives what reading the whole does."""
 
+import functools
+
 import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dpagent.extensions import registry
 from dpagent.extensions.registry import model_parser
 from dpagent.model.format import listings
 from dpagent.model.format.problems import ModelError
@@ -45,6 +48,62 @@ ports:
   far: {network: shop, host: edge-2}
 """
 LISTS_IN_BLOCK_STYLE = yaml.safe_dump(yaml.safe_load(LISTS), sort_keys=False)
+ROUTERS = """\
+version: 1
+hosts:
+  edge-1: {tunnel_ip: 192.0.2.1}
+  edge-2: {tunnel_ip: 192.0.2.2}
+networks:
+  shop:
+    segments: {shop: {network_type: gre, segmentation_id: 1}}
+    subnets: {shop: {cidr: 198.51.100.0/24, gateway_ip: 198.51.100.1}}
+  wan:
+    segments: {wan: {network_type: flat, physical_network: wan}}
+    subnets: {wan: {cidr: 203.0.113.0/24}}
+ports:
+  till: {network: shop, host: edge-1, fixed_ips: 198.51.100.11}
+  far: {network: shop, host: edge-2, fixed_ips: 198.51.100.12}
+  out: {network: wan, host: edge-2, fixed_ips: 203.0.113.3}
+routers:
+  gateway:
+    hosts: [edge-1, edge-2]
+    ha_network: shop
+    interfaces: [shop]
+    external_gateway: {network: wan, fixed_ips: 203.0.113.2}
+    floating_ips:
+      203.0.113.10: till
+      203.0.113.11: far
+    routes:
+      - {destination: 198.18.1.0/24, nexthop: 198.51.100.11}
+      - {destination: 198.18.1.0/24, nexthop: 198.51.100.12}
+      - destination: 198.18.2.0/24
+        nexthop: 198.51.100.12
+extensions:
+  port_forwarding:
+    rules:
+      a: {router: gateway, protocol: tcp, external_port: 443, port: till, internal_port: 22}
+      b: {router: gateway, protocol: tcp, external_port: 444, port: far, internal_port: 22}
+      c:
+        router: gateway
+        external_ip: 203.0.113.9
+        protocol: udp
+        external_port: 10000
+        port: till
+        internal_port: 10000
+        internal_ip_address: 198.51.100.11
+  fwaas:
+    groups:
+      web:
+        routers: [gateway]
+        rules:
+          - {action: allow, protocol: tcp, destination_port: 443}
+          - {action: deny, source_ip_address: 198.51.100.11}
+          - {action: allow, protocol: udp, destination_port: 10000}
+  fip_qos:
+    limits:
+      till: {router: gateway, floating_ip: 203.0.113.10, egress_kbps: 10000}
+"""
+ROUTERS_IN_BLOCK_STYLE = yaml.safe_dump(yaml.safe_load(ROUTERS), sort_keys=False)
 NEW_PORT = (
     '  new: {network: shop, host: edge-1, mac_address: "fa:16:3e:00:00:99", fixed_ips: 198.51.100.99}\n'
 )
@@ -105,6 +164,11 @@ EDITS = st.one_of(
 )
 
 
+@pytest.fixture(autouse=True)
+def find_each_extension_once(monkeypatch):
+    monkeypatch.setattr(registry, "load", functools.cache(registry.load))
+
+
 def edited(text, edit):
     lines = text.split("\n")
     match edit:
@@ -133,12 +197,17 @@ def afresh(*texts):
     return outcome(model_parser(under_neutron=False), *texts)
 
 
-def test_any_edits_read_as_the_whole_does(request, monkeypatch):
-    monkeypatch.setattr(listings, "FEWEST_ITEMS", 1)
+@pytest.mark.parametrize(
+    "texts",
+    [[SITE, IN_BLOCK_STYLE, LISTS, LISTS_IN_BLOCK_STYLE], [ROUTERS, ROUTERS_IN_BLOCK_STYLE]],
+    ids=["groups", "routers"],
+)
+def test_any_edits_read_as_the_whole_does(texts, request, monkeypatch):
+    monkeypatch.setattr(listings, "FEWEST_LINES", 1)
 
-    @settings(max_examples=5000 if request.config.getoption("long") else 120)
+    @settings(max_examples=5000 if request.config.getoption("long") else 80)
     @given(
-        st.sampled_from([SITE, IN_BLOCK_STYLE, LISTS, LISTS_IN_BLOCK_STYLE]),
+        st.sampled_from(texts),
         st.lists(st.lists(EDITS, min_size=1, max_size=2), max_size=8),
     )
     def check(sound, rounds):
@@ -156,6 +225,21 @@ def test_any_edits_read_as_the_whole_does(request, monkeypatch):
                 sound = text
 
     check()
+
+
+@pytest.mark.parametrize("text", [ROUTERS, ROUTERS_IN_BLOCK_STYLE], ids=["flow", "block"])
+@pytest.mark.long
+def test_each_single_edit_of_a_router_or_a_section_reads_as_the_whole_does(text, monkeypatch):
+    monkeypatch.setattr(listings, "FEWEST_LINES", 1)
+    lines = range(text.count("\n"))
+    edits = [("swap", pair, way, place) for pair in SWAPS for way in (True, False) for place in range(5)]
+    edits += [("delete", place, count) for place in lines for count in (1, 2)]
+    edits += [("copy", place, place + step) for place in lines for step in (0, 2)]
+    edits += [("insert", line, place) for line in LINES for place in lines]
+    parse, sound = model_parser(under_neutron=False), afresh(text)
+    for changed in {edited(text, edit) for edit in edits}:
+        assert outcome(parse, text) == sound
+        assert outcome(parse, changed) == afresh(changed), changed
 
 
 @pytest.mark.parametrize("text", [SITE, IN_BLOCK_STYLE, SITE.replace("\n", "\r\n"), f"---\n{SITE.strip()}"])

@@ -6,9 +6,9 @@ denied stops at once, with no conntrack entry to find.
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from ipaddress import ip_network
-from typing import Any
+from typing import Any, NamedTuple
 
 from dpagent.extensions.api import (
     Chain,
@@ -26,6 +26,8 @@ from dpagent.extensions.api import (
 _PLUGIN, _AGENT = "q-firewall-plugin", "firewall_agent"
 # Allowing only ends one list: the packet may have another to pass.
 _VERDICTS = {"allow": Verdict.RETURN, "deny": Verdict.DROP, "reject": Verdict.REJECT}
+# The file's list is the last. With no RETURN in it, the agent can rewrite a part of it alone.
+_LAST_VERDICTS = _VERDICTS | {"allow": Verdict.ACCEPT}
 _WITH_PORTS = (6, 17, 132)
 
 Group = Mapping[str, Any]
@@ -47,7 +49,7 @@ def _read_rule(rule: Section) -> Rule | None:
     if rule.get("enabled", rule.boolean) is False or not action:
         return None
     return Rule(
-        _VERDICTS[action],
+        _LAST_VERDICTS[action],
         ip_version=min(versions, default=None),
         protocol=protocol,
         source=source,
@@ -78,11 +80,6 @@ def _from_neutron(rule: Mapping[str, Any]) -> Rule:
     )
 
 
-def _rules_of(group: Group, direction: str) -> list[Rule]:
-    rules = group[f"{direction}_rule_list"]
-    return [_from_neutron(rule) for rule in rules if rule["enabled"] and group["admin_state_up"]]
-
-
 def _swapped(rule: Rule) -> Rule:
     return dataclasses.replace(
         rule,
@@ -95,19 +92,46 @@ def _swapped(rule: Rule) -> Rule:
     )
 
 
-def _chains(lists: Sequence[tuple[Sequence[Rule], str | None, str | None]]) -> Iterator[Chain]:
+class _Policy(NamedTuple):
+    """A list of rules, and the same as replies meet them."""
+
+    onward: Sequence[Rule] = ()
+    back: Sequence[Rule] = ()
+
+
+def _both_ways(rule: Rule | None) -> tuple[Rule, Rule] | None:
+    return (rule, _swapped(rule)) if rule else None
+
+
+def _policy(pairs: Iterable[tuple[Rule, Rule] | None]) -> _Policy:
+    return _Policy(*zip(*filter(None, pairs), strict=True))
+
+
+def _chains(lists: Sequence[tuple[_Policy, str | None, str | None]]) -> Iterator[Chain]:
     """Each list of rules comes with the ports in and out that a connection must be opened by to meet it."""
     entrances = [Rule(Verdict.ACCEPT, state=State.RELATED)]
-    for number, (rules, in_port, out_port) in enumerate(lists):
+    for number, (policy, in_port, out_port) in enumerate(lists):
         onward = Rule(Jump(f"onward{number}"), in_port=in_port, out_port=out_port, is_reply=False)
         back = dataclasses.replace(_swapped(onward), action=Jump(f"back{number}"), is_reply=True)
         # These have no direction, so they would meet no list.
         invalid = dataclasses.replace(onward, action=Verdict.DROP, state=State.INVALID, is_reply=None)
         entrances += [invalid, onward, back]
-        yield Chain(f"onward{number}", [*rules, Rule(Verdict.DROP)])
-        yield Chain(f"back{number}", [*map(_swapped, rules), Rule(Verdict.DROP)])
+        yield Chain(f"onward{number}", [*policy.onward, Rule(Verdict.DROP)])
+        yield Chain(f"back{number}", [*policy.back, Rule(Verdict.DROP)])
     if lists:
         yield Chain("forward", entrances, Stage.FORWARD)
+
+
+def _read_group(group: Section) -> tuple[list[str], _Policy]:
+    policy = _policy(group.read_children("rules", lambda rule: _both_ways(_read_rule(rule))))
+    if not group.has("routers"):
+        group.fail("routers is missing; write [] for none")
+    return group.each("routers", group.router), policy
+
+
+def _policy_of(group: Group, direction: str) -> _Policy:
+    rules = (rule for rule in group[f"{direction}_rule_list"] if rule["enabled"] and group["admin_state_up"])
+    return _policy(_both_ways(_from_neutron(rule)) for rule in rules)
 
 
 _PAUSES = 0.5, 2, 8, 30
@@ -133,23 +157,23 @@ class Fwaas(L3Extension):
     fail_closed = True
 
     @classmethod
-    def read_section(cls, section: Section) -> dict[str, tuple[Rule, ...]]:
+    def read_section(cls, section: Section) -> dict[str, _Policy]:
         by_router, holders = {}, dict[str, str]()
-        for name, group in section.entries("groups").items():
-            rules = tuple(filter(None, map(_read_rule, group.children("rules"))))
-            if not group.has("routers"):
-                group.fail("routers is missing; write [] for none")
-            for router_id in group.each("routers", group.router):
-                by_router[router_id] = rules
+        for name, (router_ids, policy) in section.read_entries("groups", _read_group).items():
+            for router_id in router_ids:
+                by_router[router_id] = policy
                 if (other := holders.setdefault(router_id, name)) != name:
-                    group.fail(f"router {router_id!r} is in the group {other!r} already; keep one", "routers")
+                    fault = f"router {router_id!r} is in the group {other!r} already; keep one"
+                    section.fail_entry("groups", name, fault, "routers")
         return by_router
 
     def consume_api(self, api: L3AgentApi) -> None:
         self._api = api
-        self._from_file: dict[str, tuple[Rule, ...]] = {}
+        self._from_file: dict[str, _Policy] = {}
         # Neutron's group of each port that was here at the last fetch. None until there was one.
         self._groups: dict[str, Group | None] | None = None if api.neutron else {}
+        # Their ingress and egress rules, by group.
+        self._policies: dict[str, tuple[_Policy, _Policy]] = {}
         # The groups that waited for an agent's word at the last fetch.
         self._pending: set[str] = set()
         if api.neutron:
@@ -157,7 +181,7 @@ class Fwaas(L3Extension):
             methods = (f"{verb}_firewall_group" for verb in ("create", "update", "delete"))
             api.neutron.serve(_AGENT, dict.fromkeys(methods, self._group_changed))
 
-    def handle_section(self, section: dict[str, tuple[Rule, ...]] | None) -> None:
+    def handle_section(self, section: dict[str, _Policy] | None) -> None:
         self._from_file = section or {}
         for router in self._api.view.routers.values():
             self.update_router(router)
@@ -222,6 +246,7 @@ class Fwaas(L3Extension):
         before = {group["id"] for group in (self._groups or {}).values() if group}
         ports = (port.id for router in self._api.view.routers.values() for port in router.interfaces)
         self._groups = {port_id: by_port.get(port_id) for port_id in ports}
+        self._policies.clear()
         self._api.set_ready(True)
         # A group that has left this host's ports waits for our word too.
         for group in everyones:
@@ -229,10 +254,13 @@ class Fwaas(L3Extension):
             if has_left and group["id"] in self._pending:
                 self._report(group["id"], "ACTIVE" if group["add-port-ids"] else "INACTIVE")
 
+    def _policies_of(self, group: Group) -> tuple[_Policy, _Policy]:
+        if group["id"] not in self._policies:
+            self._policies[group["id"]] = _policy_of(group, "ingress"), _policy_of(group, "egress")
+        return self._policies[group["id"]]
+
     def _filter(self, router: RouterInfo) -> None:
-        lists: list[tuple[Sequence[Rule], str | None, str | None]] = []
-        if router.id in self._from_file:
-            lists.append((self._from_file[router.id], None, None))
+        lists: list[tuple[_Policy, str | None, str | None]] = []
         problem, statuses = None, {}
         for port in router.interfaces:
             group = (self._groups or {}).get(port.id)
@@ -240,13 +268,15 @@ class Fwaas(L3Extension):
                 continue
             status = "ACTIVE" if group["admin_state_up"] else "DOWN"
             try:
-                ingress, egress = _rules_of(group, "ingress"), _rules_of(group, "egress")
+                ingress, egress = self._policies_of(group)
             except ValueError as error:
-                ingress, egress, status = [], [], "ERROR"
+                ingress, egress, status = _Policy(), _Policy(), "ERROR"
                 problem = f"group {group['id']} denies everything: {error}"
             lists += [(egress, port.id, None), (ingress, None, port.id)]
             if group["status"] != status:
                 statuses[group["id"]] = status
+        if router.id in self._from_file:
+            lists.append((self._from_file[router.id], None, None))
         self._api.set_chains(router.id, _chains(lists))
         self._api.set_status(router.id, problem, is_problem=True)
         for group_id, status in statuses.items():

@@ -1,7 +1,9 @@
 """Bandwidth limits on a router's floating IPs and on its gateway's addresses."""
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from ipaddress import IPv4Address, IPv6Address
 from typing import Any
 
 from dpagent.extensions.api import (
@@ -23,8 +25,13 @@ _DIRECTIONS = "ingress", "egress"
 
 # By direction.
 Limits = Mapping[str, Limit]
-# By router, and then by floating IP, or by None for the gateway.
-FromFile = dict[tuple[str, str | None], Limits]
+# By router, and then by the bytes of a floating IP, or by None for the gateway.
+FromFile = dict[tuple[str, bytes | None], Limits]
+Address = IPv4Address | IPv6Address
+# An address that can be limited, between a name for it and its policy in Neutron.
+_Target = tuple[str, Address, str | None]
+# What an address's rules were made of, its ingress rule, and its egress rule.
+_Made = tuple[object, Rule | None, Rule | None]
 
 
 def _read_limits(entry: Section) -> Limits:
@@ -50,6 +57,15 @@ def _from_neutron(policy: Mapping[str, Any]) -> Limits:
     }
 
 
+def _rules(address: Address, limits: Limits, gateway_id: str) -> _Made:
+    ingress, egress = map(limits.get, _DIRECTIONS)
+    return (
+        (address, limits, gateway_id),
+        Rule(ingress, in_port=gateway_id, destination=str(address)) if ingress else None,
+        Rule(egress, out_port=gateway_id, source=str(address)) if egress else None,
+    )
+
+
 _DESCRIPTIONS = {
     "limits": "Limits, by id.",
     "router": "The router's id.",
@@ -66,13 +82,19 @@ class _RouterQos(L3Extension, ABC):
 
     @staticmethod
     @abstractmethod
-    def _targets(router: RouterInfo) -> Iterator[tuple[str, str | None, str | None]]:
-        """Each address that can be limited, with its key in the file and its policy in Neutron."""
+    def _targets(router: RouterInfo) -> list[_Target]: ...
+
+    @staticmethod
+    @abstractmethod
+    def _key(address: Address) -> bytes | None:
+        """What `FromFile` has the address under."""
 
     def consume_api(self, api: L3AgentApi) -> None:
         self._api = api
         self._from_file: FromFile = {}
         self._policies: dict[str, Limits] = {}
+        # By router and by target. The agent is quick with a rule that is the same object as before.
+        self._made: dict[str, dict[str, _Made]] = {}
         if api.neutron:
             # Until Neutron has been asked, the routers keep the limits that they had.
             api.set_ready(False)
@@ -93,28 +115,43 @@ class _RouterQos(L3Extension, ABC):
             self._api.call_later(0, lambda: self._refresh({policy["id"]}))
 
     def _refresh(self, stale: set[str]) -> None:
-        routers, neutron = self._api.view.routers.values(), self._api.neutron
-        used = {policy for router in routers for *_, policy in self._targets(router) if policy}
+        routers, neutron = self._api.view.routers, self._api.neutron
+        targets = {name: self._targets(router) for name, router in routers.items()}
+        needed = {name: {policy for _, _, policy in own if policy} for name, own in targets.items()}
+        used = set[str]().union(*needed.values())
         self._policies = {name: limits for name, limits in self._policies.items() if name in used}
         if neutron and neutron.is_connected and (missing := used - (self._policies.keys() - stale)):
             fetched = {each["id"]: _from_neutron(each) for each in neutron.pull(*_POLICY, id=sorted(missing))}
             self._policies |= {name: fetched.get(name, {}) for name in missing}
-        for router in routers:
-            if all(policy in (None, *self._policies) for *_, policy in self._targets(router)):
-                self._api.set_chains(router.id, self._chains(router))
+        self._made = {name: each for name, each in self._made.items() if name in routers}
+        for name, router in routers.items():
+            if needed[name] <= self._policies.keys():
+                self._api.set_chains(name, self._chains(router, targets[name]))
         self._api.set_ready(used <= self._policies.keys())
 
-    def _chains(self, router: RouterInfo) -> list[Chain]:
-        arriving, leaving, gateway = [], [], router.gateway
-        for address, key, policy in self._targets(router) if gateway else ():
-            assert gateway
-            limits = self._from_file.get((router.id, key)) or self._policies.get(policy or "", {})
-            if "ingress" in limits:
-                arriving.append(Rule(limits["ingress"], in_port=gateway.id, destination=address))
-            if "egress" in limits:
-                leaving.append(Rule(limits["egress"], out_port=gateway.id, source=address))
-        chains = Chain("ingress", arriving, Stage.ARRIVAL), Chain("egress", leaving, Stage.DEPARTURE)
+    def _chains(self, router: RouterInfo, targets: list[_Target]) -> list[Chain]:
+        if not router.gateway:
+            return []
+        earlier, made, port_id = self._made.get(router.id, {}), dict[str, _Made](), router.gateway.id
+        for name, address, policy in targets:
+            limits = self._from_file.get((router.id, self._key(address))) or self._policies.get(
+                policy or "", {}
+            )
+            known = earlier.get(name)
+            is_current = known and known[0] == (address, limits, port_id)
+            made[name] = known if known and is_current else _rules(address, limits, port_id)
+        self._made[router.id] = made
+        chains = (
+            Chain("ingress", [rule for _, rule, _ in made.values() if rule], Stage.ARRIVAL),
+            Chain("egress", [rule for _, _, rule in made.values() if rule], Stage.DEPARTURE),
+        )
         return [chain for chain in chains if chain.rules]
+
+
+def _read_floating_ip(entry: Section) -> tuple[str, Address, Limits] | None:
+    router_id, address = entry.need("router", entry.router), entry.need("floating_ip", entry.address)
+    limits = _read_limits(entry)
+    return (router_id, address, limits) if router_id and address else None
 
 
 class FloatingIpQos(_RouterQos):
@@ -122,22 +159,35 @@ class FloatingIpQos(_RouterQos):
 
     @classmethod
     def read_section(cls, section: Section) -> FromFile:
+        @functools.cache
+        def floating_ips(router_id: str) -> set[bytes] | None:
+            router = section.find_router(router_id)
+            return {each.address.packed for each in router.floating_ips} if router else None
+
         found: FromFile = {}
-        for entry in section.entries("limits").values():
-            router_id, address = entry.need("router", entry.router), entry.need("floating_ip", entry.address)
-            limits, router = _read_limits(entry), entry.find_router(router_id or "")
-            if not (router_id and address):
+        for name, entry in section.read_entries("limits", _read_floating_ip).items():
+            if not entry:
                 continue
-            if router and all(each.address != address for each in router.floating_ips):
-                entry.fail(f"'{address}' is not a floating IP of router {router_id!r}", "floating_ip")
-            if found.setdefault((router_id, str(address)), limits) is not limits:
-                entry.fail(f"'{address}' has limits already; keep one entry", "floating_ip")
+            router_id, address, limits = entry
+            key, known = address.packed, floating_ips(router_id)
+            if known is not None and key not in known:
+                fault = f"'{address}' is not a floating IP of router {router_id!r}"
+                section.fail_entry("limits", name, fault, "floating_ip")
+            if (router_id, key) in found:
+                section.fail_entry(
+                    "limits", name, f"'{address}' has limits already; keep one entry", "floating_ip"
+                )
+            found[router_id, key] = limits
         return found
 
     @staticmethod
-    def _targets(router: RouterInfo) -> Iterator[tuple[str, str | None, str | None]]:
+    def _key(address: Address) -> bytes | None:
+        return address.packed
+
+    @staticmethod
+    def _targets(router: RouterInfo) -> list[_Target]:
         policies = dict(router.floating_ip_policies)
-        return ((str(each.address), str(each.address), policies.get(each.id)) for each in router.floating_ips)
+        return [(each.id, each.address, policies.get(each.id)) for each in router.floating_ips]
 
 
 class GatewayQos(_RouterQos):
@@ -157,6 +207,10 @@ class GatewayQos(_RouterQos):
         return found
 
     @staticmethod
-    def _targets(router: RouterInfo) -> Iterator[tuple[str, str | None, str | None]]:
+    def _key(address: Address) -> bytes | None:
+        return None
+
+    @staticmethod
+    def _targets(router: RouterInfo) -> list[_Target]:
         addresses = router.gateway.addresses if router.gateway else ()
-        return ((str(each.ip), None, router.qos_policy_id) for each in addresses if each.version == 4)
+        return [(str(each.ip), each.ip, router.qos_policy_id) for each in addresses if each.version == 4]

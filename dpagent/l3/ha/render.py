@@ -1,6 +1,6 @@
 """What keepalived and the agent need to know of an HA router. Pure."""
 
-from ipaddress import IPv4Address, ip_interface
+from ipaddress import IPv4Address
 from typing import NamedTuple
 
 from dpagent.host.namespace import Addresses, Routes
@@ -38,7 +38,7 @@ def shared_addresses(router: RouterInfo, addresses: Addresses) -> dict[str, tupl
     """Those of the master. Each device's subnets come before its single addresses."""
     return {
         port.device: (
-            *sorted(addresses[port.device], key=lambda each: ip_interface(each).network.prefixlen),
+            *sorted(addresses[port.device], key=lambda each: int(each.partition("/")[2])),
             *([f"{link_local_of(port.mac_address)}/64"] if port.mtu >= LOWEST_IPV6_MTU else []),
         )
         for port in router.ports

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from dpagent.common.text import quote
@@ -10,21 +10,18 @@ from dpagent.model import values
 from dpagent.model.format import keys, trunks
 from dpagent.model.format.digest import Digest, digest_of
 from dpagent.model.format.document import VERSION, DocumentParser, Node, Nothing
+from dpagent.model.format.extensions import ExtensionSections, FindReader
 from dpagent.model.format.groups import read_address_group, read_security_group
 from dpagent.model.format.networks import read_network
 from dpagent.model.format.ports import dhcp_ports, read_port
 from dpagent.model.format.problems import Problem, Problems
 from dpagent.model.format.record import Claims, Record
 from dpagent.model.format.routers import Known, read_router
-from dpagent.model.format.section import SectionReader, read_section, unread_section
-from dpagent.model.resources import ExtensionSection, Host, Model, Port
+from dpagent.model.resources import Host, Model, Port
 
 _SECTIONS = [name for name in keys.MODEL if name != "version"]
 _Sections = dict[str, dict[str, Node]]
 Files = Iterable[tuple[str, bytes]]
-
-# Finds an extension's reader by its name, or raises LookupError with why there is none.
-FindReader = Callable[[str], SectionReader]
 
 
 class Reading(NamedTuple):
@@ -42,6 +39,8 @@ class Whole(NamedTuple):
     sections: _Sections
     claims: Claims
     repetitive: set[str]
+    known: Known
+    extensions: ExtensionSections
 
 
 def read_whole(files: Files, find_reader: FindReader) -> Whole:
@@ -94,20 +93,20 @@ def read_whole(files: Files, find_reader: FindReader) -> Whole:
         address_groups,
         {name: router for name, (router, _) in routers.items()},
     )
+    extensions = ExtensionSections(sections["extensions"], find_reader)
     # A resource that is wrong would be reported again as unknown, wherever an extension names it.
-    extensions = read_extensions(
-        sections["extensions"], find_reader, None if problems.has_errors else model, problems
-    )
+    read = extensions.read(None if problems.has_errors else model, problems)
     problems.raise_if_any()
 
-    model = dataclasses.replace(model, extensions=extensions)
+    model = dataclasses.replace(model, extensions=read)
     for network, cut_off in cut_off_hosts(model, model.ports.values()).items():
         problems.warn(
             sections["networks"][network],
             f"network {quote(network)} spans hosts, but {quote(', '.join(sorted(cut_off)))} "
             "has no tunnel_ip under hosts and can't be reached",
         )
-    return Whole(_reading(model, sections, problems), parser, roots, sections, claims, problems.repetitive)
+    reading = _reading(model, sections, extensions, problems)
+    return Whole(reading, parser, roots, sections, claims, problems.repetitive, known, extensions)
 
 
 def read_extensions_only(files: Files, find_reader: FindReader) -> Reading:
@@ -115,29 +114,15 @@ def read_extensions_only(files: Files, find_reader: FindReader) -> Reading:
     problems = Problems()
     parser = DocumentParser(problems)
     sections = _merge([parser.parse(*file) for file in files], problems, is_whole=False)
-    extensions = read_extensions(sections["extensions"], find_reader, None, problems)
+    extensions = ExtensionSections(sections["extensions"], find_reader)
+    model = Model(extensions=extensions.read(None, problems))
     problems.raise_if_any()
-    return _reading(Model(extensions=extensions), sections, problems)
+    return _reading(model, sections, extensions, problems)
 
 
-def _reading(model: Model, sections: _Sections, problems: Problems) -> Reading:
-    entries = ((section, name) for section, nodes in sections.items() for name in nodes)
-    return Reading(model, sorted(problems.warnings), digest_of(entries, model, sections["extensions"]))
-
-
-def read_extensions(
-    nodes: dict[str, Node], find_reader: FindReader, model: Model | None, problems: Problems
-) -> dict[str, ExtensionSection]:
-    extensions = {}
-    for name, node in nodes.items():
-        try:
-            reader = find_reader(name)
-        except LookupError as error:
-            problems.warn(node, f"extension {quote(name)} {error}, so its section is ignored")
-            extensions[name] = unread_section(node)
-        else:
-            extensions[name] = read_section(name, node, reader, model, problems)
-    return extensions
+def _reading(model: Model, sections: _Sections, extensions: ExtensionSections, problems: Problems) -> Reading:
+    entries = ((section, name) for section in sections.keys() - {"extensions"} for name in sections[section])
+    return Reading(model, sorted(problems.warnings), digest_of(entries, model) + extensions.digest())
 
 
 def _merge(documents: list[Node], problems: Problems, *, is_whole: bool) -> _Sections:

@@ -112,18 +112,25 @@ class Record:
 
     def entries(self, key: str) -> dict[str, Node]:
         """A mapping whose keys are ids."""
+        nodes = self.unchecked_entries(key)
+        for name, node in nodes.items():
+            self.check_id(key, name, node)
+        return nodes
+
+    def unchecked_entries(self, key: str) -> dict[str, Node]:
         if not self.has(key):
             return {}
         section = self._fields[key]
         if not isinstance(section.value, dict):
             self.fail(section, f"{key} takes a mapping with ids as keys, not {_describe(section)}")
             return {}
-        for name, node in section.value.items():
-            try:
-                values.identifier(name)
-            except ValueError as error:
-                self.fail(node, f"{key}: {quote(name)} {error}")
         return section.value
+
+    def check_id(self, key: str, name: str, node: Node) -> None:
+        try:
+            values.identifier(name)
+        except ValueError as error:
+            self.fail(node, f"{key}: {quote(name)} {error}")
 
 
 def reference(kind: str, known: Collection[str]) -> Callable[[str], str]:
@@ -140,7 +147,7 @@ class Claims:
 
     def __init__(self) -> None:
         self._holders: dict[object, tuple[str, Node]] = {}
-        self._held: defaultdict[str, list[object]] = defaultdict(list)
+        self._held: defaultdict[str, set[object]] = defaultdict(set)
 
     def named(self, kind: str) -> list[str]:
         """The ids that were claimed as (kind, id)."""
@@ -155,9 +162,16 @@ class Claims:
             )
         else:
             self._holders[thing] = record.label, place
-            self._held[record.resource].append(thing)
+            self._held[record.resource].add(thing)
 
     def release(self, kind: str, ids: Iterable[str]) -> None:
         for name in ids:
             for thing in self._held.pop(f"{kind} {quote(name)}", ()):
+                del self._holders[thing]
+
+    def release_like(self, others: "Claims") -> None:
+        """Release what the same resources hold there."""
+        for resource, things in others._held.items():
+            self._held[resource] -= things
+            for thing in things:
                 del self._holders[thing]

@@ -1,9 +1,9 @@
 """Reading routers, and deriving their ports."""
 
 import dataclasses
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from ipaddress import get_mixed_type_key
 from typing import NamedTuple
 
 from dpagent.common.text import quote
@@ -64,11 +64,10 @@ def read_router(
         if gateway and (network := known.networks[gateway.network]):
             outside = [subnet for subnet in network.subnets if subnet.segment in (None, gateway.segment)]
     connected = [*(subnet for _, subnet in inside), *outside]
-    for first, second in itertools.combinations(connected, 2):
-        if first.cidr.version == second.cidr.version and first.cidr.overlaps(second.cidr):
-            record.fail(
-                record.at("interfaces"), f"subnets {quote(first.id)} and {quote(second.id)} overlap; keep one"
-            )
+    for first, second in _overlapping(connected):
+        record.fail(
+            record.at("interfaces"), f"subnets {quote(first.id)} and {quote(second.id)} overlap; keep one"
+        )
 
     # Where a subnet is in doubt, so is every address that would be checked against it.
     is_complete = record.sound
@@ -88,8 +87,8 @@ def read_router(
         tuple(RouterInterface(port.id, subnet_ids) for port, subnet_ids in interfaces),
         gateway.id if gateway else None,
         enable_snat,
-        tuple(sorted(floating_ips, key=lambda each: int(each.address))),
-        tuple(sorted(set(_read_routes(record, connected if is_complete else None)), key=_in_order)),
+        tuple(sorted(floating_ips, key=floating_ip_order)),
+        tuple(sorted(set(_read_routes(record, connected if is_complete else None)), key=route_order)),
         ha=placement.ha,
         scopes=tuple(sorted(set(_scopes(ports, known)))),
         distribution=distribution,
@@ -98,9 +97,22 @@ def read_router(
     return router, ports
 
 
-def _in_order(route: Route) -> tuple[int, ...]:
+def floating_ip_order(floating_ip: FloatingIp) -> int:
+    return int(floating_ip.address)
+
+
+def route_order(route: Route) -> tuple[int, ...]:
     destination = route.destination
     return destination.version, int(destination.network_address), destination.prefixlen, int(route.nexthop)
+
+
+def _overlapping(subnets: list[Subnet]) -> Iterator[tuple[Subnet, Subnet]]:
+    """Each pair keeps its order. Of two prefixes that overlap, one holds the other."""
+    around: list[int] = []
+    for at in sorted(range(len(subnets)), key=lambda at: get_mixed_type_key(subnets[at].cidr)):
+        around = [each for each in around if subnets[at].cidr.network_address in subnets[each].cidr]
+        yield from ((subnets[min(each, at)], subnets[max(each, at)]) for each in around)
+        around.append(at)
 
 
 def _distribute(

@@ -1,17 +1,18 @@
 """An extension's own section of the model, which the extension reads and so validates."""
 
-import functools
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Iterable, Mapping, Set
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 from dpagent.common.text import quote, suggestion
 from dpagent.model import protocols, values
 from dpagent.model.format.document import Node, Nothing
+from dpagent.model.format.needs import Fact, Need
 from dpagent.model.format.problems import Problems
 from dpagent.model.format.record import Record, reference
 from dpagent.model.locality import Location, locate
 from dpagent.model.resources import Address, ExtensionSection, Model, Prefix
-from dpagent.model.routers import RouterInfo, resolve
+from dpagent.model.routers import RouterInfo, RouterPort, resolve
 
 _T = TypeVar("_T")
 _Convert = Callable[[str], _T]
@@ -19,26 +20,67 @@ _Convert = Callable[[str], _T]
 SectionReader = Callable[["Section"], object]
 
 
+class _Item(NamedTuple):
+    """What came of reading one entry or child on its own."""
+
+    node: Node
+    value: Any
+    canonical: dict[str, Any]
+    findings: "Findings"
+
+
+@dataclass(frozen=True, slots=True)
+class Findings:
+    """What a reading rests on, and the items that the next one need not read again."""
+
+    needs: set[Need] = field(default_factory=set)
+    # By the ids of their nodes, at any depth.
+    items: dict[int, _Item] = field(default_factory=dict)
+
+    def take_in(self, items: Iterable[_Item]) -> None:
+        for item in items:
+            self.items[id(item.node)] = item
+            self.needs.update(item.findings.needs)
+            if item.findings.items:
+                self.items.update(item.findings.items)
+
+    def without(self, stale: Set[Need]) -> Mapping[int, _Item]:
+        if self.needs.isdisjoint(stale):
+            return self.items
+        return {key: item for key, item in self.items.items() if item.findings.needs.isdisjoint(stale)}
+
+
 class SectionReading:
-    def __init__(self, model: Model | None, problems: Problems) -> None:
+    def __init__(
+        self, model: Model | None, problems: Problems, earlier: Mapping[int, _Item] | None = None
+    ) -> None:
         self.model = model
         self.problems = problems
+        self.earlier = earlier or {}
+        self.findings = Findings()
         self.sections: list[Section] = []
-        self.named_ports: set[str] = set()
-        self.routers: dict[str, RouterInfo] = {}
+        self._routers: dict[str, RouterInfo] = {}
+        self._holders: dict[str, dict[Address, str]] = {}
 
-    @functools.cached_property
-    def holders(self) -> dict[tuple[str, Address], str]:
-        """Who has each address, by network. A port counts before a floating IP."""
-        model = self.model or Model()
-        floating = {
-            (model.ports[router.gateway].network, each.address): f"a floating IP of router {router.id}"
-            for router in model.routers.values()
-            if router.gateway
-            for each in router.floating_ips
-        }
-        ports = reversed(list(model.ports.values()))
-        return floating | {(port.network, address): port.id for port in ports for address in port.fixed_ips}
+    def note(self, fact: Fact, subject: object) -> None:
+        self.findings.needs.add((fact, subject))
+
+    def router(self, router_id: str) -> RouterInfo | None:
+        if (model := self.model) and router_id in model.routers and router_id not in self._routers:
+            self._routers[router_id] = resolve(model.routers[router_id], model.ports, model.networks)
+        return self._routers.get(router_id)
+
+    def holders(self, network_id: str) -> dict[Address, str]:
+        """Who has each address. A port counts before a floating IP."""
+        if network_id not in self._holders:
+            model, found = self.model or Model(), dict[Address, str]()
+            for router in model.routers.values():
+                if router.gateway and model.ports[router.gateway].network == network_id:
+                    addresses = (each.address for each in router.floating_ips)
+                    found |= dict.fromkeys(addresses, f"a floating IP of router {router.id}")
+            ports = [port for port in model.ports.values() if port.network == network_id]
+            self._holders[network_id] = found | {ip: port.id for port in ports[::-1] for ip in port.fixed_ips}
+        return self._holders[network_id]
 
 
 class Section:
@@ -74,13 +116,14 @@ class Section:
 
     def port(self, text: str) -> str:
         """A converter. The extension is told where each port that it names is."""
-        self._reading.named_ports.add(self._known("port", lambda model: model.ports, text))
+        self._reading.note(Fact.NAMED_PORT, self._known("port", lambda model: model.ports, text))
         return text
 
     def network(self, text: str) -> str:
         return self._known("network", lambda model: model.networks, text)
 
     def router(self, text: str) -> str:
+        self._reading.note(Fact.ROUTER_PORTS, text)
         return self._known("router", lambda model: model.routers, text)
 
     def security_group(self, text: str) -> str:
@@ -88,14 +131,18 @@ class Section:
 
     def find_port(self, port_id: str) -> Location | None:
         """None where the model file does not hold the ports, as beside Neutron."""
+        self._reading.note(Fact.PORT, port_id)
         port = self._reading.model.ports.get(port_id) if self._reading.model else None
         return locate(port, None) if port else None
 
     def find_router(self, router_id: str) -> RouterInfo | None:
-        model, resolved = self._reading.model, self._reading.routers
-        if model and router_id in model.routers and router_id not in resolved:
-            resolved[router_id] = resolve(model.routers[router_id], model.ports, model.networks)
-        return resolved.get(router_id)
+        self._reading.note(Fact.ROUTER, router_id)
+        return self._reading.router(router_id)
+
+    def find_interfaces(self, router_id: str) -> tuple[RouterPort, ...] | None:
+        """Unlike the whole router, these stay the same when a floating IP or a route changes."""
+        self._reading.note(Fact.ROUTER_PORTS, router_id)
+        return router.interfaces if (router := self._reading.router(router_id)) else None
 
     def find_segments(self, network_id: str) -> list[tuple[str, int | None]]:
         """The type and segmentation id of each of a network's segments. Empty beside Neutron."""
@@ -111,7 +158,8 @@ class Section:
     def holder_of(self, network_id: str, address: Address) -> str | None:
         """The id of the port that has an address, or words for whatever else has it."""
         model = self._reading.model or Model()
-        if holder := self._reading.holders.get((network_id, address)):
+        self._reading.note(Fact.HOLDER, address)
+        if holder := self._reading.holders(network_id).get(address):
             return holder
         subnet = model.networks[network_id].subnet_of(address) if network_id in model.networks else None
         if subnet and subnet.pool_of(address):
@@ -165,10 +213,53 @@ class Section:
     def entries(self, key: str) -> dict[str, "Section"]:
         """A mapping from ids to mappings, in the order of the ids."""
         nodes = self._record.entries(key)
-        entries = {name: self._section(nodes[name], f"{key}: {quote(name)}") for name in sorted(nodes)}
+        entries = {name: self._section(nodes[name], _entry_label(key, name)) for name in sorted(nodes)}
         if self.has(key):
             self._canonical[key] = {name: entry._canonical for name, entry in entries.items()}
         return entries
+
+    def read_children(self, key: str, read: Callable[["Section"], _T]) -> list[_T]:
+        """What `read` makes of each of `children`. It is not called again for one that is unchanged.
+
+        So it may use nothing but its section, and nobody may change its result.
+        """
+        earlier = self._reading.earlier
+        items = [
+            earlier.get(id(node)) or self._read_item(node, key, read) for node in self._record.items(key)
+        ]
+        self._reading.findings.take_in(items)
+        if self.has(key):
+            self._canonical[key] = [item.canonical for item in items]
+        return [item.value for item in items]
+
+    def read_entries(self, key: str, read: Callable[["Section"], _T]) -> dict[str, _T]:
+        """Like `read_children`, for `entries`."""
+        nodes, earlier = self._record.unchecked_entries(key), self._reading.earlier
+
+        def read_anew(name: str) -> _Item:
+            self._record.check_id(key, name, nodes[name])
+            return self._read_item(nodes[name], _entry_label(key, name), read)
+
+        items = {name: earlier.get(id(nodes[name])) or read_anew(name) for name in sorted(nodes)}
+        self._reading.findings.take_in(items.values())
+        if self.has(key):
+            self._canonical[key] = {name: item.canonical for name, item in items.items()}
+        return {name: item.value for name, item in items.items()}
+
+    def _read_item(self, node: Node, label: str, read: Callable[["Section"], object]) -> _Item:
+        reading, section = self._reading, self._section(node, label)
+        outer, reading.findings = reading.findings, Findings()
+        try:
+            return _Item(node, read(section), section._canonical, reading.findings)
+        finally:
+            reading.findings = outer
+
+    def fail_entry(self, key: str, entry_id: str, message: str, entry_key: str = "") -> None:
+        """Like `fail` on one of the entries under `key`. For a fault that shows only beside others."""
+        node = self._record.at(key)
+        for name in (entry_id, entry_key):
+            node = node.value.get(name, node) if isinstance(node.value, dict) else node
+        self._record.fail(node, f"{_entry_label(key, entry_id)}: {message}")
 
     def fail(self, message: str, key: str = "") -> None:
         """Refuse the model, at the line of `key` or else of this mapping."""
@@ -197,11 +288,11 @@ class Section:
                 self.fail(f"unknown key {quote(key)}; {suggestion(key, self._asked, otherwise)}", key)
 
 
-def read_section(
-    name: str, node: Node, reader: SectionReader, model: Model | None, problems: Problems
-) -> ExtensionSection:
-    """With no model, as under Neutron, ids are taken on trust."""
-    reading = SectionReading(model, problems)
+def _entry_label(key: str, entry_id: str) -> str:
+    return f"{key}: {quote(entry_id)}"
+
+
+def read_section(name: str, node: Node, reader: SectionReader, reading: SectionReading) -> ExtensionSection:
     root = Section(node, f"extension {quote(name)}", reading)
     value = None
     try:
@@ -213,7 +304,8 @@ def read_section(
     else:
         for section in reading.sections:
             section._refuse_unknown_keys()
-    return ExtensionSection(root._canonical, value, frozenset(reading.named_ports))
+    ports = [str(subject) for fact, subject in reading.findings.needs if fact is Fact.NAMED_PORT]
+    return ExtensionSection(root._canonical, value, frozenset(ports))
 
 
 def unread_section(node: Node) -> ExtensionSection:

@@ -89,6 +89,12 @@ class _MadeUp(Section):
     def entries(self, key: str) -> dict[str, Section]:
         return {"a": self._part(key, shapes.by_id)} if self._findings.is_complete else {}
 
+    def read_children(self, key: str, read: Callable[[Section], _T]) -> list[_T]:
+        return list(map(read, self.children(key)))
+
+    def read_entries(self, key: str, read: Callable[[Section], _T]) -> dict[str, _T]:
+        return {name: read(entry) for name, entry in self.entries(key).items()}
+
     def fail(self, message: str, key: str = "") -> None:
         """Made-up values need not make sense together."""
 
