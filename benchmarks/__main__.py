@@ -21,6 +21,7 @@ from benchmarks.large_resources import (
     many_routes,
 )
 from benchmarks.packets import packets
+from benchmarks.returning import outage_under_neutron
 from benchmarks.routers import routers, routers_under_neutron
 from benchmarks.scale import large_segment, many_peers, scale
 from benchmarks.scheduling import scheduling
@@ -59,6 +60,7 @@ ALL = {
         failover_under_neutron,
         distributed_under_neutron,
         trunks_under_neutron,
+        outage_under_neutron,
         scheduling,
     )
 }
