@@ -6,6 +6,7 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.beside_ovn import ovn
+from benchmarks.crossing import crossing
 from benchmarks.dhcp import dhcp, dhcp_under_neutron
 from benchmarks.distributed import distributed, distributed_under_neutron
 from benchmarks.evpn import evpn
@@ -51,6 +52,7 @@ ALL = {
         many_forwardings,
         many_routes,
         many_connections,
+        crossing,
         failover,
         distributed,
         packets,
