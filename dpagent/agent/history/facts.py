@@ -1,11 +1,12 @@
 """A resource as a set of facts, so that any change is some facts gained and some lost."""
 
 import zlib
-from collections.abc import Iterator, Set
-from itertools import islice
+from collections.abc import Iterator, Sequence, Set
+from itertools import chain, islice
 from typing import NamedTuple
 
 from dpagent.agent.history.journal import Event
+from dpagent.common.sequences import gone_and_came
 from dpagent.common.text import quote
 from dpagent.model.resources import FloatingIp, Port, Route, Router, Rule, SecurityGroup, SubPort
 from dpagent.model.rule_words import in_yaml
@@ -38,11 +39,29 @@ def of_group(group: SecurityGroup) -> Facts:
     return group.rules if group.stateful else group.rules | {"stateless"}
 
 
+class _Lists(Set[object]):
+    """Facts in long lists. Two versions are compared without hashing each fact."""
+
+    def __init__(self, *lists: Sequence[object]) -> None:
+        self._lists = lists
+
+    def __iter__(self) -> Iterator[object]:
+        return chain(*self._lists)
+
+    def __len__(self) -> int:
+        return sum(map(len, self._lists))
+
+    def __contains__(self, fact: object) -> bool:
+        return any(fact in each for each in self._lists)
+
+    def __sub__(self, other: Set[object]) -> Facts:
+        assert isinstance(other, _Lists)
+        return {fact for gone, _ in map(gone_and_came, self._lists, other._lists) for fact in gone}
+
+
 def of_router(router: Router) -> Facts:
-    ports = (f"port {name}" for name in router.port_ids)
-    return frozenset(
-        [*ports, *router.floating_ips, *router.routes, *(() if router.enable_snat else ["no SNAT"])]
-    )
+    words = {f"port {name}" for name in router.port_ids} | (set() if router.enable_snat else {"no SNAT"})
+    return _Lists(sorted(words), router.floating_ips, router.routes)
 
 
 def _words(fact: object, store: Store | None = None) -> str:
