@@ -1,14 +1,21 @@
+import contextlib
 import dataclasses
 import struct
+from ipaddress import ip_address
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dpagent.dhcp import dhcpv6, leases
+from dpagent.common.layered import edited as next_version
+from dpagent.dhcp import clients, dhcpv6, leases
+from dpagent.dhcp.namespace import DhcpNamespace
 from dpagent.dhcp.render import render
+from dpagent.model.format.ports import default_mac
 from dpagent.model.resources import DhcpOption
 from dpagent.model.share import DhcpSegment
-from tests.unit.models import SMALL, edited, read
+from dpagent.privileged import probes
+from tests.unit.models import ROOT, SMALL, edited, read
 
 MAC, OTHER = "52:54:00:12:34:56", "52:54:00:12:34:57"
 FILE = f"""\
@@ -84,3 +91,69 @@ def test_any_dhcpv6_message_is_read_without_fault(port, kind, body):
     reply, identity = dhcpv6.acknowledgement(datagram), dhcpv6.solicitor(datagram)
     assert bool(reply) == (port == 1547 and len(body) >= 3)
     assert not identity or (port, kind) == (547, 1)
+
+
+PORT_FIELDS = st.fixed_dictionaries(
+    {
+        "fixed_ips": st.lists(st.sampled_from([ip_address(f"198.51.100.{n}") for n in (7, 8, 9)])).map(tuple),
+        "extra_dhcp_opts": st.sampled_from([(), (DhcpOption("67", "x"),), (DhcpOption("unknown", "x"),)]),
+        "device_owner": st.sampled_from(["", "", "network:router_interface"]),
+    }
+)
+
+
+@given(
+    st.lists(
+        st.tuples(
+            st.dictionaries(st.sampled_from(["a", "b", "c", "d", "dhcp:s1:h2"]), st.none() | PORT_FIELDS),
+            st.sampled_from(["one.test", "one.test", "one.test", "other.test"]),
+        ),
+        max_size=5,
+    )
+)
+def test_rendering_the_changed_ports_gives_what_rendering_all_does(versions):
+    model, ports, kept, earlier = read(SMALL), {}, clients.Clients(), None
+    first = model.ports["a"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(clients, "_PAGES", 2)
+        for edits, domain in versions:
+            changed = {
+                name: fields and dataclasses.replace(first, id=name, mac_address=default_mac(name), **fields)
+                for name, fields in edits.items()
+            }
+            ports = next_version(ports, changed)
+            segment = DhcpSegment("s1", model.networks["n1"], model.ports["dhcp:s1:h1"], ports)
+            now = render(segment, domain, None, kept)
+            assert now == render(dataclasses.replace(segment, ports=dict(sorted(ports.items()))), domain)
+            assert now.owners == clients.parse_owners(now.owners_text)
+            assert not earlier or (now.digest == earlier.digest) == (
+                now.dnsmasq.files == earlier.dnsmasq.files
+            )
+            earlier = now
+
+
+@given(
+    st.sets(st.sampled_from(["198.51.100.1", "198.51.100.11", "198.51.100.12", "2001:db8::11", "::1.2.3.4"]))
+)
+def test_looking_for_some_leases_finds_what_parsing_all_does(sought):
+    text, addresses = FILE + "1700000000 44 ::1.2.3.4 c 00:03", [str(ip_address(each)) for each in sought]
+    found, whole = leases.parse(text, addresses), leases.parse(text)
+    assert sorted(found.leases) == sorted(each for each in whole.leases if each.address in addresses)
+    assert found.server_duid == whole.server_duid or not any(each.is_ipv6 for each in found.leases)
+
+
+def test_record_of_the_first_release_opens_with_its_owners():
+    state = ROOT / "tests/releases/20a255e/standalone-state"
+    served = DhcpNamespace("n1", state, 600)._load_record()
+    assert served.owners == {"198.18.1.11": "fa:16:3e:00:00:01", "198.18.1.12": "fa:16:3e:00:00:02"}
+
+
+@pytest.mark.parametrize(("busy", "unread", "silent"), [(True, 3, []), (False, 3, [7]), (False, 0, [])])
+def test_daemon_that_is_at_work_gets_longer_to_answer(monkeypatch, busy, unread, silent):
+    looks = iter([True] * unread)
+    monkeypatch.setattr(probes, "_SECONDS_TO_READ", 0)
+    monkeypatch.setattr(probes, "_SECONDS_TO_READ_IF_BUSY", 3600)
+    monkeypatch.setattr(probes.netns, "inside", lambda name: contextlib.nullcontext())
+    monkeypatch.setattr(probes.linux, "is_busy", lambda pid: busy)
+    monkeypatch.setattr(probes, "_has_unread", lambda pid, probe: next(looks, False))
+    assert probes.silent([("qdhcp-n1", 7, probes.RUNNING)]) == silent
