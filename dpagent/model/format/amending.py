@@ -9,7 +9,7 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from typing import Any, NamedTuple, TypeVar
 
-from dpagent.common.layered import edited
+from dpagent.common.layered import differing, edited
 from dpagent.model.format.digest import LONG_KEYS, Digest, Entry, digest_of
 from dpagent.model.format.document import Node
 from dpagent.model.format.edits import Edit
@@ -45,11 +45,12 @@ class GroupAmender:
         self, section: str, edits: Mapping[str, Edit], model: Model, problems: Problems
     ) -> tuple[dict[str, Any], Digest]:
         """The edited groups, and what they add to the digest."""
-        groups, digest = {}, Digest()
+        groups, digest = dict[str, Any](), Digest()
         for name, (node, earlier) in edits.items():
-            if node is None:
-                raise NeedsWhole
             old = getattr(model, section).get(name)
+            if node is None:
+                groups[name], digest = None, digest - _digest(section, old)
+                continue
             amended = earlier and self._by_items(section, old, earlier, node, problems)
             groups[name], gone, came = amended or self._as_a_whole(section, name, old, node, problems)
             digest += _digest(section, came) - _digest(section, gone)
@@ -110,6 +111,7 @@ class RouterAmender:
         earlier = self._known
         self._known = earlier._replace(ports=edited(earlier.ports, ports), hosts=model.hosts)
         self._nodes = edited(self._nodes, {name: edit.node for name, edit in edits.items()})
+        edits = {**edits, **{name: Edit(self._nodes.get(name)) for name in self._follow_networks(model)}}
         bystanders = _resting_on(ports.keys(), model.hosts is not earlier.hosts, model.routers)
         edits = {
             **{name: Edit(self._nodes[name], self._nodes[name]) for name in bystanders - edits.keys()},
@@ -143,6 +145,20 @@ class RouterAmender:
             own_ports |= dict.fromkeys(old.port_ids if old else ()) | by_id
             digest += _digest("routers", new, by_id) - _digest("routers", old, model.ports)
         return AmendedRouters(routers, own_ports, digest)
+
+    def _follow_networks(self, model: Model) -> list[str]:
+        """Returns the routers that have a port on a changed network."""
+        known = self._known
+        changed = set(differing(known.networks, model.networks))
+        was, now = (filter(None, map(each.get, changed)) for each in (known.networks, model.networks))
+        gone = dict.fromkeys(subnet.id for network in was for subnet in network.subnets)
+        came = {subnet.id: (network, subnet) for network in now for subnet in network.subnets}
+        self._known = known._replace(networks=model.networks, subnets=edited(known.subnets, gone | came))
+        return [
+            name
+            for name, router in (model.routers.items() if changed else ())
+            if any(model.ports[each].network in changed for each in router.port_ids)
+        ]
 
 
 def _resting_on(port_ids: Set[str], on_hosts: bool, routers: Mapping[str, Router]) -> set[str]:

@@ -10,8 +10,10 @@ from dpagent.model.resources import Model, Router
 
 
 class Fact(StrEnum):
-    """Networks and groups need none: when one changes so that a reader could tell, all is read again."""
-
+    # With None for an id: which networks there are.
+    NETWORK = auto()
+    # That a security group exists.
+    GROUP = auto()
     # That a port exists. The extension is told where these ports are.
     NAMED_PORT = auto()
     PORT = auto()
@@ -27,7 +29,15 @@ Need = tuple[Fact, object]
 
 
 def outdated(old: Model, new: Model) -> Iterator[Need]:
-    port_ids = set(differing(old.ports, new.ports))
+    port_ids, networks = set(differing(old.ports, new.ports)), set(differing(old.networks, new.networks))
+    if networks:
+        yield from ((Fact.NETWORK, name) for name in (*networks, None))
+        # A router's ports are told with their subnets and MTUs.
+        own = (name for router in new.routers.values() for name in router.port_ids)
+        port_ids.update(name for name in own if new.ports[name].network in networks)
+    for name in differing(old.security_groups, new.security_groups):
+        if name not in new.security_groups:
+            yield Fact.GROUP, name
     for name in port_ids:
         sides = list(filter(None, (old.ports.get(name), new.ports.get(name))))
         yield Fact.PORT, name

@@ -16,6 +16,7 @@ from dpagent.model.format.digest import Digest, digest_of
 from dpagent.model.format.edits import Edit, EditFinder
 from dpagent.model.format.entries import NeedsWhole
 from dpagent.model.format.extensions import FindReader
+from dpagent.model.format.foundations import Foundations, changed_servers
 from dpagent.model.format.ports import read_port
 from dpagent.model.format.problems import ModelError, Problems
 from dpagent.model.format.reader import (
@@ -62,6 +63,7 @@ class _LastReading:
         self._digest = whole.reading.digest - whole.extensions.digest()
         self._groups = GroupAmender(whole.repetitive, self._finder.ids)
         self._routers = RouterAmender(whole)
+        self._foundations = Foundations(self._model)
         self._unreachable = _without_tunnels(self._model, self._model.ports.values())
         self._parents = {name for name, port in self._model.ports.items() if port.sub_ports}
         # Any problem ends its use, so one list serves for all amendments.
@@ -69,13 +71,18 @@ class _LastReading:
 
     def amend(self, files: list[tuple[str, bytes]]) -> Reading:
         edits, before = self._finder.edits(files), self._model
-        if edits["networks"]:
-            # Everything else rests on them.
-            raise NeedsWhole
+        self._foundations.count(edits["ports"], before, -1)
         self._amend_hosts(edits["hosts"])
+        networks = self._foundations.read_networks(
+            edits["networks"], self._model, self._claims, self._problems
+        )
+        self._put("networks", networks)
+        self._put("ports", servers := changed_servers(networks, before), Digest())
         for section in ("address_groups", "security_groups"):
             self._put(section, *self._groups.amend(section, edits[section], self._model, self._problems))
+        self._foundations.check_removed_groups(edits, self._model)
         ports = self._amend_ports(edits["ports"])
+        self._foundations.count(ports, self._model, 1)
         routers, own_ports, digest = self._routers.amend(edits["routers"], ports, self._model, self._problems)
         self._put("routers", routers, digest)
         self._put("ports", own_ports, Digest())
@@ -85,7 +92,7 @@ class _LastReading:
         sections = self._extensions.reread(nodes, before, self._model, self._problems)
         self._model = dataclasses.replace(self._model, extensions=sections)
         self._problems.raise_if_any()
-        placed = ports | own_ports
+        placed = ports | own_ports | servers
         if self._problems.warnings or ((placed or edits["hosts"]) and self._cuts_off_a_host(placed.values())):
             raise NeedsWhole
         return Reading(self._model, [], self._digest + self._extensions.digest())

@@ -120,6 +120,7 @@ class Section:
         return text
 
     def network(self, text: str) -> str:
+        self._reading.note(Fact.NETWORK, text)
         return self._known("network", lambda model: model.networks, text)
 
     def router(self, text: str) -> str:
@@ -127,6 +128,7 @@ class Section:
         return self._known("router", lambda model: model.routers, text)
 
     def security_group(self, text: str) -> str:
+        self._reading.note(Fact.GROUP, text)
         return self._known("security group", lambda model: model.security_groups, text)
 
     def find_port(self, port_id: str) -> Location | None:
@@ -146,6 +148,7 @@ class Section:
 
     def find_segments(self, network_id: str) -> list[tuple[str, int | None]]:
         """The type and segmentation id of each of a network's segments. Empty beside Neutron."""
+        self._reading.note(Fact.NETWORK, network_id)
         network = self._reading.model.networks.get(network_id) if self._reading.model else None
         return (
             [(str(each.network_type), each.segmentation_id) for each in network.segments] if network else []
@@ -153,12 +156,14 @@ class Section:
 
     def find_networks(self) -> list[str]:
         """The ids of all networks. Empty beside Neutron."""
+        self._reading.note(Fact.NETWORK, None)
         return list(self._reading.model.networks) if self._reading.model else []
 
     def holder_of(self, network_id: str, address: Address) -> str | None:
         """The id of the port that has an address, or words for whatever else has it."""
         model = self._reading.model or Model()
         self._reading.note(Fact.HOLDER, address)
+        self._reading.note(Fact.NETWORK, network_id)
         if holder := self._reading.holders(network_id).get(address):
             return holder
         subnet = model.networks[network_id].subnet_of(address) if network_id in model.networks else None
