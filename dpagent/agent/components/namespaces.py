@@ -1,7 +1,7 @@
 """Handing DHCP servers and routers to their reconcilers, and following the devices that those make."""
 
-from collections.abc import Container, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Container, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from dpagent.agent.config.settings import Settings
 from dpagent.agent.loop import Component, Loop, Phase, Step
@@ -24,6 +24,8 @@ from dpagent.sources.source import Source
 
 if TYPE_CHECKING:
     from dpagent.host.metadata import MetadataProxy
+
+_T = TypeVar("_T")
 
 
 class Namespaces(Component):
@@ -48,9 +50,9 @@ class Namespaces(Component):
         self.dhcp = DhcpService(
             DhcpSettings(state_path, settings.dns_domain, settings.metadata, settings.lease_seconds),
             listeners,
-            loop.wake,
+            self._heard,
         )
-        self.l3 = RouterService(state_path, settings.routing, listeners, loop.wake)
+        self.l3 = RouterService(state_path, settings.routing, listeners, self._heard)
         self._loop = loop
         self._has_extensions = bool(settings.extensions)
         self._source = source
@@ -59,6 +61,8 @@ class Namespaces(Component):
         self._wired = wired
         self._lost_devices: set[str] = set()
         self._is_leaving = False
+        # What `at_rest` remembers. None from any news of a namespace until all are idle again.
+        self._answers: dict[object, Any] | None = None
         # Ports whose addresses have lost their MAC, and those of them whose flows are being replaced.
         self._former_neighbours: list[Port] = []
         self._due: list[Port] = []
@@ -71,6 +75,19 @@ class Namespaces(Component):
     @property
     def is_idle(self) -> bool:
         return self.dhcp.is_idle and self.l3.is_idle
+
+    def _heard(self) -> None:
+        self._answers = None
+        self._loop.wake()
+
+    def at_rest(self, ask: Callable[["Namespaces"], _T]) -> _T:
+        """For a question that goes through every namespace. Steps that concern none get the last answer."""
+        if self._answers is None:
+            return ask(self)
+        if ask not in self._answers:
+            self._answers[ask] = ask(self)
+        answer: _T = self._answers[ask]
+        return answer
 
     def warnings(self) -> Iterator[str | None]:
         yield helper_problem()
@@ -95,21 +112,26 @@ class Namespaces(Component):
         self._is_leaving = True
         for router_id in list(self.l3.local):
             self.l3.want(router_id, None)
-        self._loop.wake()
+        self._heard()
 
     def hosted(self) -> list[Hosted[Any]]:
         return [*self.dhcp.servers.values(), *self.l3.resources.values()]
 
     def devices(self) -> dict[str, str | None]:
         """The device of each port that the agent plugs itself. None keeps whatever is plugged for it."""
-        is_dhcp_decided = self._loop.phase >= Phase.INSTALLING
+        own, is_dhcp_decided = self.at_rest(Namespaces._own_devices), self._loop.phase >= Phase.INSTALLING
+        if is_dhcp_decided and self.l3.is_informed:
+            return own
         undecided = dict.fromkeys(
             row.external_ids[PORT_ID]
             for row in map(self._inventory.interfaces.__getitem__, self._inventory.made_by_us)
             if PORT_ID in row.external_ids
             and not (self.l3.is_informed if row.name.startswith(ROUTER_PLUG) else is_dhcp_decided)
         )
-        return undecided | self.dhcp.devices() | self.l3.devices()
+        return undecided | own
+
+    def _own_devices(self) -> dict[str, str | None]:
+        return self.dhcp.devices() | self.l3.devices()
 
     async def run(self) -> None:
         devices.watch_deletions(self._device_deleted)
@@ -126,8 +148,10 @@ class Namespaces(Component):
     async def prepare(self, step: Step) -> None:
         for (kind, name), value in step.changes.items():
             if kind is Kind.DHCP:
+                self._answers = None
                 self.dhcp.want(name, value)
             elif kind is Kind.ROUTER:
+                self._answers = None
                 self.l3.want(name, None if self._is_leaving else value)
         if step.has_model and self._loop.phase < Phase.INSTALLING:
             self.dhcp.remove_leftovers()
@@ -144,6 +168,8 @@ class Namespaces(Component):
         if step.is_committed:
             self.l3.forget_neighbours(self._due)
             self._due = []
+        if self._answers is None and self.is_idle:
+            self._answers = {}
         view = self._view
         if self._has_extensions and view.set_stateful_routers(
             self.l3.stateful_routers(view.stateful_routers)

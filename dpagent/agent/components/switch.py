@@ -1,5 +1,6 @@
 """What OVSDB says of the host, and the bridges and ports that the agent keeps there."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING
@@ -42,6 +43,8 @@ class Switch(Component):
         self._guard = guard
         self._rpc = rpc
         self._is_new = False
+        # What was wanted when OVSDB, as it is now, needed no write.
+        self._satisfied: object = None
         self._interface_ids = InterfaceIds(view.store.ports)
 
     @property
@@ -74,6 +77,7 @@ class Switch(Component):
         return set(), set()
 
     def _take_in(self, update: Update) -> tuple[set[str], set[str]]:
+        self._satisfied = None
         names, port_ids = self._inventory.apply(update)
         for port_id in port_ids:
             self._view.set_plug(port_id, self._inventory.plug(port_id))
@@ -99,4 +103,11 @@ class Switch(Component):
         step.may_commit &= wiring.own_bridges_are_ready()
 
     def writes(self) -> list[Write]:
-        return self._wiring.plan(self._view.vlans.allocations, self._own_devices())
+        """Planning goes through every device of the agent's own, and most steps change none."""
+        vlans, devices, added = self._view.vlans.allocations, self._own_devices(), self._wiring.additions
+        wanted = vlans, devices, added.bridges, added.ports, added.ids, added.not_ready
+        if wanted == self._satisfied:
+            return []
+        writes = self._wiring.plan(vlans, devices)
+        self._satisfied = None if writes else tuple(map(copy.copy, wanted))
+        return writes

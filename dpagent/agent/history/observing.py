@@ -12,6 +12,7 @@ from dpagent.model.share import ACTIVE, BEING_WIRED
 
 if TYPE_CHECKING:
     from dpagent.agent.agent import Agent
+    from dpagent.agent.components.namespaces import Namespaces
 
 _CHECKED = {
     Check.PHYSNET: Subject.PHYSNET,
@@ -28,20 +29,22 @@ def observe(agent: "Agent") -> Observations:
     for name in (*agent.ports.pending, *(key.id for key in agent.view.vlans.waiting)):
         if ports.get(name) in (ACTIVE, BEING_WIRED):
             del ports[name]
-    return Observations(ports, dict(_states(agent)), set(_troubles(agent)), agent.namespaces.l3.is_informed)
+    namespaces = agent.namespaces
+    return Observations(ports, namespaces.at_rest(_states), set(_troubles(agent)), namespaces.l3.is_informed)
 
 
-def _states(agent: "Agent") -> Iterator[tuple[Topic, str]]:
+def _states(namespaces: "Namespaces") -> dict[Topic, str]:
     """Nothing is said of a namespace while it is being changed, unless that fails."""
-    l3 = agent.namespaces.l3
-    for name, server in agent.namespaces.dhcp.servers.items():
+    l3, states = namespaces.l3, {}
+    for name, server in namespaces.dhcp.servers.items():
         if server.desired and (server.reason or server.is_idle):
-            yield Topic(Subject.SEGMENT, name, Event.STATE), f"DHCP: {server.reason or 'serving'}"
+            states[Topic(Subject.SEGMENT, name, Event.STATE)] = f"DHCP: {server.reason or 'serving'}"
     for name, (state, _) in l3.ha_states().items():
-        yield Topic(Subject.ROUTER, name, Event.FAILOVER), f"its HA state here is {state}"
+        states[Topic(Subject.ROUTER, name, Event.FAILOVER)] = f"its HA state here is {state}"
     for name, verdict in l3.verdicts(lambda port_id: ACTIVE).items():
         if all(part.reason or part.is_settled for part in l3.parts(name)):
-            yield Topic(Subject.ROUTER, name, Event.STATE), ": ".join(filter(None, verdict))
+            states[Topic(Subject.ROUTER, name, Event.STATE)] = ": ".join(filter(None, verdict))
+    return states
 
 
 def _troubles(agent: "Agent") -> Iterator[tuple[Topic, str]]:

@@ -15,6 +15,7 @@ from dpagent.agent.history.journal import Event, Subject
 from dpagent.agent.history.writer import Writer
 from dpagent.agent.loop import Component, Loop, Phase, Step
 from dpagent.common import tally
+from dpagent.common.layered import differing
 from dpagent.model.resources import RemoteSet
 from dpagent.model.share import BEING_WIRED, Kind, Verdict
 from dpagent.model.store import Delta
@@ -125,7 +126,7 @@ class Recorder(Component):
         # After a change, the ports' states are out of date until the next step.
         if not self._has_recalled or self._view.changed.ports:
             return
-        moved = sorted({name for name, _ in ports.items() ^ self._verdicts.items()})
+        moved = [] if ports == self._verdicts else sorted(differing(self._verdicts, ports))
         self._verdicts = ports
         self._stale.update((Subject.PORT, name) for name in moved)
         undecided = {each for each in self._stale if each[0] is Subject.ROUTER and not knows_routers}
