@@ -113,12 +113,20 @@ class _Site:
 
     def cost(self, change: Callable[[], object]) -> float:
         """In milliseconds of CPU. Asking the agent whether it is done would cost it CPU too."""
-        readings = self._readings()
-        before = _cpu_seconds(self.host)
+        progress = self._readings if self.has_router else self._last_served
+        earlier, before, started = progress(), _cpu_seconds(self.host), time.monotonic()
         change()
         self.write()
-        wait_for("the change", lambda: self._readings() > readings, 600)
-        return (self._come_to_rest(_SECONDS_AT_REST) - before) * 1000
+        wait_for("the change", lambda: progress() > earlier, 600)
+        waited, after = time.monotonic() - started, self._come_to_rest(_SECONDS_AT_REST)
+        if not self.has_router:
+            # After a reload, the agent leaves dnsmasq alone for as long again.
+            time.sleep(waited)
+        return (after - before) * 1000
+
+    def _last_served(self) -> int:
+        """The agent rests while dnsmasq reads its files, and writes this record at the very end."""
+        return (self.host.state_path / "dhcp-segments/lan/served.json").stat().st_mtime_ns
 
     def _come_to_rest(self, seconds: float) -> float:
         """Returns the CPU time so far."""
