@@ -113,13 +113,13 @@ class _Site:
 
     def cost(self, change: Callable[[], object]) -> float:
         """In milliseconds of CPU. Asking the agent whether it is done would cost it CPU too."""
-        progress = self._readings if self.has_router else self._last_served
+        progress = self._readings if self.placement else self._last_served
         earlier, before, started = progress(), _cpu_seconds(self.host), time.monotonic()
         change()
         self.write()
         wait_for("the change", lambda: progress() > earlier, 600)
         waited, after = time.monotonic() - started, self._come_to_rest(_SECONDS_AT_REST)
-        if not self.has_router:
+        if not self.placement:
             # After a reload, the agent leaves dnsmasq alone for as long again.
             time.sleep(waited)
         return (after - before) * 1000
