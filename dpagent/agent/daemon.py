@@ -1,6 +1,7 @@
 """Starting and stopping the process. The dataplane runs on without it."""
 
 import asyncio
+import gc
 import logging
 import os
 import resource
@@ -71,6 +72,10 @@ async def _serve(
         from dpagent.agent.config.extensions import load_extensions
 
         extensions = load_extensions(config, settings)
+    # No collection need go through the modules again, and a large model has many objects too.
+    gc.freeze()
+    gc.set_threshold(5000, 10, 10)
+    gc.enable()
     loop = asyncio.get_running_loop()
     loop.set_default_executor(ThreadPoolExecutor(_WORKER_THREADS))
     stopping, helper_died = asyncio.Event(), asyncio.Event()

@@ -25,8 +25,8 @@ def _patch_for_eventlet() -> None:
 def main(arguments: argparse.Namespace) -> int:
     if os.getpid() == 1:
         stay_behind_as_init()
-    # The imports and a large model make many objects and hardly any garbage.
-    gc.set_threshold(5000, 10, 10)
+    # The imports make many objects and hardly any garbage. The daemon turns the collector on after them.
+    gc.disable()
     # It must come before anything that makes a lock or looks for eventlet.
     if arguments.eventlet:
         _patch_for_eventlet()

@@ -22,8 +22,6 @@ LOG = logging.getLogger(__name__)
 
 cfg.CONF.register_opts(HELPER_OPTIONS)
 
-# Python's default, not the agent's: each netlink socket leaves cycles behind.
-_GC_THRESHOLD = 700, 10, 10
 _SECONDS_BETWEEN_PINGS, _SECONDS_TO_ANSWER = 4, 10
 
 # In the helper: whether it was started for a takeover.
@@ -100,7 +98,7 @@ def start_helper(
         if os.geteuid() == 0 and may_fork:
             # A fork shares the memory of all that is imported, as long as the collector leaves it alone.
             gc.freeze()
-            os.register_at_fork(after_in_child=lambda: gc.set_threshold(*_GC_THRESHOLD))
+            os.register_at_fork(after_in_child=gc.enable)
             default.start(priv_context.Method.FORK)
         else:
             if os.geteuid() == 0:

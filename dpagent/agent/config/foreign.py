@@ -19,8 +19,9 @@ _LOOKALIKES = {
     "nova_metadata_ip",
 }
 _LIKENESS = 0.87
+_LENIENT = set(map(id, LENIENT_OPTIONS))
 _STRICT = {
-    section: [option for option in options if option not in LENIENT_OPTIONS]
+    section: [option for option in options if id(option) not in _LENIENT]
     for section, options in OPTIONS.items()
 }
 _HOME = {option.dest: section for section, options in _STRICT.items() for option in options}
