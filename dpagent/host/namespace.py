@@ -96,7 +96,10 @@ class Namespace:
         if spec == self.spec:
             return {}
         if not self.spec or self.spec.devices != spec.devices:
-            self.plugs = verbs.set_devices(self.name, spec.devices)
+            earlier = set(self.spec.devices if self.spec else ())
+            kept = {each.name: self.plugs[each.name] for each in spec.devices if each in earlier}
+            others = [each for each in spec.devices if each not in earlier]
+            self.plugs = kept | verbs.set_devices(self.name, others, list(kept))
         if (added := self._amend(spec)) is None:
             added = verbs.set_addresses_and_routes(
                 self.name, spec.addresses, dict(spec.daemon_addresses), spec.routes
@@ -106,17 +109,12 @@ class Namespace:
 
     def _amend(self, spec: NamespaceSpec) -> dict[str, list[str]] | None:
         """Write only what differs from the last spec. None if the namespace must be read and compared."""
-        old = self.spec
-        if (
-            not old
-            or old.devices != spec.devices
-            or bool(old.daemon_addresses) != bool(spec.daemon_addresses)
-        ):
+        if not (old := self.spec) or not set(old.devices) <= set(spec.devices):
             return None
-        if (old.addresses, old.routes) == (spec.addresses, spec.routes):
-            return {}
-        if spec.daemon_addresses:
-            return None
+        if old.daemon_addresses or spec.daemon_addresses:
+            # The daemon follows its own addresses, as long as it has any.
+            is_same = (old.addresses, old.routes) == (spec.addresses, spec.routes)
+            return {} if is_same and old.daemon_addresses and spec.daemon_addresses else None
         (addresses, routes), replaced = _beyond(spec, old), _beyond(old, spec)
         for device, gone in replaced[0].items():
             # A device that loses a prefix, or its last IPv4 address, loses routes with it.

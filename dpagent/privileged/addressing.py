@@ -29,7 +29,8 @@ Routes = Mapping[Prefix, Set[tuple[str | None, int]]]
 
 _NO_DAD, _PERMANENT = 0x2, 0x80
 _GET_ADDRESSES, _GET_ROUTES = 22, 26
-_MAIN_TABLE = 254
+# Which byte of a route's message names its table.
+_TABLE_AT, _MAIN_TABLE = dumps.HEADER.size + 4, 254
 # The origins of the routes that are ours to change: `ip route add`, and this module.
 _BOOT, _STATIC = 3, 4
 _SCOPE_LINK = 253
@@ -101,7 +102,7 @@ def _route_in(message: bytes) -> tuple[Prefix, frozenset[tuple[str | None, int]]
 
     (entry := rtmsg(message)).decode()
     first = {socket.AF_INET: "0.0.0.0", socket.AF_INET6: "::"}.get(entry["family"])
-    if not first or entry["table"] != _MAIN_TABLE or entry["proto"] not in (_BOOT, _STATIC):
+    if not first or entry["proto"] not in (_BOOT, _STATIC):
         return None
     hops = [(hop.get("gateway"), hop["oif"]) for hop in entry.get("multipath") or ()]
     destination = ip_network((entry.get("dst") or first, entry["dst_len"]))
@@ -110,7 +111,10 @@ def _route_in(message: bytes) -> tuple[Prefix, frozenset[tuple[str | None, int]]
 
 def routes() -> Routes:
     found: defaultdict[Prefix, set[tuple[str | None, int]]] = defaultdict(set)
-    for destination, hops in filter(None, map(_route_in, dumps.dump(socket.NETLINK_ROUTE, _GET_ROUTES))):
+    messages = (
+        each for each in dumps.dump(socket.NETLINK_ROUTE, _GET_ROUTES) if each[_TABLE_AT] == _MAIN_TABLE
+    )
+    for destination, hops in filter(None, map(_route_in, messages)):
         found[destination].update(hops)
     return found
 

@@ -9,7 +9,7 @@ import secrets
 import socket
 import string
 import struct
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -70,12 +70,14 @@ def remove(ip: Any, pattern: re.Pattern[str], spare: Container[str] = ()) -> Non
             ip.link("del", index=index)
 
 
-def ensure(namespace: str, pattern: re.Pattern[str], pairs: Sequence[Pair]) -> dict[str, str]:
-    """Of the devices that match, leaves exactly these. Returns the outer end's name for each inner one."""
+def ensure(
+    namespace: str, pattern: re.Pattern[str], pairs: Sequence[Pair], spare: Iterable[str]
+) -> dict[str, str]:
+    """Of the devices that match, leaves only these and `spare`. Returns the name of each pair's outer end."""
     with netns.own(namespace) as inside:
         # Its loopback device may have been set down.
         netns.mark(inside)
-        remove(inside, pattern, [pair.inner for pair in pairs])
+        remove(inside, pattern, {*spare, *(pair.inner for pair in pairs)})
         inner = {pair: find(inside, pair.inner) for pair in pairs}
     with netns.netlink() as outside:
         outer = {pair.inner: _outer_end(outside, namespace, pair, link) for pair, link in inner.items()}

@@ -81,8 +81,10 @@ def ensure_namespace(namespace: str) -> str | None:
 
 
 @default.entrypoint
-def set_devices(namespace: str, devices: Sequence[tuple[str, str, int, bool, bool]]) -> dict[str, str]:
-    """Takes each as a `Device`. Returns each one's device to plug."""
+def set_devices(
+    namespace: str, devices: Sequence[tuple[str, str, int, bool, bool]], spare: Sequence[str] = ()
+) -> dict[str, str]:
+    """Takes each as a `Device`, and returns its device to plug. Of the others, only `spare` stay."""
     kind = kind_of(namespace)
     pairs = [
         links.Pair(
@@ -90,7 +92,7 @@ def set_devices(namespace: str, devices: Sequence[tuple[str, str, int, bool, boo
         )
         for name, mac, mtu, _, is_shared in devices
     ]
-    plugs = links.ensure(namespace, kind.device, pairs)
+    plugs = links.ensure(namespace, kind.device, pairs, spare)
     with netns.inside(namespace):
         for name, _, _, accepts_adverts, _ in devices:
             links.sysctl(f"ipv6/conf/{name}/accept_ra", 2 if accepts_adverts else 0)

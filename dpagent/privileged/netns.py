@@ -3,32 +3,44 @@
 import contextlib
 import errno
 import os
+import socket
+import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from dpagent.common import linux
 from dpagent.common.errors import Failure
+from dpagent.privileged import dumps
 
 FOLDER = Path("/run/netns")
 # Neutron's agents use the same names, so ownership goes by this alias on the loopback device.
 _MARK = "dpagent-1"
 _LOOPBACK = 1
+_GET_LINKS, _ALIAS = 18, 20
+_INDEX_OF_LINK = struct.Struct(f"={dumps.HEADER.size + 4}xi")
 # The devices that a loaded tunnel module puts into every namespace.
 _FALLBACK_KINDS = {"erspan", "gre", "gretap", "ip6gre", "ip6tnl", "ipip", "sit", "vti", "vti6"}
 
 
 @contextlib.contextmanager
-def netlink() -> Iterator[Any]:
-    """A netlink socket in the calling thread's namespace."""
+def refusals_as_failures() -> Iterator[None]:
     # A host with no namespaces never pays for this import.
-    from pyroute2 import IPRoute, NetlinkError
+    from pyroute2 import NetlinkError
 
     try:
-        with IPRoute(groups=0) as socket:
-            yield socket
+        yield
     except NetlinkError as error:
         raise Failure(f"the kernel refused a change to the network: {error.args[-1]}") from None
+
+
+@contextlib.contextmanager
+def netlink() -> Iterator[Any]:
+    """A netlink socket in the calling thread's namespace."""
+    from pyroute2 import IPRoute
+
+    with refusals_as_failures(), IPRoute(groups=0) as ip:
+        yield ip
 
 
 def inside(name: str) -> contextlib.AbstractContextManager[None]:
@@ -48,26 +60,36 @@ def is_live(name: str) -> bool:
         raise
 
 
-def _is_marked(ip: Any) -> bool:
-    return bool(ip.link("get", index=_LOOPBACK)[0].get("ifalias") == _MARK)
+def _is_marked() -> bool:
+    """Every verb asks, and to decode the whole of a link would cost more than most verbs do."""
+    alias = struct.pack("=HH", 4 + len(_MARK) + 1, _ALIAS) + _MARK.encode() + b"\0"
+    links = dumps.dump(socket.NETLINK_ROUTE, _GET_LINKS)
+    return alias in next(each for each in links if _INDEX_OF_LINK.unpack_from(each) == (_LOOPBACK,))
 
 
 def is_ours(name: str) -> bool:
     if not is_live(name):
         return False
-    with inside(name), netlink() as ip:
-        return _is_marked(ip)
+    with inside(name):
+        return _is_marked()
+
+
+@contextlib.contextmanager
+def inside_own(name: str) -> Iterator[None]:
+    """Enter a namespace of ours. Any other is refused."""
+    if is_live(name):
+        with inside(name):
+            if _is_marked():
+                yield
+                return
+    raise Failure(f"namespace {name} is not the agent's")
 
 
 @contextlib.contextmanager
 def own(name: str) -> Iterator[Any]:
-    """Enter a namespace of ours, with a netlink socket in it. Any other is refused."""
-    if is_live(name):
-        with inside(name), netlink() as ip:
-            if _is_marked(ip):
-                yield ip
-                return
-    raise Failure(f"namespace {name} is not the agent's")
+    """Like `inside_own`, with a netlink socket."""
+    with inside_own(name), netlink() as ip:
+        yield ip
 
 
 def mark(ip: Any) -> None:

@@ -69,9 +69,9 @@ def kind_of(namespace: str) -> Kind:
     return kind_among(KINDS, namespace)
 
 
-def _entered(namespace: str) -> contextlib.AbstractContextManager[Any]:
+def _entered(namespace: str) -> contextlib.AbstractContextManager[None]:
     kind_of(namespace)
-    return netns.own(namespace)
+    return netns.inside_own(namespace)
 
 
 def _piece(name: str) -> tuple[str, str]:
@@ -125,7 +125,7 @@ def commit_tables(
 
 @default.entrypoint
 def end_connections(namespace: str, selections: Sequence[Mapping[str, Any]]) -> None:
-    with _entered(namespace):
+    with _entered(namespace), netns.refusals_as_failures():
         conntrack.end(selections)
 
 
@@ -142,7 +142,7 @@ def announce(namespace: str, device: str, addresses: Sequence[str]) -> None:
 
 @default.entrypoint
 def forget_neighbours(namespace: str, addresses: Sequence[str]) -> None:
-    with _entered(namespace) as ip:
+    with _entered(namespace), netns.netlink() as ip:
         for address in map(ip_address, addresses):
             for index, device in socket.if_nameindex():
                 if device.startswith(names.INTERFACE):
@@ -153,7 +153,7 @@ def forget_neighbours(namespace: str, addresses: Sequence[str]) -> None:
 def set_ha_peers(namespace: str, device: str, peers: Sequence[tuple[str, str]]) -> None:
     """Takes each one's address and MAC. Routers may share addresses on their HA network, so none uses ARP."""
     macs = {IPv4Address(address): checked(MAC, mac) for address, mac in peers}
-    with _entered(namespace) as ip:
+    with _entered(namespace), netns.netlink() as ip:
         for address, mac in macs.items():
             index = socket.if_nametoindex(checked(KIND.device, device))
             ip.neigh("replace", ifindex=index, dst=str(address), lladdr=mac, state=_PERMANENT)

@@ -3,10 +3,14 @@
 import socket
 from collections import Counter
 
+import pytest
+
 from dpagent.lab.lab import Lab
+from dpagent.lab.waiting import wait_for
 from dpagent.privileged import conntrack
 from tests.functional.base import Scenario
-from tests.functional.routing import FLOATING_A, GATEWAY, WORLD, Routing, Session, seen_as
+from tests.functional.extensions.base import ExtensionScenario
+from tests.functional.routing import FLOATING_A, FLOATING_B, GATEWAY, WORLD, Routing, Session, seen_as
 
 
 class TestLargeRouter(Routing, Scenario):
@@ -51,6 +55,50 @@ class TestLargeRouter(Routing, Scenario):
         assert "the nftables table dpagent was changed" in self.host.agent.command("verify").stdout
         self.host.agent.kill_and_restart()
         assert (seen_as(b, world), seen_as(world, b, "203.0.113.250")) == ("203.0.113.250", WORLD)
+        assert self.host.agent.command("verify").returncode == 0
+
+
+@pytest.mark.long
+class TestLargeSections(Routing, ExtensionScenario):
+    def test_pieces_act_in_order_and_a_later_change_does_not_hide_drift(self):
+        self.plan_site()
+        self.switch_on(self.host, "fwaas", "port_forwarding")
+        rules = [{"action": "allow", "protocol": "tcp", "destination_port": each} for each in range(100, 200)]
+        rules.append({"action": "reject"})
+        self.set_section("fwaas", {"groups": {"g": {"routers": ["r"], "rules": rules}}})
+        usual = {"router": "r", "protocol": "tcp", "port": "a", "internal_port": "100:101"}
+        forwardings = {f"f{n}": usual | {"external_port": f"{n}:{n + 1}"} for n in range(2000, 2200, 2)}
+        self.set_section("port_forwarding", {"rules": forwardings})
+        a, _, _, world = self.boot_site()
+        refused = ConnectionRefusedError
+        assert [seen_as(a, world, port=each) for each in (100, 199, 200)] == [GATEWAY, GATEWAY, refused]
+        assert seen_as(world, a, GATEWAY, 2199, 101) == WORLD
+
+        def handles():
+            return {each["rule"]["handle"] for each in self.tables()["dpagent-fwaas"] if "rule" in each}
+
+        before = handles()
+        rules.insert(50, {"action": "reject", "protocol": "tcp", "destination_port": 199})
+        self.apply()
+        assert len(before & handles()) > len(before) / 3
+        assert [seen_as(a, world, port=each) for each in (198, 199)] == [GATEWAY, refused]
+        state = self.router_state()
+        self.host.agent.kill_and_restart()
+        assert self.router_state() == state
+
+        [piece] = (
+            each["rule"]["chain"]
+            for each in state[0]["dpagent-port_forwarding"]
+            if "[2198, 2199]" in str(each)
+        )
+        self.in_router("nft", "flush", "chain", "inet", "dpagent-port_forwarding", piece)
+        self.in_router("ip", "route", "delete", "default")
+        self.router["floating_ips"][FLOATING_B] = "b"
+        self.apply()
+        wait_for("the rules", lambda: "[2198, 2199]" in str(self.tables()), 90, 0.5)
+        wait_for("the route", lambda: "default" in self.in_router("ip", "route"), 90, 0.5)
+        self.await_router("active")
+        assert seen_as(world, a, GATEWAY, 2198, 100) == WORLD
         assert self.host.agent.command("verify").returncode == 0
 
 

@@ -25,13 +25,11 @@ _DIRECTIONS = "ingress", "egress"
 
 # By direction.
 Limits = Mapping[str, Limit]
-# By router, and then by the bytes of a floating IP, or by None for the gateway.
-FromFile = dict[tuple[str, bytes | None], Limits]
+# By router, and then by floating IP as a number, or by None for the gateway.
+FromFile = dict[str, dict[int | None, Limits]]
 Address = IPv4Address | IPv6Address
-# An address that can be limited, between a name for it and its policy in Neutron.
-_Target = tuple[str, Address, str | None]
-# What an address's rules were made of, its ingress rule, and its egress rule.
-_Made = tuple[object, Rule | None, Rule | None]
+# An address that can be limited, with its key in the file and its policy in Neutron.
+_Target = tuple[Address, int | None, str | None]
 
 
 def _read_limits(entry: Section) -> Limits:
@@ -57,13 +55,41 @@ def _from_neutron(policy: Mapping[str, Any]) -> Limits:
     }
 
 
-def _rules(address: Address, limits: Limits, gateway_id: str) -> _Made:
-    ingress, egress = map(limits.get, _DIRECTIONS)
-    return (
-        (address, limits, gateway_id),
-        Rule(ingress, in_port=gateway_id, destination=str(address)) if ingress else None,
-        Rule(egress, out_port=gateway_id, source=str(address)) if egress else None,
-    )
+class _Plan:
+    """The chains of one router. It makes rules only for the addresses whose limits have changed."""
+
+    def __init__(self) -> None:
+        self.chains: list[Chain] = []
+        self._inputs: object = None
+        # By address: what its rules were made of, its ingress rule, and its egress rule.
+        self._made: dict[int, tuple[object, Rule | None, Rule | None]] = {}
+
+    def update(
+        self,
+        router: RouterInfo,
+        targets: list[_Target],
+        from_file: Mapping[int | None, Limits],
+        policies: Mapping[str, Limits],
+    ) -> None:
+        port_id = router.gateway.id if router.gateway else None
+        if (inputs := (port_id, targets, from_file, policies)) == self._inputs:
+            return
+        earlier, self._made, self._inputs = self._made, {}, inputs
+        for address, key, policy in targets if port_id else ():
+            limits, known = from_file.get(key) or policies.get(policy or "", {}), earlier.get(int(address))
+            if not known or known[0] != (port_id, limits):
+                ingress, egress = map(limits.get, _DIRECTIONS)
+                known = (
+                    (port_id, limits),
+                    Rule(ingress, in_port=port_id, destination=str(address)) if ingress else None,
+                    Rule(egress, out_port=port_id, source=str(address)) if egress else None,
+                )
+            self._made[int(address)] = known
+        chains = (
+            Chain("ingress", [rule for _, rule, _ in self._made.values() if rule], Stage.ARRIVAL),
+            Chain("egress", [rule for _, _, rule in self._made.values() if rule], Stage.DEPARTURE),
+        )
+        self.chains = [chain for chain in chains if chain.rules]
 
 
 _DESCRIPTIONS = {
@@ -84,17 +110,11 @@ class _RouterQos(L3Extension, ABC):
     @abstractmethod
     def _targets(router: RouterInfo) -> list[_Target]: ...
 
-    @staticmethod
-    @abstractmethod
-    def _key(address: Address) -> bytes | None:
-        """What `FromFile` has the address under."""
-
     def consume_api(self, api: L3AgentApi) -> None:
         self._api = api
         self._from_file: FromFile = {}
         self._policies: dict[str, Limits] = {}
-        # By router and by target. The agent is quick with a rule that is the same object as before.
-        self._made: dict[str, dict[str, _Made]] = {}
+        self._plans: dict[str, _Plan] = {}
         if api.neutron:
             # Until Neutron has been asked, the routers keep the limits that they had.
             api.set_ready(False)
@@ -123,29 +143,13 @@ class _RouterQos(L3Extension, ABC):
         if neutron and neutron.is_connected and (missing := used - (self._policies.keys() - stale)):
             fetched = {each["id"]: _from_neutron(each) for each in neutron.pull(*_POLICY, id=sorted(missing))}
             self._policies |= {name: fetched.get(name, {}) for name in missing}
-        self._made = {name: each for name, each in self._made.items() if name in routers}
+        self._plans = {name: self._plans.get(name) or _Plan() for name in routers}
         for name, router in routers.items():
             if needed[name] <= self._policies.keys():
-                self._api.set_chains(name, self._chains(router, targets[name]))
+                policies = {each: self._policies[each] for each in needed[name]}
+                self._plans[name].update(router, targets[name], self._from_file.get(name, {}), policies)
+                self._api.set_chains(name, self._plans[name].chains)
         self._api.set_ready(used <= self._policies.keys())
-
-    def _chains(self, router: RouterInfo, targets: list[_Target]) -> list[Chain]:
-        if not router.gateway:
-            return []
-        earlier, made, port_id = self._made.get(router.id, {}), dict[str, _Made](), router.gateway.id
-        for name, address, policy in targets:
-            limits = self._from_file.get((router.id, self._key(address))) or self._policies.get(
-                policy or "", {}
-            )
-            known = earlier.get(name)
-            is_current = known and known[0] == (address, limits, port_id)
-            made[name] = known if known and is_current else _rules(address, limits, port_id)
-        self._made[router.id] = made
-        chains = (
-            Chain("ingress", [rule for _, rule, _ in made.values() if rule], Stage.ARRIVAL),
-            Chain("egress", [rule for _, _, rule in made.values() if rule], Stage.DEPARTURE),
-        )
-        return [chain for chain in chains if chain.rules]
 
 
 def _read_floating_ip(entry: Section) -> tuple[str, Address, Limits] | None:
@@ -160,34 +164,30 @@ class FloatingIpQos(_RouterQos):
     @classmethod
     def read_section(cls, section: Section) -> FromFile:
         @functools.cache
-        def floating_ips(router_id: str) -> set[bytes] | None:
+        def floating_ips(router_id: str) -> set[int] | None:
             router = section.find_router(router_id)
-            return {each.address.packed for each in router.floating_ips} if router else None
+            return {int(each.address) for each in router.floating_ips} if router else None
 
         found: FromFile = {}
         for name, entry in section.read_entries("limits", _read_floating_ip).items():
             if not entry:
                 continue
             router_id, address, limits = entry
-            key, known = address.packed, floating_ips(router_id)
-            if known is not None and key not in known:
+            key, known, own = int(address), floating_ips(router_id), found.setdefault(router_id, {})
+            if known is not None and (key not in known or address.version != 4):
                 fault = f"'{address}' is not a floating IP of router {router_id!r}"
                 section.fail_entry("limits", name, fault, "floating_ip")
-            if (router_id, key) in found:
+            if key in own:
                 section.fail_entry(
                     "limits", name, f"'{address}' has limits already; keep one entry", "floating_ip"
                 )
-            found[router_id, key] = limits
+            own[key] = limits
         return found
-
-    @staticmethod
-    def _key(address: Address) -> bytes | None:
-        return address.packed
 
     @staticmethod
     def _targets(router: RouterInfo) -> list[_Target]:
         policies = dict(router.floating_ip_policies)
-        return [(each.id, each.address, policies.get(each.id)) for each in router.floating_ips]
+        return [(each.address, int(each.address), policies.get(each.id)) for each in router.floating_ips]
 
 
 class GatewayQos(_RouterQos):
@@ -202,15 +202,11 @@ class GatewayQos(_RouterQos):
                 continue
             if (router := entry.find_router(router_id)) and not router.gateway:
                 entry.fail(f"router {router_id!r} has no external gateway", "router")
-            if found.setdefault((router_id, None), limits) is not limits:
+            if found.setdefault(router_id, {}).setdefault(None, limits) is not limits:
                 entry.fail(f"router {router_id!r} has limits already; keep one entry", "router")
         return found
 
     @staticmethod
-    def _key(address: Address) -> bytes | None:
-        return None
-
-    @staticmethod
     def _targets(router: RouterInfo) -> list[_Target]:
         addresses = router.gateway.addresses if router.gateway else ()
-        return [(str(each.ip), each.ip, router.qos_policy_id) for each in addresses if each.version == 4]
+        return [(each.ip, None, router.qos_policy_id) for each in addresses if each.version == 4]
