@@ -168,6 +168,8 @@ def test_an_extension_states_what_a_fresh_one_would(kind, versions):
 def test_a_small_change_converts_no_other_item_again(monkeypatch):
     size = 60
     client = site(size + 1)
+    client.create_network("yard", "vxlan", 8)
+    client.create_subnet("yard", "192.0.2.128/25", "yard", gateway_ip="192.0.2.129")
     fill(client, range(size), range(size))
     router, ports = client.model["routers"]["r"], client.model["ports"]
     rules = [{"action": "allow", "protocol": "tcp", "destination_port": 1 + each} for each in range(size)]
@@ -192,6 +194,8 @@ def test_a_small_change_converts_no_other_item_again(monkeypatch):
         lambda: limits.pop("l9"),
         lambda: ports["p3"].update(fixed_ips="198.18.9.9"),
         lambda: client.create_port("new", "n", "there", "198.18.9.10"),
+        lambda: [client.model["extensions"].pop(name) for name in ("port_forwarding", "fip_qos")],
+        lambda: router["interfaces"].append("yard"),
     ):
         change()
         counts.clear()

@@ -60,6 +60,11 @@ networks:
   wan:
     segments: {wan: {network_type: flat, physical_network: wan}}
     subnets: {wan: {cidr: 203.0.113.0/24}}
+  yard:
+    segments: {yard: {network_type: gre, segmentation_id: 2}}
+    subnets:
+      yard: {cidr: 198.18.2.0/24, gateway_ip: 198.18.2.1}
+      dock: {cidr: 198.18.3.0/24, gateway_ip: 198.18.3.1}
 ports:
   till: {network: shop, host: edge-1, fixed_ips: 198.51.100.11}
   far: {network: shop, host: edge-2, fixed_ips: 198.51.100.12}
@@ -128,6 +133,9 @@ SWAPS = [
     ("10000", "20000"),
     ("till", "new"),
     ("  web", "  'web'"),
+    ("interfaces: [shop]", "interfaces: [shop, dock]"),
+    ("interfaces: [shop]", "interfaces: [shop, yard]"),
+    ("interfaces: [shop]", "interfaces: dock"),
     ("192.0.2.2", "192.0.2.1"),
     ("192.0.2.2", "'2001:db8::2'"),
     ("hosts:\n", "hosts:\n  edge-3: {tunnel_ip: 192.0.2.3}\n"),
@@ -157,7 +165,7 @@ LINES = [
 places = st.integers(0, 200)
 EDITS = st.one_of(
     st.tuples(st.just("swap"), st.sampled_from(SWAPS), st.booleans(), places),
-    st.tuples(st.just("swap"), st.sampled_from(SWAPS[:15]), st.booleans(), places),
+    st.tuples(st.just("swap"), st.sampled_from(SWAPS[:17]), st.booleans(), places),
     st.tuples(st.just("insert"), st.sampled_from(LINES), places),
     st.tuples(st.just("delete"), places, st.integers(1, 6)),
     st.tuples(st.just("copy"), places, places),

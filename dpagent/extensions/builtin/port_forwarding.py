@@ -15,7 +15,6 @@ from dpagent.extensions.api import (
     L3Extension,
     Location,
     RouterInfo,
-    RouterPort,
     Rule,
     Section,
     Stage,
@@ -42,10 +41,8 @@ class Forwarding(NamedTuple):
     is_from_neutron: bool = False
 
 
-def _inner_address(
-    forwarding: Forwarding, interfaces: Iterable[RouterPort], guest: Location
-) -> Address | None:
-    cidrs = [cidr for port in interfaces if port.network_id == guest.network_id for cidr in port.cidrs]
+def _inner_address(forwarding: Forwarding, router: RouterInfo, guest: Location) -> Address | None:
+    cidrs = [cidr for port in router.interfaces if port.network_id == guest.network_id for cidr in port.cidrs]
     reached = (ip for ip in guest.fixed_ips if ip.version == 4 and any(ip in cidr for cidr in cidrs))
     return next((ip for ip in reached if forwarding.internal_ip in (None, ip)), None)
 
@@ -88,8 +85,8 @@ def _read_rule(rule: Section) -> Forwarding | None:
     if len(inner) not in (1, len(outer)):
         rule.fail("internal_port must be one port, or a range as long as external_port", "internal_port")
     forwarding = Forwarding(router_id, external_ip, protocol, outer, port_id, internal_ip, inner)
-    interfaces, guest = rule.find_interfaces(router_id), rule.find_port(port_id)
-    if interfaces is not None and guest and not _inner_address(forwarding, interfaces, guest):
+    router, guest = rule.find_bare_router(router_id), rule.find_port(port_id)
+    if router and guest and not _inner_address(forwarding, router, guest):
         rule.fail(f"port {port_id!r} has no such IPv4 address on a subnet in the router's interfaces", "port")
     return forwarding
 
@@ -103,7 +100,7 @@ def _check_together(section: Section, forwardings: Mapping[str, Forwarding]) -> 
     # By external network and address, then by router.
     users = defaultdict[tuple[str | None, Address | None], dict[str, list[str]]](dict)
     for router_id, by_address in names.items():
-        router = section.find_router(router_id)
+        router = section.find_bare_router(router_id)
         network_id = router.gateway.network_id if router and router.gateway else None
         for external_ip, fault in _address_faults(section, router, by_address) if router else ():
             for name in by_address[external_ip]:
@@ -132,7 +129,9 @@ def _address_faults(
         if obstacle and (address or not gateway):
             yield address, obstacle
         elif gateway and holder and holder != gateway.id:
-            yield address, f"external_ip '{address}' is already used by {holder}"
+            # Only the whole router tells whether it is one of its own floating IPs.
+            obstacle = _obstacles([address], section.find_router(router.id) or router)[address]
+            yield address, obstacle or f"external_ip '{address}' is already used by {holder}"
 
 
 def _overlaps(names: list[str], forwardings: Mapping[str, Forwarding]) -> Iterator[tuple[str, str]]:
@@ -194,7 +193,7 @@ def _rule(
         return f"the protocol {forwarding.protocol} is not supported"
     address = forwarding.internal_ip
     if not forwarding.is_from_neutron:
-        address = _inner_address(forwarding, router.interfaces, guest) if guest else None
+        address = _inner_address(forwarding, router, guest) if guest else None
     if obstacle or not address:
         return obstacle or f"the router does not reach port {forwarding.port}"
     same_ports = forwarding.internal_ports == forwarding.external_ports

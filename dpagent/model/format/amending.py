@@ -6,7 +6,7 @@ results say what to take out of the resource and its digest, and what to put in.
 
 import bisect
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any, NamedTuple, TypeVar
 
 from dpagent.common.layered import differing, edited
@@ -19,8 +19,8 @@ from dpagent.model.format.listings import changed_items, fields_of
 from dpagent.model.format.problems import Problems
 from dpagent.model.format.reader import Whole
 from dpagent.model.format.record import Claims
-from dpagent.model.format.routers import floating_ip_order, read_router, route_order
-from dpagent.model.resources import Model, Port, Router
+from dpagent.model.format.routers import Known, floating_ip_order, read_router, route_order
+from dpagent.model.resources import Model, Network, Port, Router, Subnet
 
 _T = TypeVar("_T")
 _ROUTERS_ITEMS = {"floating_ips": dict, "routes": list}
@@ -119,31 +119,23 @@ class RouterAmender:
         }
 
         # All give up their claims first, since another router may take them over.
-        went: dict[str, tuple[Router, Node]] = {}
-        for name, edit in edits.items():
-            if parts := _changed_parts(model.routers.get(name), edit, ports.keys()):
-                gone, _ = read_router(name, parts[0], earlier, claims := Claims(), problems)
-                self._claims.release_like(claims)
-                went[name] = gone, parts[1]
-            else:
-                self._claims.release("router", [name])
-
+        plans = {
+            name: self._withdraw(name, model, edit, ports.keys(), earlier, problems)
+            for name, edit in edits.items()
+        }
         routers, own_ports, digest = dict[str, Router | None](), dict[str, Port | None](), Digest()
-        for name, (node, _) in edits.items():
-            old = model.routers.get(name)
-            if name in went:
-                gone, short = went[name]
-                came, _ = read_router(name, short, self._known, self._claims, problems)
-                problems.raise_if_any()
-                routers[name] = _spliced_router(model.routers[name], gone, came)
-                if came != gone:
-                    digest += _digest("routers", came, model.ports) - _digest("routers", gone, model.ports)
-                continue
-            new, own = read_router(name, node, self._known, self._claims, problems) if node else (None, [])
+        for name, (gone, node) in plans.items():
+            came, own = read_router(name, node, self._known, self._claims, problems) if node else (None, [])
             problems.raise_if_any()
-            routers[name], by_id = new, {port.id: port for port in own}
-            own_ports |= dict.fromkeys(old.port_ids if old else ()) | by_id
-            digest += _digest("routers", new, by_id) - _digest("routers", old, model.ports)
+            old, by_id = model.routers.get(name), {port.id: port for port in own}
+            routers[name] = (
+                _spliced_router(old, gone, came) if old and gone and came and gone is not old else came
+            )
+            now = dict.fromkeys(old.port_ids if old else ()) | by_id
+            changed = {port_id: port for port_id, port in now.items() if port != model.ports.get(port_id)}
+            if changed or came != gone:
+                own_ports |= changed
+                digest += _digest("routers", came, by_id) - _digest("routers", gone, model.ports)
         return AmendedRouters(routers, own_ports, digest)
 
     def _follow_networks(self, model: Model) -> list[str]:
@@ -160,6 +152,20 @@ class RouterAmender:
             if any(model.ports[each].network in changed for each in router.port_ids)
         ]
 
+    def _withdraw(
+        self, name: str, model: Model, edit: Edit, port_ids: Set[str], earlier: Known, problems: Problems
+    ) -> tuple[Router | None, Node | None]:
+        """What goes of a router, and the entry that takes its place. Either both are short, or neither."""
+        old = model.routers.get(name)
+        if old and (
+            parts := _changed_parts(old, edit, port_ids, earlier._replace(subnets=self._known.subnets))
+        ):
+            gone, _ = read_router(name, parts[0], earlier, claims := Claims(), problems)
+            self._claims.release_like(claims)
+            return gone, parts[1]
+        self._claims.release("router", [name])
+        return old, edit.node
+
 
 def _resting_on(port_ids: Set[str], on_hosts: bool, routers: Mapping[str, Router]) -> set[str]:
     return {
@@ -169,27 +175,48 @@ def _resting_on(port_ids: Set[str], on_hosts: bool, routers: Mapping[str, Router
     }
 
 
-def _changed_parts(old: Router | None, edit: Edit, port_ids: Collection[str]) -> tuple[Node, Node] | None:
+def _changed_parts(old: Router, edit: Edit, port_ids: Set[str], known: Known) -> tuple[Node, Node] | None:
     """The floating IPs of edited ports count as gone and come again."""
-    if not (old and edit.node and edit.earlier):
+    if not (edit.node and edit.earlier):
         return None
-    routes, floating_ips = (fields_of(edit.earlier).get(key) for key in ("routes", "floating_ips"))
-    is_repetitive = routes and isinstance(routes.value, list) and len(routes.value) > len(old.routes)
-    if is_repetitive or not (parts := changed_items(edit.earlier, edit.node, _ROUTERS_ITEMS)):
+    sides = fields_of(edit.earlier), fields_of(edit.node)
+    if (
+        "routes" in sides[0]
+        and isinstance(routes := sides[0]["routes"].value, list)
+        and len(routes) > len(old.routes)
+    ):
+        # One that goes may still be there.
         return None
-    if floating_ips and port_ids:
-        for short, full in zip(parts, (edit.earlier, edit.node), strict=True):
-            every = fields_of(fields_of(full)["floating_ips"]).items()
-            theirs = {
-                text: node for text, node in every if isinstance(node.value, str) and node.value in port_ids
-            }
-            fields_of(fields_of(short)["floating_ips"]).update(theirs)
+    subnet_ids = _texts(sides[0].get("interfaces")) ^ _texts(sides[1].get("interfaces"))
+    if any(_has_items_on(old, *each, known) for each in filter(None, map(known.subnets.get, subnet_ids))):
+        return None
+    parts = changed_items(edit.earlier, edit.node, _ROUTERS_ITEMS, free=["interfaces"])
+    if parts and port_ids and "floating_ips" in sides[0]:
+        for short, full in zip(parts, sides, strict=True):
+            every = fields_of(full["floating_ips"]).items()
+            fields_of(fields_of(short)["floating_ips"]).update(
+                {text: node for text, node in every if isinstance(node.value, str) and node.value in port_ids}
+            )
     return parts
+
+
+def _texts(node: Node | None) -> set[str]:
+    """Those of a list. A lone value is a list of one."""
+    items = node.value if node and isinstance(node.value, list) else [node]
+    return {each.value for each in items if each and isinstance(each.value, str)}
+
+
+def _has_items_on(router: Router, network: Network, subnet: Subnet, known: Known) -> bool:
+    """Whether a floating IP or a route may read otherwise when the router joins or leaves the subnet."""
+    guests = (known.ports[each.port_id or ""] for each in router.floating_ips if subnet.cidr.version == 4)
+    return any(port and port.network == network.id for port in guests) or any(
+        nexthop in subnet.cidr or destination == subnet.cidr for destination, nexthop in router.routes
+    )
 
 
 def _spliced_router(router: Router, gone: Router, came: Router) -> Router:
     return dataclasses.replace(
-        router,
+        came,
         floating_ips=_spliced(router.floating_ips, gone.floating_ips, came.floating_ips, floating_ip_order),
         routes=_spliced(router.routes, gone.routes, came.routes, route_order),
     )

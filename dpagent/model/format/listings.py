@@ -5,7 +5,7 @@ line numbers too, which do no harm, since only a reading of the whole reports fa
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -133,10 +133,13 @@ def find_listing(text: str, node: Node) -> Listing | None:
     return _listing(text, node) if text.count("\n") >= FEWEST_LINES else None
 
 
-def changed_items(old: Node, new: Node, shapes: Mapping[str, type]) -> tuple[Node, Node] | None:
+def changed_items(
+    old: Node, new: Node, shapes: Mapping[str, type], free: Container[str] = ()
+) -> tuple[Node, Node] | None:
     """Two short entries: one with the items that went, and one with those that came.
 
-    `shapes` has the keys that hold items, each with `list` or `dict`. None if anything else differs.
+    `shapes` has the keys that hold items, each with `list` or `dict`. None if another key differs,
+    unless it is in `free`.
     """
     before, after = fields_of(old), fields_of(new)
     if not after or before.keys() != after.keys():
@@ -148,7 +151,7 @@ def changed_items(old: Node, new: Node, shapes: Mapping[str, type]) -> tuple[Nod
             if not (items := _gone_and_came(was, now)):
                 return None
             gone[key], came[key] = (replace(field, value=each) for each in items)
-        elif field is not before[key]:
+        elif field is not before[key] and key not in free:
             return None
     return replace(old, value=gone), replace(new, value=came)
 

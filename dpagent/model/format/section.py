@@ -1,7 +1,7 @@
 """An extension's own section of the model, which the extension reads and so validates."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 from dpagent.common.text import quote, suggestion
@@ -12,7 +12,7 @@ from dpagent.model.format.problems import Problems
 from dpagent.model.format.record import Record, reference
 from dpagent.model.locality import Location, locate
 from dpagent.model.resources import Address, ExtensionSection, Model, Prefix
-from dpagent.model.routers import RouterInfo, RouterPort, resolve
+from dpagent.model.routers import RouterInfo, resolve
 
 _T = TypeVar("_T")
 _Convert = Callable[[str], _T]
@@ -141,10 +141,11 @@ class Section:
         self._reading.note(Fact.ROUTER, router_id)
         return self._reading.router(router_id)
 
-    def find_interfaces(self, router_id: str) -> tuple[RouterPort, ...] | None:
-        """Unlike the whole router, these stay the same when a floating IP or a route changes."""
+    def find_bare_router(self, router_id: str) -> RouterInfo | None:
+        """Without its floating IPs and routes, so that their changes cause no new reading."""
         self._reading.note(Fact.ROUTER_PORTS, router_id)
-        return router.interfaces if (router := self._reading.router(router_id)) else None
+        router = self._reading.router(router_id)
+        return replace(router, floating_ips=(), routes=()) if router else None
 
     def find_segments(self, network_id: str) -> list[tuple[str, int | None]]:
         """The type and segmentation id of each of a network's segments. Empty beside Neutron."""
