@@ -15,6 +15,7 @@ from benchmarks.figure import Figure
 from benchmarks.health import health
 from benchmarks.large_groups import large_groups
 from benchmarks.large_resources import (
+    large_routers,
     many_connections,
     many_dhcp_clients,
     many_floating_ips,
@@ -51,6 +52,7 @@ ALL = {
         many_floating_ips,
         many_forwardings,
         many_routes,
+        large_routers,
         many_connections,
         crossing,
         failover,
