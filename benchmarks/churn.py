@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from benchmarks.figure import Figure
 from benchmarks.observer import Observer
 from benchmarks.rig import cpu_milliseconds, megabytes
-from dpagent.lab.cloud import Cloud
+from dpagent.lab.cloud import PROJECT, Cloud
 from dpagent.lab.host import Host
 from tests.lab import simulated
 
@@ -19,6 +19,9 @@ _LABEL = f"W500 among {HOSTS:,} hosts"
 _VERSIONS = "1.10", "1.11"
 _CHANGES_PER_SECOND, _ONE_IN, _SECONDS = 500, 50, 20
 _MANY_MEMBERS, _FEW_MEMBERS = 10_000, 1000
+_MANY_RULES, _FEW_RULES = 3000, 300
+# The server pushes after it has answered.
+_SECONDS_FOR_A_PUSH = 1
 
 
 class Churn:
@@ -86,6 +89,37 @@ class Churn:
         yield Figure(f"{label}, of {_MANY_MEMBERS:,}", among(_MANY_MEMBERS), "ms", min(2 * few.value, 50))
 
 
+def one_more_rule(cloud: Cloud, host: Host, port_id: str) -> Iterator[Figure]:
+    """In the group of one of the host's ports. All but the measured rules are written as rows."""
+    group, agent = cloud.api("GET", f"/ports/{port_id}")["port"]["security_groups"][0], host.agent
+    numbers = itertools.count(60_000)
+
+    def add_rule() -> None:
+        number = next(numbers)
+        service = {"protocol": "udp", "port_range_min": number, "port_range_max": number}
+        cloud.create("security_group_rule", security_group_id=group, direction="ingress", **service)
+        time.sleep(_SECONDS_FOR_A_PUSH)
+
+    def grown(first: int, last: int) -> list[float]:
+        cloud.sql(f"""
+            insert into standardattributes (id, resource_type, revision_number)
+            select 1000000 + seq, 'securitygrouprules', 0 from seq_{first}_to_{last};
+            insert into securitygrouprules (id, security_group_id, direction, ethertype, protocol,
+                                            port_range_min, port_range_max, standard_attr_id, project_id)
+            select uuid(), '{group}', 'ingress', 'IPv4', 'udp', seq, seq, 1000000 + seq, '{PROJECT}'
+            from seq_{first}_to_{last}""")
+        before = agent.kill_and_restart()["flow_mods_sent"]
+        samples = [cpu_milliseconds(agent.processes(), add_rule) for _ in range(5)]
+        assert agent.converge()["flow_mods_sent"] - before >= len(samples)
+        return samples
+
+    label = f"{_LABEL}: CPU for one more rule"
+    yield (few := Figure(f"{label}, of {_FEW_RULES:,}", grown(1, _FEW_RULES), "ms"))
+    yield Figure(
+        f"{label}, of {_MANY_RULES:,}", grown(_FEW_RULES + 1, _MANY_RULES), "ms", min(2 * few.value, 50)
+    )
+
+
 def churn(cloud: Cloud, host: Host, port_id: str, spares: Mapping[str, str]) -> Iterator[Figure]:
     simulated.tunnel_hosts(cloud, HOSTS)
     started = time.monotonic()
@@ -95,3 +129,4 @@ def churn(cloud: Cloud, host: Host, port_id: str, spares: Mapping[str, str]) -> 
     yield from changes.single_changes()
     yield from changes.at_full_rate(spares)
     yield from changes.large_group()
+    yield from one_more_rule(cloud, host, port_id)

@@ -1,18 +1,19 @@
 """What the server spends when all agents return at once, after an outage of the broker."""
 
+import contextlib
+import os
 import re
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.figure import Figure, Peer
 from benchmarks.loading import active_ports
-from benchmarks.rig import cpu_seconds, idle_percent
 from benchmarks.trunks import log_each_call
 from dpagent.lab.cloud import PROJECT, Cloud
 from dpagent.lab.host import Host, plugging
 from dpagent.lab.lab import Lab
-from dpagent.lab.sandbox import family
 from dpagent.lab.waiting import wait_for
 from tests.lab.stock import StockAgents
 
@@ -20,7 +21,7 @@ _HOSTS, _NETWORKS, _PORTS_PER_HOST = 3, 4, 40
 _SECONDS = 1200
 # Neutron's agent acts on the answer to a heartbeat, of which it sends one in this time.
 _SECONDS_OF_REST = 35
-_PERCENT_AT_REST = 3
+_CPU_SECONDS_AT_REST = 0.6
 
 
 class _Cost(NamedTuple):
@@ -58,18 +59,31 @@ def _add_ports(cloud: Cloud, hosts: list[Host]) -> None:
         )
 
 
-def _server(cloud: Cloud) -> list[Path]:
-    return [*family(cloud.processes["rpc"]), *family(cloud.processes["database"])]
+def _with_descendants(process: Path) -> Iterator[Path]:
+    yield process
+    for children in process.glob("task/*/children"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            for pid in children.read_text().split():
+                yield from _with_descendants(Path("/proc", pid))
+
+
+def _cpu_seconds(cloud: Cloud) -> float:
+    """Of the RPC server and the database, with their threads that have ended."""
+    firsts = (Path(f"/proc/{cloud.processes[name].pid}") for name in ("rpc", "database"))
+    processes = (process for first in firsts for process in _with_descendants(first))
+    stats = ((process / "stat").read_text().rpartition(")")[2].split() for process in processes)
+    return sum(int(fields[11]) + int(fields[12]) for fields in stats) / os.sysconf("SC_CLK_TCK")
 
 
 def _await_rest(cloud: Cloud) -> float:
-    """Returns the CPU seconds of the closing spell of rest, which are no part of the cost."""
+    """Returns the server's CPU seconds when its rest began."""
 
-    def rest() -> list[float]:
-        percent = idle_percent(_server(cloud), _SECONDS_OF_REST)
-        return [percent / 100 * _SECONDS_OF_REST] if percent < _PERCENT_AT_REST else []
+    def rest() -> float | None:
+        before = _cpu_seconds(cloud)
+        time.sleep(_SECONDS_OF_REST)
+        return before if _cpu_seconds(cloud) - before < _CPU_SECONDS_AT_REST else None
 
-    return wait_for("the server to rest", rest, _SECONDS)[0]
+    return float(wait_for("the server to rest", rest, _SECONDS))
 
 
 def _outage(cloud: Cloud, hosts: list[Host], is_back: Callable[[], bool]) -> _Cost:
@@ -88,11 +102,11 @@ def _outage(cloud: Cloud, hosts: list[Host], is_back: Callable[[], bool]) -> _Co
     _await_rest(cloud)
     cloud.kill("broker")
     wait_for("the agents to count as dead", lambda: not alive(), _SECONDS, 5)
+    cpu, earlier = _cpu_seconds(cloud), calls()
     cloud.start_broker()
-    cpu, earlier = cpu_seconds(_server(cloud)), calls()
     wait_for("the agents", lambda: alive() == len(hosts) and is_back(), _SECONDS, 5)
-    at_rest = _await_rest(cloud)
-    return _Cost((cpu_seconds(_server(cloud)) - cpu - at_rest) / len(hosts), (calls() - earlier) / len(hosts))
+    cpu = _await_rest(cloud) - cpu
+    return _Cost(cpu / len(hosts), (calls() - earlier) / len(hosts))
 
 
 def returning(lab: Lab, cloud: Cloud) -> Iterator[Figure]:
