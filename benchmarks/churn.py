@@ -101,12 +101,13 @@ def one_more_rule(cloud: Cloud, host: Host, port_id: str) -> Iterator[Figure]:
         time.sleep(_SECONDS_FOR_A_PUSH)
 
     def grown(first: int, last: int) -> list[float]:
+        first_id = int(cloud.sql("select max(id) from standardattributes"))
         cloud.sql(f"""
             insert into standardattributes (id, resource_type, revision_number)
-            select 1000000 + seq, 'securitygrouprules', 0 from seq_{first}_to_{last};
+            select {first_id} + seq, 'securitygrouprules', 0 from seq_{first}_to_{last};
             insert into securitygrouprules (id, security_group_id, direction, ethertype, protocol,
                                             port_range_min, port_range_max, standard_attr_id, project_id)
-            select uuid(), '{group}', 'ingress', 'IPv4', 'udp', seq, seq, 1000000 + seq, '{PROJECT}'
+            select uuid(), '{group}', 'ingress', 'IPv4', 'udp', seq, seq, {first_id} + seq, '{PROJECT}'
             from seq_{first}_to_{last}""")
         before = agent.kill_and_restart()["flow_mods_sent"]
         samples = [cpu_milliseconds(agent.processes(), add_rule) for _ in range(5)]

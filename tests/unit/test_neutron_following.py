@@ -116,8 +116,8 @@ class Cloud(Server):
         self.find(kind, name).update(fields)
         self.push({"id": name}, kind=kind)
 
-    def plug(self, number):
-        self.plugged ^= {f"p{number}"}
+    def plug(self, name):
+        self.plugged ^= {name}
 
     def set_trunk(self, numbers):
         subports = [wrap({"port_id": f"p{number}", "segmentation_id": number}) for number in numbers]
@@ -177,7 +177,7 @@ STEPS = st.one_of(
     step("edit", ["SecurityGroup"], GROUPS, [{"stateful": False}, {"stateful": True}]),
     step("edit", ["Network"], NETWORKS, [{"qos_policy_id": "gold"}, {"mtu": 10**6}, {"mtu": 1400}]),
     step("edit", ["AddressGroup"], ["list"], LISTS),
-    step("plug", NUMBERS),
+    step("plug", ["outside:r", *(f"p{number}" for number in NUMBERS)]),
     step("set_trunk", [(), (2,), (2, 3)]),
     step(
         "set_router", [None, {"enable_snat": False}, HA, {"distributed": True, "_interfaces": [{"id": "p4"}]}]
@@ -196,6 +196,10 @@ def test_any_changes_and_gaps_give_the_model_of_a_fresh_start(request):
     rounds = st.lists(st.lists(STEPS, min_size=1, max_size=4), min_size=4, max_size=10)
     examples = 2000 if request.config.getoption("long") else 100
     settings(max_examples=examples, deadline=None, derandomize=True)(given(rounds)(follow))()
+
+
+def test_a_routers_outside_port_stays_when_it_is_plugged():
+    follow([[("put_port", 5), ("set_router", {"distributed": True})], [("plug", "outside:r")]])
 
 
 def follow(rounds):

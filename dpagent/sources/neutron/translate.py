@@ -175,7 +175,8 @@ class Translation:
             return set(ports)
         found = differing(old.parents, new.parents)
         if old.plugged is not new.plugged:
-            found.update(old.plugged ^ new.plugged)
+            # Not a router's outside port, of which Neutron has no record.
+            found.update(name for name in old.plugged ^ new.plugged if name in ports)
         if networks:
             found.update(name for name, port in ports.items() if port.network_id in networks)
         if groups:
