@@ -120,3 +120,12 @@ def test_changes_in_format_1_are_read(tmp_path):
     del fields["removed_rules"]
     changes.write_text(json.dumps(fields | {"format": 1}))
     assert SavedCloud(tmp_path).load() == mirror.to_save()
+
+
+def test_a_mass_removal_is_not_written_again_with_each_later_change(tmp_path):
+    mirror, saved = mirror_of(400), SavedCloud(tmp_path)
+    saved.save(mirror.to_save())
+    for number in range(100, 400):
+        mirror.take(push({"id": f"p{number}"}, "deleted"))
+    saved.save(mirror.to_save())
+    assert [path.name for path in tmp_path.iterdir()] == ["last-good-cloud"]

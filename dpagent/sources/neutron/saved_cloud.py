@@ -132,7 +132,8 @@ class SavedCloud:
         if not whole.generation:
             return False
         changes = _changes(whole.generation, whole.model, cloud)
-        self._records_written += _COST_OF_A_FILE + _size(changes.changed)
+        removed = sum(map(len, (*changes.removed.values(), *changes.removed_rules.values())))
+        self._records_written += _COST_OF_A_FILE + _size(changes.changed) + removed
         if is_cheaper := self._records_written < _size(cloud):
             self._changes_file.save(changes)
         return is_cheaper
