@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import AnyStr
 
-_LONGEST_STRIDE = 16_384
+_LONGEST_STRIDE = 65_536
 
 
 def shared_ends(old: AnyStr, new: AnyStr) -> tuple[int, int]:

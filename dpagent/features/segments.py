@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import chain
 
+from dpagent.common.layered import differing
 from dpagent.features.base import Feature
 from dpagent.model.resources import ANY_HOST, Address
 from dpagent.model.share import Attachment, Audience, Key, Kind, LocalSegment
@@ -24,13 +25,21 @@ class Segments(Feature[LocalSegment]):
 
     def stale(self, changed: Changed) -> Iterable[str]:
         with_other_users, self.view.vlans.changed = self.view.vlans.changed, set()
-        if changed.hosts:
-            reachable = {
-                name: peer for name in self.view.store.hosts if (peer := self.view.peer_address(name))
-            }
-            self._peer_numbers = {name: int(peer) for name, peer in reachable.items()}
-            self._peers = {int(peer): peer for peer in reachable.values()}
-        return chain(changed.segments, with_other_users, self.values if changed.hosts else ())
+        return chain(changed.segments, with_other_users, self._follow_peers() if changed.hosts else ())
+
+    def _follow_peers(self) -> list[str]:
+        """Returns the segments that have a port on a host whose address has changed."""
+        view, earlier = self.view, self._peer_numbers
+        reachable = {name: peer for name in view.store.hosts if (peer := view.peer_address(name))}
+        self._peer_numbers = {name: int(peer) for name, peer in reachable.items()}
+        self._peers = {int(peer): peer for peer in reachable.values()}
+        moved = {ANY_HOST, *differing(earlier, self._peer_numbers)}
+        return [
+            name
+            for name, local in self.values.items()
+            if local.network_id in view.store.networks
+            if not moved.isdisjoint(view.neighbours_on(local.network_id).hosts_on(name))
+        ]
 
     def value(self, name: str) -> LocalSegment | None:
         view, users = self.view, self.view.vlans.users(name)
