@@ -90,7 +90,7 @@ class Site:
                 seconds_reloading = now - started
                 end = now + _SECONDS_AT_REST + min(seconds_reloading, _SECONDS_TO_NOTICE)
         # After a reload, the agent leaves dnsmasq alone for as long again.
-        time.sleep(seconds_reloading)
+        time.sleep(seconds_reloading + min(seconds_reloading, _SECONDS_TO_NOTICE))
         return last - before
 
 

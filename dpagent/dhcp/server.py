@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable
 
 from dpagent.common.errors import Failure
@@ -20,12 +21,11 @@ from dpagent.privileged.dhcp import open_dhcpv6_watch
 from dpagent.privileged.links import INNER_DEVICE
 
 _SECONDS_TO_PLUG = 10
-# Changes that come faster than this share a reload.
-_SECONDS_BETWEEN_RELOADS = 0.25
 
 
 class Server(Hosted[DhcpSegment]):
-    seconds_between_passes = _SECONDS_BETWEEN_RELOADS
+    # Changes that come faster than this share a reload.
+    seconds_between_passes = 0.25
     namespace: DhcpNamespace
 
     def __init__(
@@ -74,7 +74,7 @@ class Server(Hosted[DhcpSegment]):
                 await off_loop(self.namespace.create)
             await off_loop(self.namespace.apply, rendering)
         # Under a stream of changes, dnsmasq must still have half of its time for guests.
-        self.seconds_between_passes = max(_SECONDS_BETWEEN_RELOADS, 2 * self.namespace.seconds_to_reload)
+        self._next_pass = max(self._next_pass, time.monotonic() + self.namespace.seconds_to_reload)
         device = self.namespace.plugs[INNER_DEVICE]
         places = {
             (INNER_DEVICE, version): Place(spec.network.id, device) for version in rendering.metadata_versions
