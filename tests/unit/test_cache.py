@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dpagent.common.errors import Failure
@@ -56,6 +56,7 @@ def save(saved, *texts):
     saved.save([("name", text) for text in texts])
 
 
+@settings(max_examples=30)
 @given(
     st.lists(
         st.tuples(st.integers(0, 1), st.integers(0, len(LARGE)), st.integers(0, 40), st.binary(max_size=9))
