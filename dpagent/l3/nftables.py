@@ -266,7 +266,9 @@ def _port_map(outer: list[int], inner: list[int]) -> object:
 
 def asks_conntrack(chains: Iterable[Json]) -> bool:
     """Whether a table filters by the state or the direction of connections."""
-    filters = (chain for chain in chains if "nat" not in chain.get("hook", ()))
+    filters = [chain for chain in chains if "nat" not in chain.get("hook", ())]
+    # A firewall asks at its entrance, so its long lists need not be searched.
+    filters.sort(key=lambda chain: "hook" not in chain)
     statements = (each for chain in filters for rule in chain["rules"] for each in rule)
     return any(each["match"]["left"].keys() & {"ct", "&"} for each in statements if "match" in each)
 
