@@ -1,5 +1,6 @@
 """A router with its ports and subnets looked up. Extensions get these values too."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from ipaddress import IPv4Interface, IPv6Interface, ip_interface
@@ -139,6 +140,8 @@ def seat_of(member: HaMember, group: HaGroup, network: Network) -> HaSeat:
     return HaSeat(member.host, port, group)
 
 
+# Every change of a router looks up all of its ports again.
+@functools.lru_cache(maxsize=512)
 def _router_port(port: Port, network: Network, subnet_ids: tuple[str, ...], is_gateway: bool) -> RouterPort:
     placed = [(address, subnet) for address in port.fixed_ips if (subnet := network.subnet_of(address))]
     addresses = [ip_interface((address, subnet.cidr.prefixlen)) for address, subnet in placed]
