@@ -316,3 +316,7 @@ def test_own_ports_overtake_a_backlog_and_an_overflow_loses_nothing(monkeypatch)
     cloud.catch_up()
     cloud.catch_up(Resync.CHANGES)
     assert (len(cloud.store.ports), cloud.follower.inbox.has_gap) == (50, False)
+
+
+def test_a_subport_that_was_not_held_before_a_gap_is_fetched_after_it():
+    follow([[("set_trunk", (2,))], [("put_port", 2, "there", "far", ()), ("cut",)]])

@@ -72,7 +72,7 @@ class Fetch:
             # Whole networks first: they hold most of the ports, which then need no fetch of their own.
             self._fetch_networks({port.network_id for port in bound} | mirror.dhcp_networks)
         own = {port.id for port in bound} | previous.own_ports().keys() | plugged | mirror.named
-        mirror.refetch_ports(own - mirror.ports.keys())
+        mirror.refetch_ports((own | mirror.parents.keys()) - mirror.ports.keys())
         self.complete()
         if mirror.is_partial:
             mirror.raise_refusals()

@@ -171,8 +171,9 @@ class Mirror:
 
     def own_ports(self) -> dict[str, Port]:
         """Any thread may ask."""
-        candidates = self.ports.among(sorted(self._claims() | self.ports.bound_here))
-        return {port.id: port for port in candidates if self.is_own(port)}
+        sure = set().union(self.ports.bound_here, self.plugged, self.named, self.parents)
+        candidates = self.ports.among(sorted(sure | self._claims()))
+        return {port.id: port for port in candidates if port.id in sure or self.is_own(port)}
 
     def set_scope(self, by: By, wanted: Set[str]) -> None:
         """Call before the fetch: from then on, pushes about these ports count as news."""

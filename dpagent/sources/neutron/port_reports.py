@@ -101,8 +101,7 @@ class PortReports:
             return any(map(self._report.passes_traffic, self._stand_ins(port.id))) or None
         return self._report.passes_traffic(port.id)
 
-    def _next_batch(self, failed: Collection[str]) -> dict[str, bool]:
-        ports = self._ports()
+    def _next_batch(self, ports: Mapping[str, Port], failed: Collection[str]) -> dict[str, bool]:
         self._forget_departed(ports)
         due = {
             name: is_up
@@ -125,15 +124,15 @@ class PortReports:
         failed: set[str] = set()
         while True:
             async with turn:
-                if not (batch := self._next_batch(failed)):
+                ports = self._ports()
+                if not (batch := self._next_batch(ports, failed)):
                     break
-                failed |= await self._send_batch(rpc, batch)
+                failed |= await self._send_batch(rpc, batch, [ports[name] for name in batch if name in ports])
         if failed:
             raise Refused(f"neutron-server could not record the state of port {min(failed)}")
 
-    async def _send_batch(self, rpc: Rpc, batch: dict[str, bool]) -> set[str]:
+    async def _send_batch(self, rpc: Rpc, batch: dict[str, bool], ports: list[Port]) -> set[str]:
         """Returns the ports whose state the server could not record."""
-        ports = list(filter(None, map(self._ports().get, batch)))
         revisions = {port.id: port.revision for port in ports if port.active_host == self._host}
         answer = await asyncio.to_thread(
             rpc.plugin,
