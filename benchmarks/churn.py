@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.figure import Figure
 from benchmarks.observer import Observer
-from benchmarks.rig import cpu_milliseconds, megabytes
+from benchmarks.rig import cpu_milliseconds, idle_percent, megabytes
 from dpagent.lab.cloud import PROJECT, Cloud
 from dpagent.lab.host import Host
 from tests.lab import simulated
@@ -22,6 +22,8 @@ _MANY_MEMBERS, _FEW_MEMBERS = 10_000, 1000
 _MANY_RULES, _FEW_RULES = 3000, 300
 # The server pushes after it has answered.
 _SECONDS_FOR_A_PUSH = 1
+# One heartbeat falls into it.
+_IDLE_SECONDS = 30
 
 
 class Churn:
@@ -100,6 +102,12 @@ def one_more_rule(cloud: Cloud, host: Host, port_id: str) -> Iterator[Figure]:
         cloud.create("security_group_rule", security_group_id=group, direction="ingress", **service)
         time.sleep(_SECONDS_FOR_A_PUSH)
 
+    def cost(idle: float) -> float:
+        """Less what idling costs, since the server takes many seconds to add to a large group."""
+        started = time.monotonic()
+        spent = cpu_milliseconds(agent.processes(), add_rule)
+        return spent - (time.monotonic() - started) * idle * 10
+
     def grown(first: int, last: int) -> list[float]:
         first_id = int(cloud.sql("select max(id) from standardattributes"))
         cloud.sql(f"""
@@ -110,7 +118,8 @@ def one_more_rule(cloud: Cloud, host: Host, port_id: str) -> Iterator[Figure]:
             select uuid(), '{group}', 'ingress', 'IPv4', 'udp', seq, seq, {first_id} + seq, '{PROJECT}'
             from seq_{first}_to_{last}""")
         before = agent.kill_and_restart()["flow_mods_sent"]
-        samples = [cpu_milliseconds(agent.processes(), add_rule) for _ in range(5)]
+        idle = idle_percent(agent.processes(), _IDLE_SECONDS)
+        samples = [cost(idle) for _ in range(5)]
         assert agent.converge()["flow_mods_sent"] - before >= len(samples)
         return samples
 
