@@ -1,4 +1,4 @@
-"""Following a long list of which little changes.
+"""Following a long list or text of which little changes.
 
 Items are compared a slice at a time. That takes nanoseconds for an item that is the same object as before.
 """
@@ -9,9 +9,12 @@ from typing import Generic, TypeVar
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
+# A longer slice of a text would not fit the cache of a CPU.
+_LONGEST_STRIDE = 65_536
+
 
 def shared_ends(old: Sequence[object], new: Sequence[object]) -> tuple[int, int]:
-    """How many items two lists, or two tuples, have in common at their start, and then at their end."""
+    """How many items two sequences of one type have in common at their start, and then at their end."""
     shorter = min(len(old), len(new))
     head = _reach(lambda near, far: old[near:far] == new[near:far], shorter)
     return head, _reach(
@@ -20,11 +23,14 @@ def shared_ends(old: Sequence[object], new: Sequence[object]) -> tuple[int, int]
 
 
 def _reach(is_equal: Callable[[int, int], bool], most: int) -> int:
-    least = 0
-    while least < most:
-        middle = (least + most + 1) // 2
-        least, most = (middle, most) if is_equal(least, middle) else (least, middle - 1)
-    return least
+    """How far they agree, given a comparison of any stretch of them."""
+    reached, stride = 0, _LONGEST_STRIDE
+    while stride:
+        if reached + stride <= most and is_equal(reached, reached + stride):
+            reached += stride
+        else:
+            stride //= 2
+    return reached
 
 
 def middles(old: Sequence[_Item], new: Sequence[_Item]) -> tuple[Sequence[_Item], Sequence[_Item]]:

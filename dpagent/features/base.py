@@ -22,7 +22,7 @@ class FeatureSettings(NamedTuple):
     underlay_version: int = 4
     permitted_ethertypes: Collection[int] = ()
     has_firewall: bool = True
-    counts_drops: bool = False
+    counts_drops_by_cause: bool = False
     dns_domain: str = ""
     metadata: MetadataSettings | None = None
     # None if this host serves no router.

@@ -154,7 +154,7 @@ class Ports(Feature[LocalPort]):
     def flows(self, value: LocalPort) -> Iterable[Flow]:
         stages = [classify.admit, spoofing.own_addresses, firewall.policy, forwarding.locate]
         stages += [multicast.listen_to] if self.settings.snooping and not value.port.device_owner else []
-        counters = drops.counters(value, by_cause=self.settings.counts_drops)
+        counters = drops.counters(value, by_cause=self.settings.counts_drops_by_cause)
         return chain(*(stage(value) for stage in stages), counters)
 
     def describe(self, visit: Visit) -> TraceStep | None:

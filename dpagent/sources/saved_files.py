@@ -9,7 +9,7 @@ from typing import NamedTuple, TypedDict
 
 from dpagent.common.errors import explain
 from dpagent.common.files import sync_folder
-from dpagent.common.splice import shared_ends
+from dpagent.common.sequences import shared_ends
 from dpagent.common.state_file import StateFile, UnusableState
 from dpagent.model.format.document import MAX_BYTES
 from dpagent.model.format.problems import ModelError

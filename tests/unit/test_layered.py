@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dpagent.common.layered import differing, edited
-from dpagent.common.splice import shared_ends
+from dpagent.common.sequences import shared_ends
 
 KEYS = range(150)
 EDITS = st.dictionaries(st.sampled_from(KEYS), st.none() | st.integers(0, 2), max_size=5) | st.builds(

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from dpagent.extensions import registry
 from dpagent.extensions.registry import model_parser
-from dpagent.model.format import listings
+from dpagent.model.format import listings, rereader
 from dpagent.model.format.problems import ModelError
 from tests.unit.models import ROOT
 
@@ -302,3 +302,16 @@ def test_an_entry_that_only_looks_like_one_is_not_cut_out():
     assert outcome(parse, quoted).model.routers["first"].project_id == "a second: b"
     cut_short = quoted.replace('  second: b"\n', "")
     assert outcome(parse, cut_short) == afresh(cut_short)
+
+
+def test_a_bug_in_following_an_edit_costs_only_a_whole_reading(monkeypatch):
+    parse, edited, logged = (
+        model_parser(under_neutron=False),
+        SITE.replace("segmentation_id: 1}", "segmentation_id: 2}"),
+        [],
+    )
+    before = outcome(parse, SITE)
+    monkeypatch.setattr(rereader.LOG, "exception", logged.append)
+    monkeypatch.setattr(rereader.EditFinder, "edits", lambda self, files: 1 / 0)
+    assert outcome(parse, edited) == afresh(edited) != before
+    assert len(logged) == 1

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from dpagent.common.splice import shared_ends
+from dpagent.common.sequences import shared_ends
 from dpagent.model.format.document import Node
 
 _TOP_LEVEL = re.compile(r"\n(?=[^ #\n])")

@@ -5,6 +5,7 @@ Whatever is in doubt, and every error or warning, is left to a reading of the wh
 
 import contextlib
 import dataclasses
+import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -30,6 +31,8 @@ from dpagent.model.format.reader import (
 )
 from dpagent.model.resources import Model, Port
 
+LOG = logging.getLogger(__name__)
+
 
 class Rereader:
     """Called with one version of a model after another."""
@@ -41,8 +44,13 @@ class Rereader:
     def __call__(self, files: Files) -> Reading:
         files, last, self._last = list(files), self._last, None
         if last:
-            with contextlib.suppress(NeedsWhole, ModelError, NotText):
+            try:
                 reading = last.amend(files)
+            except (NeedsWhole, ModelError, NotText):
+                pass
+            except Exception:
+                LOG.exception("the model's edits can't be followed, which is a bug; all of it is read again")
+            else:
                 self._last = last
                 return reading
         whole = read_whole(files, self._find_reader)
