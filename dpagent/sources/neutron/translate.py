@@ -128,9 +128,9 @@ class Translation:
 
         changed_routers = differing(old.routers, new.routers)
         ports |= self._resting_on(new, networks, reshaped, changed_routers)
-        services = [each for each in self._sides(ports) if each.is_of_a_service]
+        changed_routers |= self._routers_with(self._sides(ports))
         has_local = self._update_ports(ports, differing(old.trunks, new.trunks))
-        self._update_routers(changed_routers | self._routers_with(services))
+        self._update_routers(changed_routers)
         if has_local or networks or changed_routers:
             served = [
                 mirror.routers[name] for name, each in sorted(self._routers.items()) if not each.problem
