@@ -21,6 +21,7 @@ from tests.unit.test_neutron_source import SETTINGS
 
 NETWORKS, GROUPS, NUMBERS = ("net", "far", "wire"), ("web", "db"), range(1, 7)
 SUBNETS = {"net": "sub", "far": "far-sub", "wire": "wire-sub"}
+INTERFACE = "p3"
 OWNERS = "compute:nova", "network:dhcp", "network:router_gateway", "network:router_ha_interface"
 
 
@@ -77,6 +78,8 @@ class Cloud(Server):
         if f"p{number}" in self.deleted:
             return None
         self.serial += 1
+        # A router's interface always names the router as its device.
+        owner = "network:router_interface" if f"p{number}" == INTERFACE else owner
         old = self.find("Port", f"p{number}")
         network = old["network_id"] if old else network
         fields = port(number, host, self.serial, network, security_group_ids=list(groups), device_owner=owner)
@@ -147,7 +150,7 @@ def step(name, *arguments):
     return st.tuples(st.just(name), *(st.sampled_from(each) for each in arguments))
 
 
-HA = {"ha": True, "ha_vr_id": 1, "_ha_interface": {"id": "p6", "status": "ACTIVE"}}
+HA = {"ha": True, "ha_vr_id": 1, "_ha_interface": {"id": "p4", "status": "ACTIVE"}}
 RULES = [
     {},
     {"remote_group_id": "web"},
@@ -180,7 +183,8 @@ STEPS = st.one_of(
     step("plug", ["outside:r", *(f"p{number}" for number in NUMBERS)]),
     step("set_trunk", [(), (2,), (2, 3)]),
     step(
-        "set_router", [None, {"enable_snat": False}, HA, {"distributed": True, "_interfaces": [{"id": "p4"}]}]
+        "set_router",
+        [None, {"enable_snat": False}, HA, {"distributed": True, "_interfaces": [{"id": INTERFACE}]}],
     ),
     step("serve_dhcp", NETWORKS),
     step("cut"),
@@ -208,6 +212,9 @@ def follow(rounds):
         for name, *arguments in steps:
             getattr(cloud, name)(*arguments)
         resync, cloud.is_cut = Resync.CHANGES if cloud.is_cut else Resync.NONE, False
+        if resync:
+            # The source fetches all routers after a resync.
+            cloud.follower.fetched_routers.append((cloud.router_records(), True))
         cloud.catch_up(resync)
         (fresh := cloud.new_follower()).catch_up(cloud.wanted(), Resync.FULL)
         assert cloud.follower.mirror.ports == fresh.mirror.ports
