@@ -12,6 +12,7 @@ from benchmarks.figure import Figure, Peer
 from benchmarks.loading import active_ports
 from benchmarks.rig import idle_percent, megabytes
 from benchmarks.workload import HOST, LOCAL_IP
+from dpagent.host.reconciler import SECONDS_BETWEEN_CHECKS
 from dpagent.lab.host import Host
 from dpagent.lab.lab import Lab
 from dpagent.lab.waiting import wait_for
@@ -64,7 +65,10 @@ def dhcp() -> Iterator[Figure]:
         host.agent.converge(_SECONDS)
         yield Figure(f"{label}: memory", [megabytes(host.agent.processes())], "MB")
         yield Figure(f"{label}: memory of their dnsmasq", [megabytes(_servers(host))], "MB")
-        yield Figure(f"{label}: idle CPU", [idle_percent(host.agent.processes(), 5)], "%")
+        # The first check reads each namespace whole. Later ones only look for a change.
+        time.sleep(2 * SECONDS_BETWEEN_CHECKS)
+        idle = idle_percent(host.agent.processes(), 3 * SECONDS_BETWEEN_CHECKS)
+        yield Figure(f"{label}: idle CPU", [idle], "%")
         started = time.monotonic()
         status = host.agent.kill_and_restart()
         yield Figure(f"{label}: a restart, until all is checked", [time.monotonic() - started], "s")

@@ -109,7 +109,7 @@ class Namespace:
 
     def _amend(self, spec: NamespaceSpec) -> dict[str, list[str]] | None:
         """Write only what differs from the last spec. None if the namespace must be read and compared."""
-        if not (old := self.spec) or not set(old.devices) <= set(spec.devices):
+        if not (old := self.spec and _left_of(self.spec, spec.devices)):
             return None
         if old.daemon_addresses or spec.daemon_addresses:
             # The daemon follows its own addresses, as long as it has any.
@@ -151,6 +151,19 @@ class Namespace:
         if with_extras:
             extras = have - want - _named(spec.daemon_addresses, {})
             yield from (f"{thing} is not wanted" for thing in sorted(extras))
+
+
+def _left_of(spec: NamespaceSpec, devices: Sequence[Device]) -> NamespaceSpec | None:
+    """What stays of it once the namespace has only these devices. None if the kernel must be asked."""
+    if not (gone := {each.name for each in set(spec.devices).difference(devices)}):
+        return spec
+    cut = {to: hops for to, hops in spec.routes.items() if any(device in gone for _, device in hops)}
+    if any(each.name in gone for each in devices) or any(hops[1:] for hops in cut.values()):
+        return None
+    return spec._replace(
+        addresses={name: own for name, own in spec.addresses.items() if name not in gone},
+        routes={to: hops for to, hops in spec.routes.items() if to not in cut},
+    )
 
 
 def _beyond(spec: NamespaceSpec, other: NamespaceSpec) -> tuple[Addresses, Routes]:

@@ -102,8 +102,10 @@ class Compiler:
         by_name = _by_name(chains)
         inner = {name for name, chain in by_name.items() if chain.stage is None}
         # A rule stays as it is while all that it may name does.
-        still_holds = self._devices.items() <= devices.items() and self._inner <= inner
-        earlier = self._chains if still_holds else {}
+        earlier = self._chains if self._inner <= inner else {}
+        if lost := [port_id for port_id, _ in self._devices.items() - devices.items()]:
+            kept = (name for name in earlier.keys() & by_name.keys() if not _names_any(by_name[name], lost))
+            earlier = {name: earlier[name] for name in kept}
         self._chains = {name: earlier.get(name) or Mapped(_identity) for name in by_name}
         self._devices, self._inner = devices, inner
 
@@ -127,6 +129,11 @@ def _by_name(chains: Iterable[Chain]) -> dict[str, Chain]:
             raise RuleError(f"two chains are named {name!r}")
         found[name] = chain
     return found
+
+
+def _names_any(chain: Chain, port_ids: Collection[str]) -> bool:
+    rules = (rule for rule in chain.rules if isinstance(rule, Rule))
+    return any(rule.in_port in port_ids or rule.out_port in port_ids for rule in rules)
 
 
 def _identity(rule: Rule) -> Hashable:

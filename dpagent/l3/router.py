@@ -140,7 +140,9 @@ class HostedRouter(Hosted[RouterSpec]):
                 self._plugged.add(device)
             elif device in self._plugged:
                 self._plugged.discard(device)
-                self.repair_after_pause()
+                # The pass that is under way may have removed it on purpose.
+                if any(port.id == each.id for each in self.wanted._plugged_ports):
+                    self.repair_after_pause()
             if not (is_plugged and port.id in passing):
                 if port.id in self._passing:
                     # Its neighbours may learn otherwise meanwhile.

@@ -134,10 +134,8 @@ def announce(namespace: str, device: str, addresses: Sequence[str]) -> None:
     """Only those of the addresses that the device still has."""
     with _entered(namespace):
         index = socket.if_nametoindex(checked(KIND.device, device))
-        for address in addressing.still_held(
-            index, {ip_interface(checked(ADDRESS, text)) for text in addresses}
-        ):
-            announcements.send(device, address.ip)
+        held = addressing.still_held(index, {ip_interface(checked(ADDRESS, text)) for text in addresses})
+        announcements.send(device, (address.ip for address in held))
 
 
 @default.entrypoint

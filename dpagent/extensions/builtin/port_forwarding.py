@@ -15,6 +15,7 @@ from dpagent.extensions.api import (
     L3Extension,
     Location,
     RouterInfo,
+    RouterPort,
     Rule,
     Section,
     Stage,
@@ -155,7 +156,8 @@ class _Plan:
         self.addresses: set[str] = set()
         self.problems: dict[str, str] = {}
         self._inputs: object = None
-        self._ports: object = None
+        self._gateway: RouterPort | None = None
+        self._interfaces: set[RouterPort] = set()
         self._obstacles: dict[Address | None, str | None] = {}
         # By name: what it was made of, and the rule or why there is none.
         self._outcomes: dict[str, tuple[Forwarding, Location | None, Rule | str]] = {}
@@ -170,16 +172,22 @@ class _Plan:
             address for address, _ in itertools.groupby(each.external_ip for each in forwardings.values())
         }
         obstacles = _obstacles(external_ips, router, " here")
-        is_same = router.ports == self._ports and all(
+        is_same = router.gateway == self._gateway and all(
             self._obstacles.get(address, why) == why for address, why in obstacles.items()
         )
         earlier, self._outcomes = self._outcomes if is_same else {}, {}
+        changed_networks = {port.network_id for port in self._interfaces ^ set(router.interfaces)}
         for name, forwarding in forwardings.items():
             guest, known = locations.get(forwarding.port), earlier.get(name)
-            if not (known and known[:2] == (forwarding, guest)):
+            if (
+                not known
+                or known[:2] != (forwarding, guest)
+                or (guest and guest.network_id in changed_networks)
+            ):
                 known = forwarding, guest, _rule(forwarding, router, guest, obstacles[forwarding.external_ip])
             self._outcomes[name] = known
-        self._inputs, self._ports, self._obstacles = inputs, router.ports, obstacles
+        self._inputs, self._obstacles = inputs, obstacles
+        self._gateway, self._interfaces = router.gateway, set(router.interfaces)
         self.rules = [rule for _, _, rule in self._outcomes.values() if isinstance(rule, Rule)]
         self.problems = {name: why for name, (_, _, why) in self._outcomes.items() if isinstance(why, str)}
         self.addresses = {str(each) for each, _ in itertools.groupby(rule.destination for rule in self.rules)}

@@ -1,6 +1,6 @@
 """Rate limits, guaranteed rates and DSCP marks, from the model file and from Neutron's QoS policies."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,6 +50,11 @@ class Policies:
     # The rate of each physnet's link, where it is below that of the NIC.
     link_kbps: dict[str, int] = field(default_factory=dict)
 
+    def of(self, port: Port) -> Limits | None:
+        """A policy in Neutron outranks that of the port's network."""
+        inherits = not (port.qos_policy_id or port.device_owner)
+        return self.by_port.get(port.id, self.by_network.get(port.network_id) if inherits else None)
+
 
 def _read_limits(policy: Section) -> Limits:
     limits = {"dscp_mark": policy.get("dscp_mark", policy.number(0, 63))}
@@ -61,6 +66,15 @@ def _read_limits(policy: Section) -> Limits:
             if policy.has(burst) and not policy.has(rate):
                 policy.fail(f"{burst} needs {rate}", burst)
     return {key: value for key, value in limits.items() if value is not None}
+
+
+def _read_policy(policy: Section) -> tuple[Limits, dict[str, list[str]]]:
+    """With the ids that it applies to, by their key."""
+    limits = _read_limits(policy)
+    return limits, {
+        "ports": policy.each("ports", policy.port),
+        "networks": policy.each("networks", policy.network),
+    }
 
 
 def _from_neutron(policy: Mapping[str, Any]) -> dict[str, Any]:
@@ -123,16 +137,13 @@ class Qos(L2Extension):
     @classmethod
     def read_section(cls, section: Section) -> Policies:
         policies, holders = Policies(), dict[tuple[str, str], str]()
-        for name, policy in section.entries("policies").items():
-            limits = _read_limits(policy)
-            for key, convert, assigned in (
-                ("ports", policy.port, policies.by_port),
-                ("networks", policy.network, policies.by_network),
-            ):
-                for target in policy.each(key, convert):
+        for name, (limits, targets) in section.read_entries("policies", _read_policy).items():
+            for key, assigned in (("ports", policies.by_port), ("networks", policies.by_network)):
+                for target in targets[key]:
                     assigned[target] = limits
                     if (other := holders.setdefault((key, target), name)) != name:
-                        policy.fail(f"{target!r} has the policy {other!r} already; keep one", key)
+                        fault = f"{target!r} has the policy {other!r} already; keep one"
+                        section.fail_entry("policies", name, fault, key)
         for physnet, link in section.entries("uplinks").items():
             if kbps := link.need("egress_kbps", link.number(1, _HIGHEST["kbps"])):
                 policies.link_kbps[physnet] = kbps
@@ -151,6 +162,8 @@ class Qos(L2Extension):
         # By port: its physnet, its queue and its guaranteed rate.
         self._guarantees: dict[str, tuple[str, int, int]] = {}
         self._policies = Policies()
+        # The same, unless the call that took them in has failed, and so stated nothing.
+        self._in_force: Policies | None = None
         self._with_policy: set[str] = set()
         # Neutron's policies by id. They are saved, so that limits return when a host starts without it.
         self._fetched: dict[str, dict[str, Any]] = {}
@@ -162,8 +175,10 @@ class Qos(L2Extension):
                 self._fetched = saved["policies"]
 
     def handle_section(self, section: Policies | None) -> None:
-        self._policies = section or Policies()
-        self._limit_all()
+        old, new = self._in_force, section or Policies()
+        self._policies, self._in_force = new, None
+        self._limit_where(lambda port: not old or old.of(port) != new.of(port))
+        self._in_force = new
 
     def handle_resync(self) -> None:
         self._fetch({port.qos_policy_id for port in self._api.view.ports.values() if port.qos_policy_id})
@@ -189,7 +204,7 @@ class Qos(L2Extension):
         self._fetched = {name: policy for name, policy in self._fetched.items() if name in in_use}
         self._fetched |= {policy["id"]: _from_neutron(policy) for policy in fetched}
         self._save()
-        self._limit_all()
+        self._limit_where(lambda port: port.qos_policy_id in ids)
 
     def _save(self) -> None:
         if self._next_save:
@@ -216,8 +231,8 @@ class Qos(L2Extension):
         self._bridge.set_flows(port.id, [])
         self._api.set_status(port.id, None)
 
-    def _limit_all(self) -> None:
-        for port in self._api.view.ports.values():
+    def _limit_where(self, is_concerned: Callable[[Port], bool]) -> None:
+        for port in filter(is_concerned, self._api.view.ports.values()):
             self._limit(port)
         self.handle_view(self._api.view)
 
@@ -233,17 +248,17 @@ class Qos(L2Extension):
             self._guarantees[port.id] = segment.physical_network, port.ofport, limits[_MINIMUM]
             yield Flow(self._queueing, match={"port": port.ofport}, actions=[SetQueue(port.ofport), CONTINUE])
 
+    def _limits_of(self, port: Port) -> tuple[Limits | None, str | None]:
+        """With what is wrong with its policy."""
+        if (limits := self._policies.of(port)) is not None or not port.qos_policy_id:
+            return limits, None
+        if not (policy := self._fetched.get(port.qos_policy_id)):
+            return {}, "has yet to be fetched"
+        ignored = ", ".join(policy["ignored"])
+        return policy["limits"], f"has rules that are not supported: {ignored}" if ignored else None
+
     def _limit(self, port: Port) -> None:
-        limits, problem = self._policies.by_port.get(port.id), None
-        if limits is None and port.qos_policy_id:
-            policy = self._fetched.get(port.qos_policy_id)
-            limits = policy["limits"] if policy else {}
-            if not policy:
-                problem = "has yet to be fetched"
-            elif policy["ignored"]:
-                problem = f"has rules that are not supported: {', '.join(policy['ignored'])}"
-        if limits is None and not port.device_owner:
-            limits = self._policies.by_network.get(port.network_id)
+        limits, problem = self._limits_of(port)
         if limits is None and port.id not in self._with_policy:
             return
         self._with_policy.add(port.id)
