@@ -109,9 +109,14 @@ class DhcpNamespace(Namespace):
         self._served, self._pooling, self._withdrawn = None, Pooling(), ()
         super().remove()
 
+    @property
+    def has_pools(self) -> bool:
+        """Or leases from one that it had."""
+        return bool(self._pooling.shares or self._withdrawn)
+
     def pool_usage(self) -> Usage:
         """For the loop: it reads the lease file only if that has changed, and never waits."""
-        if not (self._pooling.shares or self._withdrawn):
+        if not self.has_pools:
             return Usage()
         now = time.time()
         with contextlib.suppress(OSError):

@@ -2,7 +2,7 @@
 
 import logging
 import queue
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ovsdbapp.backend.ovs_idl import command, connection, idlutils, transaction
@@ -95,7 +95,7 @@ class _Apply(command.BaseCommand):  # type: ignore[misc]
                     if (port := self._tables["Port"].rows.get(interface.port_uuid)) is not None:
                         bridges[interface.bridge].delvalue("ports", port)
                 case Edit():
-                    self._edit(write)
+                    self._edit(txn, write)
 
     def _root(self) -> Any:
         for row in self._tables["Open_vSwitch"].rows.values():
@@ -112,15 +112,19 @@ class _Apply(command.BaseCommand):  # type: ignore[misc]
         interface = self._insert(txn, "Interface", name=name, **columns)
         return self._insert(txn, "Port", name=name, interfaces=[interface])
 
-    def _edit(self, edit: Edit) -> None:
-        row = self._tables[_TABLES[type(edit.row)]].rows.get(edit.row.uuid)
-        if row is None:
+    def _edit(self, txn: Any, edit: Edit) -> None:
+        table = _TABLES[type(edit.row)]
+        if (row := self._tables[table].rows.get(edit.row.uuid)) is None:
             return
         for column, setting in edit.columns.items():
             setattr(row, column, setting)
-        for column, keys in edit.keys.items():
-            for key, value in keys.items():
-                if value is None:
-                    row.delkey(column, key)
-                else:
-                    row.setkey(column, key, value)
+        # python-ovs's `setkey` would convert all of the column for each key.
+        if mutations := [each for column in edit.keys.items() for each in _mutations(*column)]:
+            where = [["_uuid", "==", ["uuid", str(edit.row.uuid)]]]
+            txn.add_op({"op": "mutate", "table": table, "where": where, "mutations": mutations})
+
+
+def _mutations(column: str, keys: Mapping[str, str | None]) -> list[list[object]]:
+    """An insertion leaves a key that exists as it is."""
+    pairs = [[key, value] for key, value in keys.items() if value is not None]
+    return [[column, "delete", ["set", list(keys)]], [column, "insert", ["map", pairs]]]

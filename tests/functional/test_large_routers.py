@@ -45,6 +45,16 @@ class TestLargeRouter(Routing, Scenario):
             assert not ended.carries(1)
         assert seen_as(a, world) == GATEWAY
 
+        self.router["routes"] = [
+            {"destination": f"198.19.{n}.0/24", "nexthop": f"198.18.{n}.99"} for n in (1, 2)
+        ]
+        self.apply()
+        self.router["interfaces"].remove("n2-0")
+        self.router["routes"][1]["nexthop"] = "198.18.1.98"
+        self.apply()
+        assert "198.19.2.0/24 via 198.18.1.98" in self.in_router("ip", "route")
+        assert self.host.agent.command("verify").returncode == 0
+
         state = self.router_state()
         assert sum(len(addresses) for name, (*_, addresses) in state[1].items() if "qg-" in name) == 143
         self.host.agent.kill_and_restart()

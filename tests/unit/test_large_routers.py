@@ -14,8 +14,10 @@ from dpagent.extensions.builtin.port_forwarding import PortForwarding
 from dpagent.extensions.builtin.router_qos import FloatingIpQos
 from dpagent.extensions.registry import model_parser
 from dpagent.extensions.testing import L3Harness
+from dpagent.l3.nftables import Compiler
 from dpagent.l3.pieces import Cutter
 from dpagent.l3.render import Renderer
+from dpagent.l3.rules import Chain, Rule, RuleError, Stage, Verdict
 from dpagent.l3.settings import RouterSettings
 from dpagent.model.format.record import Record
 from dpagent.model.locality import Location, Plug
@@ -109,7 +111,18 @@ def test_rules_routes_and_flows_are_those_of_a_fresh_start(is_distributed, left_
         assert cutter.units(rendering.tables) == Cutter().units(rendering.tables)
 
 
-def tell(host, kind, numbers, floating, gateway):
+def test_a_rule_is_compiled_again_only_if_its_chain_names_a_port_that_has_changed():
+    chains = [Chain(name, [Rule(Verdict.DROP, in_port=name)], Stage.FORWARD) for name in "ab"]
+    compiler = Compiler()
+    before = compiler.table(chains, {"a": "qr-a", "b": "qr-b", "c": "qr-c"})
+    after = compiler.table(chains, {"a": "qr-a", "b": "qg-b"})
+    assert after == Compiler().table(chains, {"a": "qr-a", "b": "qg-b"}) != before
+    assert after.chains[0]["rules"][0] is before.chains[0]["rules"][0]
+    with pytest.raises(RuleError, match="'b' is not a port"):
+        compiler.table(chains, {"a": "qr-a"})
+
+
+def tell(host, kind, numbers, floating, gateway, interfaces):
     section = {
         PortForwarding: {
             "rules": {f"f{n}": forwarding(n) | {"external_ip": str(OUTSIDE + n % 3)} for n in numbers}
@@ -143,7 +156,7 @@ def tell(host, kind, numbers, floating, gateway):
     host._change_view((), locations=guests)
     host.set_section(section)
     floating_ips = {str(OUTSIDE + each): str(INSIDE) for each in sorted(floating)}
-    host.add_router("r", interfaces={"i": "198.18.0.1/16"}, gateway=gateway, floating_ips=floating_ips)
+    host.add_router("r", interfaces=interfaces, gateway=gateway, floating_ips=floating_ips)
     return host.chains("r"), host.addresses("r"), host.status
 
 
@@ -155,6 +168,7 @@ def tell(host, kind, numbers, floating, gateway):
             st.lists(st.integers(0, 9), unique=True),
             st.sets(st.integers(0, 4)),
             st.sampled_from(["198.19.0.2/24"] * 3 + ["198.19.1.2/24", None]),
+            st.dictionaries(st.sampled_from("ij"), st.sampled_from(["198.18.0.1/16", "198.18.0.9/29"])),
         ),
         max_size=5,
     )

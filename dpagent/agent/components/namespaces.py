@@ -23,6 +23,7 @@ from dpagent.privileged.context import helper_problem
 from dpagent.sources.source import Source
 
 if TYPE_CHECKING:
+    from dpagent.dhcp.server import Server
     from dpagent.host.metadata import MetadataProxy
 
 _T = TypeVar("_T")
@@ -63,6 +64,9 @@ class Namespaces(Component):
         self._is_leaving = False
         # What `at_rest` remembers. None from any news of a namespace until all are idle again.
         self._answers: dict[object, Any] | None = None
+        self._news = 0
+        # For each stage of a step: what it last went through the namespaces for.
+        self._followed: dict[str, object] = {}
         # Ports whose addresses have lost their MAC, and those of them whose flows are being replaced.
         self._former_neighbours: list[Port] = []
         self._due: list[Port] = []
@@ -76,9 +80,20 @@ class Namespaces(Component):
     def is_idle(self) -> bool:
         return self.dhcp.is_idle and self.l3.is_idle
 
-    def _heard(self) -> None:
+    def _note_news(self) -> None:
         self._answers = None
+        self._news += 1
+
+    def _heard(self) -> None:
+        self._note_news()
         self._loop.wake()
+
+    def _is_due(self, stage: str) -> bool:
+        """Whether a namespace or one of their ports has changed since the stage last asked."""
+        ports = self.at_rest(Namespaces._own_devices)
+        facts = self._news, list(map(self._view.plugs.get, ports)), list(map(self._wired.__contains__, ports))
+        earlier, self._followed[stage] = self._followed.get(stage), facts
+        return self._answers is None or facts != earlier
 
     def at_rest(self, ask: Callable[["Namespaces"], _T]) -> _T:
         """For a question that goes through every namespace. Steps that concern none get the last answer."""
@@ -93,12 +108,21 @@ class Namespaces(Component):
         yield helper_problem()
         yield self._proxy.problem if self._proxy else None
         yield from self._proxy.throttled() if self._proxy else ()
-        unguarded = {each.namespace.unguarded for each in self.hosted()} - {None}
-        yield from (
-            f"guests can flood or forge DHCP, and fill the neighbour table: {why}" for why in unguarded
-        )
-        for segment_id, server in self.dhcp.servers.items():
+        for why in self.at_rest(Namespaces._unguarded):
+            yield f"guests can flood or forge DHCP, and fill the neighbour table: {why}"
+        for segment_id, server in self.at_rest(Namespaces._servers_to_ask).items():
             yield from (f"DHCP of segment {segment_id}: {problem}" for problem in server.problems)
+
+    def _unguarded(self) -> set[str]:
+        return {why for each in self.hosted() if (why := each.namespace.unguarded)}
+
+    def _servers_to_ask(self) -> dict[str, "Server"]:
+        """A pool may run out with no news."""
+        return {
+            name: each
+            for name, each in self.dhcp.servers.items()
+            if each.namespace.has_pools or each.problems
+        }
 
     def ports_changed(self, changes: Iterable[Change[Port]]) -> None:
         self._former_neighbours += [
@@ -139,7 +163,7 @@ class Namespaces(Component):
     def _device_deleted(self) -> None:
         self._lost_devices = {name for name in self.devices().values() if name and not devices.exists(name)}
         if self._lost_devices:
-            self._loop.wake()
+            self._heard()
 
     def _live_plug(self, port_id: str) -> Plug | None:
         plug = self._view.plugs.get(port_id)
@@ -148,10 +172,10 @@ class Namespaces(Component):
     async def prepare(self, step: Step) -> None:
         for (kind, name), value in step.changes.items():
             if kind is Kind.DHCP:
-                self._answers = None
+                self._note_news()
                 self.dhcp.want(name, value)
             elif kind is Kind.ROUTER:
-                self._answers = None
+                self._note_news()
                 self.l3.want(name, None if self._is_leaving else value)
         if step.has_model and self._loop.phase < Phase.INSTALLING:
             self.dhcp.remove_leftovers()
@@ -159,12 +183,15 @@ class Namespaces(Component):
             self.l3.is_informed = True
             self.l3.remove_leftovers()
         self._due, self._former_neighbours = self._due + self._former_neighbours, []
+        if not self._is_due("prepare"):
+            return
         self.dhcp.follow_plugs(self._live_plug)
         for router_id in () if self._has_extensions else self.l3.with_namespace():
             self.l3.set_extension_input(router_id, ExtensionInput(), [], [])
 
     async def follow(self, step: Step) -> None:
-        self.l3.follow_ports(self._live_plug, self._wired)
+        if self._is_due("follow"):
+            self.l3.follow_ports(self._live_plug, self._wired)
         if step.is_committed:
             self.l3.forget_neighbours(self._due)
             self._due = []

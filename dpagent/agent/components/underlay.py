@@ -4,7 +4,7 @@ import contextlib
 import fcntl
 import socket
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from ipaddress import ip_address
 
 from dpagent.agent.loop import Component, Step
@@ -14,22 +14,32 @@ from dpagent.model.view import HostView
 _SIOCGIFMTU = 0x8921
 _MTU_REQUEST = struct.Struct("16si20x")
 
+# Its name and its MTU.
+Device = tuple[str, int]
 
-def device_with(address: Address) -> tuple[str, int] | None:
+
+def device_with(address: Address) -> Device | None:
     # It is first needed once the ports are wired, and would only delay that.
     import psutil
 
     for name, entries in psutil.net_if_addrs().items():
         texts = (entry.address for entry in entries if entry.family in (socket.AF_INET, socket.AF_INET6))
-        if any(ip_address(text.partition("%")[0]) == address for text in texts):
-            with contextlib.suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:
-                return name, _MTU_REQUEST.unpack(
-                    fcntl.ioctl(control, _SIOCGIFMTU, _MTU_REQUEST.pack(name.encode(), 0))
-                )[1]
+        has_it = any(ip_address(text.partition("%")[0]) == address for text in texts)
+        if has_it and (device := _device_named(name)):
+            return device
     return None
 
 
-def underlay_warnings(view: HostView, *, reports_absence: bool = True) -> Iterator[str]:
+def _device_named(name: str) -> Device | None:
+    with contextlib.suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:
+        reply = fcntl.ioctl(control, _SIOCGIFMTU, _MTU_REQUEST.pack(name.encode(), 0))
+        return name, _MTU_REQUEST.unpack(reply)[1]
+    return None
+
+
+def underlay_warnings(
+    view: HostView, *, reports_absence: bool = True, find: Callable[[Address], Device | None] = device_with
+) -> Iterator[str]:
     """`reports_absence` is whether to say so if `local_ip` is on no device."""
     locality = view.locality
     local_ip = locality.local_ip
@@ -46,7 +56,7 @@ def underlay_warnings(view: HostView, *, reports_absence: bool = True) -> Iterat
             yield f"local_ip {local_ip} is not this host's tunnel_ip {host.tunnel_ip}; peers will refuse it"
         elif host.tunnel_ip and host.id != locality.host and not locality.is_peer(host.tunnel_ip):
             yield f"host {host.id} has the tunnel_ip {host.tunnel_ip}, which local_ip {local_ip} can't reach"
-    device = device_with(local_ip)
+    device = find(local_ip)
     if device is None:
         if reports_absence:
             yield f"local_ip {local_ip} is on no device of this host"
@@ -66,13 +76,23 @@ class Underlay(Component):
         self.is_stale = True
         self._view = view
         self._warnings: list[str] = []
+        self._device: Device | None = None
 
     def warnings(self) -> Iterable[str]:
         return self._warnings
 
     def check(self) -> None:
-        self._warnings, self.is_stale = list(underlay_warnings(self._view)), False
+        self._device = None
+        self._check_model()
+
+    def _check_model(self) -> None:
+        self._warnings, self.is_stale = list(underlay_warnings(self._view, find=self._find_again)), False
+
+    def _find_again(self, address: Address) -> Device | None:
+        """A search goes through every guest's device too."""
+        self._device = (self._device and _device_named(self._device[0])) or device_with(address)
+        return self._device
 
     async def follow(self, step: Step) -> None:
         if self.is_stale and step.is_committed and not step.is_wiring:
-            self.check()
+            self._check_model()
