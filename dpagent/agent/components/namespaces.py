@@ -90,10 +90,12 @@ class Namespaces(Component):
 
     def _is_due(self, stage: str) -> bool:
         """Whether a namespace or one of their ports has changed since the stage last asked."""
-        ports = self.at_rest(Namespaces._own_devices)
-        facts = self._news, list(map(self._view.plugs.get, ports)), list(map(self._wired.__contains__, ports))
-        earlier, self._followed[stage] = self._followed.get(stage), facts
-        return self._answers is None or facts != earlier
+        earlier = self._followed.pop(stage, None)
+        if self._answers is None:
+            return True
+        ports, plugs, wired = self.at_rest(Namespaces._own_devices), self._view.plugs, self._wired
+        self._followed[stage] = self._news, list(map(plugs.get, ports)), list(map(wired.__contains__, ports))
+        return self._followed[stage] != earlier
 
     def at_rest(self, ask: Callable[["Namespaces"], _T]) -> _T:
         """For a question that goes through every namespace. Steps that concern none get the last answer."""
