@@ -1,9 +1,11 @@
 """Answering a source's questions about the host. It asks after each step, so most answers are kept."""
 
 from collections.abc import Iterable, Mapping, Sequence, Set
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+from dpagent.agent.dhcp_clients import DhcpClients
 from dpagent.agent.loop import Phase
+from dpagent.common.layered import differing, edited
 from dpagent.model.locality import Locality
 from dpagent.model.resources import Port
 from dpagent.model.share import BEING_WIRED, HaReport, PortState
@@ -12,16 +14,26 @@ if TYPE_CHECKING:
     from dpagent.agent.agent import Agent
 
 
+class _Basis(NamedTuple):
+    # For the verdicts, the held ports, the wired ones and the pending ones, each by port id.
+    by_port: Sequence[Mapping[str, object]] = ({},) * 4
+    may_fail: bool = False
+    outage: str | None = None
+
+    def ports_changed_since(self, old: "_Basis") -> set[str]:
+        if self[1:] != old[1:]:
+            return {*self.by_port[0], *old.by_port[0]}
+        return set().union(*map(differing, old.by_port, self.by_port))
+
+
 class HostReporter:
     def __init__(self, agent: "Agent") -> None:
         self._agent = agent
         self._states: Mapping[str, bool] = {}
         # The loop's version when the states were last checked, and all that they rest on.
         self._version: int | None = None
-        self._basis: object = None
-        # Each working DHCP server's clients, and all of those by id.
-        self._served: Sequence[Sequence[Port]] = []
-        self._clients: Mapping[str, Port] = {}
+        self._basis = _Basis()
+        self._clients = DhcpClients()
 
     def locality(self) -> Locality:
         return self._agent.view.locality
@@ -38,30 +50,29 @@ class HostReporter:
             return self._states
         # A port may be down only because its namespace is still being made.
         may_fail, outage = agent.loop.phase >= Phase.COMMITTED and agent.namespaces.is_idle, agent.outage
-        verdicts, pending = dict(agent.view.verdicts), set(ports.pending)
-        basis = verdicts, agent.held_ports, dict(ports.committed), pending, may_fail, outage
-        if basis != self._basis:
-            states = {
-                name: verdict.state is PortState.ACTIVE
-                for name, verdict in ({} if outage else agent.verdicts(verdicts.keys() - pending)).items()
-                if verdict is not BEING_WIRED and (may_fail or verdict.state is PortState.ACTIVE)
-            }
-            self._states = self._states if states == self._states else states
-        self._version, self._basis = agent.loop.version, basis
+        pending = dict.fromkeys(ports.pending, True)
+        by_port = dict(agent.view.verdicts), agent.held_ports, dict(ports.committed), pending
+        basis = _Basis(by_port, may_fail, outage)
+        stale = basis.ports_changed_since(self._basis)
+        states = dict.fromkeys(stale) | {
+            name: verdict.state is PortState.ACTIVE
+            for name, verdict in ({} if outage else agent.verdicts(stale - pending.keys())).items()
+            if verdict is not BEING_WIRED and (may_fail or verdict.state is PortState.ACTIVE)
+        }
+        news = {name: state for name, state in states.items() if state != self._states.get(name)}
+        self._states, self._version, self._basis = edited(self._states, news), agent.loop.version, basis
         return self._states
 
     def dhcp_clients(self) -> Mapping[str, Port]:
-        served = [
-            server.served.clients
-            for server in self._agent.namespaces.dhcp.servers.values()
+        served = {
+            name: server.served
+            for name, server in self._agent.namespaces.dhcp.servers.items()
             if server.desired
             and server.served
             and server.is_serving
             and self._works(server.desired.server.id)
-        ]
-        if served != self._served:
-            self._served, self._clients = served, {port.id: port for clients in served for port in clients}
-        return self._clients
+        }
+        return self._clients.of(served)
 
     def _works(self, port_id: str) -> bool:
         return not self._agent.verdicts([port_id]).get(port_id, BEING_WIRED).reason

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
-from functools import cached_property
 from ipaddress import IPv4Address
 from typing import Any, NamedTuple
 
@@ -186,7 +185,7 @@ def is_dhcp_client(port: Port, only_segment: str | None) -> bool:
     return not port.device_owner and only_segment in (None, port.segment)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class DhcpSegment:
     segment_id: str
     network: Network
@@ -200,11 +199,6 @@ class DhcpSegment:
     def only_segment(self) -> str | None:
         """On a routed network, a server answers the ports of its own segment only."""
         return self.segment_id if self.network.is_routed else None
-
-    @cached_property
-    def clients(self) -> tuple[Port, ...]:
-        only_segment = self.only_segment
-        return tuple(port for port in self.ports.values() if is_dhcp_client(port, only_segment))
 
 
 # The new value of each key that changed, or None if it is gone.

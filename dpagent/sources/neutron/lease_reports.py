@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TypedDict
 
+from dpagent.common.layered import differing
 from dpagent.common.state_file import StateFile, UnusableState
 from dpagent.model import resources
 from dpagent.sources.feed import Feed
 from dpagent.sources.neutron.records import ACTIVE, Port
 from dpagent.sources.neutron.rpc import Rpc
-from dpagent.sources.neutron.tables import differing
 from dpagent.sources.source import HostReport
 
 LOG = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ class LeaseReports:
 
     def _next_batch(self) -> dict[str, int]:
         ports, due, clients = self._ports(), {}, self._report.dhcp_clients()
-        self._unsettled |= differing(self._clients, clients)
+        self._unsettled.update(differing(self._clients, clients))
         self._clients, is_active = clients, {}
         for name in sorted(self._unsettled):
             client, port = clients.get(name), ports.get(name)
