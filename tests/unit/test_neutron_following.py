@@ -23,6 +23,8 @@ NETWORKS, GROUPS, NUMBERS = ("net", "far", "wire"), ("web", "db"), range(1, 7)
 SUBNETS = {"net": "sub", "far": "far-sub", "wire": "wire-sub"}
 INTERFACE = "p3"
 OWNERS = "compute:nova", "network:dhcp", "network:router_gateway", "network:router_ha_interface"
+# A router's interfaces always name the router as their device.
+FIXED_OWNERS = {INTERFACE: "network:router_interface", "p4": "network:router_ha_interface"}
 
 
 class Cloud(Server):
@@ -78,8 +80,7 @@ class Cloud(Server):
         if f"p{number}" in self.deleted:
             return None
         self.serial += 1
-        # A router's interface always names the router as its device.
-        owner = "network:router_interface" if f"p{number}" == INTERFACE else owner
+        owner = FIXED_OWNERS.get(f"p{number}", owner)
         old = self.find("Port", f"p{number}")
         network = old["network_id"] if old else network
         fields = port(number, host, self.serial, network, security_group_ids=list(groups), device_owner=owner)

@@ -25,13 +25,17 @@ class Host:
 
     def __init__(self):
         self.ports, self.wired = {}, {}
-        self._reports = PortReports("here", self, lambda: self.ports)
+        self._reports = PortReports("here", self, self.ports.copy)
 
     def hear(self, fields):
         self.ports[fields["id"]] = records.port(fields)
 
     def passes_traffic(self, port_id):
         return self.wired.get(port_id, False)
+
+    def port_states(self):
+        states = {name: self.passes_traffic(name) for name in self.ports}
+        return {name: state for name, state in states.items() if state is not None}
 
     def plugged_ids(self):
         return self.wired.keys()
@@ -58,6 +62,13 @@ def test_only_ports_whose_status_differs_are_reported_and_only_once():
         host.hear(port(number, status=status))
     host.wired = {"p1": True, "p2": True, "p5": None}
     assert host.reports() == [(["p1"], ["p3"])]
+
+
+def test_an_arriving_port_with_no_plug_of_its_own_is_reported_once():
+    host = Host()
+    host.hear(port(1, **migrating("there", "here")))
+    host.wired["p1"], host.plugged_ids = True, set
+    assert host.reports() == UP
 
 
 def test_a_guest_that_migrates_back_is_reported_again_and_its_source_says_nothing():

@@ -4,10 +4,11 @@ Each report can become an event for Nova, which acts on it, so only real changes
 """
 
 import asyncio
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
+from dpagent.common.layered import differing
 from dpagent.model.resources import (
     AGENT_GATEWAY_OWNER,
     DISTRIBUTED_OWNER,
@@ -58,29 +59,41 @@ class PortReports:
         self._distributed: set[str] = set()
         self._is_starting = True
         self._due: dict[str, bool] = {}
+        # At the last look: the ports, those that were plugged, and their states.
+        self._seen: Sequence[Mapping[str, object]] = {}, {}, {}
+        self._unchecked: set[str] = set()
 
     def forget(self) -> None:
         self._reported, self._replicas = {}, set()
+        self._unchecked.update(self._seen[0])
 
-    def _forget_departed(self, ports: Mapping[str, Port]) -> None:
-        plugged = self._report.plugged_ids()
-        here = {name: ports[name] for name in plugged if name in ports and self._host in ports[name].hosts}
-        bound = {name for name, port in here.items() if port.active_host == self._host}
-        if self._is_starting:
-            # With no memory, only Nova's own word tells a migration's target from its source.
-            self._leaving, self._is_starting = set(here), False
-        self._leaving = {
-            name
-            for name in (self._leaving | bound) & here.keys()
-            if here[name].migration_target != self._host
+    def _take_stale(self, ports: Mapping[str, Port]) -> set[str]:
+        """The ports that may need a report, or have left."""
+        now = ports, dict.fromkeys(self._report.plugged_ids(), True), self._report.port_states()
+        stale = self._unchecked.union(self._due, *map(differing, self._seen, now))
+        # The state of these is that of other ports.
+        gateways = {
+            name for name in stale if name in ports and ports[name].device_owner == AGENT_GATEWAY_OWNER
         }
-        self._replicas &= plugged
-        self._arrived = (self._arrived & here.keys()) - bound
-        self._reported = {
-            name: last
-            for name, last in self._reported.items()
-            if name in ports and ports[name].active_host == self._host
-        }
+        self._seen, self._unchecked = now, gateways
+        return stale
+
+    def _follow_move(self, name: str, port: Port | None) -> None:
+        # A subport has no plug of its own.
+        is_plugged = name in self._report.plugged_ids() or bool(port and self._passes_traffic(port))
+        is_bound = bool(port and port.active_host == self._host)
+        is_here = bool(port and is_plugged and self._host in port.hosts)
+        if not (port and is_here) or port.migration_target == self._host:
+            self._leaving.discard(name)
+        # With no memory, only Nova's own word tells a migration's target from its source.
+        elif is_bound or self._is_starting:
+            self._leaving.add(name)
+        if not is_plugged:
+            self._replicas.discard(name)
+        if is_bound or not is_here:
+            self._arrived.discard(name)
+        if not is_bound:
+            self._reported.pop(name, None)
 
     def _needs_report(self, port: Port, is_up: bool) -> bool:
         if port.active_host != self._host:
@@ -102,18 +115,22 @@ class PortReports:
         return self._report.passes_traffic(port.id)
 
     def _next_batch(self, ports: Mapping[str, Port], failed: Collection[str]) -> dict[str, bool]:
-        self._forget_departed(ports)
+        stale, plugged = self._take_stale(ports), self._report.plugged_ids()
+        for name in stale:
+            self._follow_move(name, ports.get(name))
+        self._is_starting = False
         due = {
             name: is_up
-            for name, port in ports.items()
-            if (is_up := self._passes_traffic(port)) is not None
+            for name in sorted(stale)
+            if (port := ports.get(name))
+            and (is_up := self._passes_traffic(port)) is not None
             and (
                 self._needs_report(port, is_up)
                 if self._host in port.hosts
                 else self._needs_flooding(port, is_up)
             )
         }
-        due |= dict.fromkeys(self._distributed - self._report.plugged_ids(), False)
+        due |= dict.fromkeys((name for name in self._distributed if name not in plugged), False)
         # The newest come first. Nova waits for a trunk's parent, but not for its subports.
         new = sorted(due.keys() - self._due.keys(), key=lambda name: _is_subport(ports.get(name)))
         self._due = {name: due[name] for name in [*new, *self._due] if name in due}
