@@ -3,6 +3,7 @@
 import json
 from ipaddress import ip_address
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -238,6 +239,7 @@ CHANGES = st.one_of(
 )
 
 
+@pytest.mark.timeout(1200)
 def test_any_sequence_of_changes_ends_as_a_fresh_compilation_does(request):
     @settings(max_examples=5000 if request.config.getoption("long") else 300)
     @given(st.lists(st.lists(CHANGES, min_size=1, max_size=4), min_size=3, max_size=10))

@@ -25,7 +25,7 @@ class Host:
 
     def __init__(self):
         self.ports, self.wired = {}, {}
-        self._reports = PortReports("here", self, self.ports.copy)
+        self._reports = PortReports("here", self, lambda: dict(self.ports))
 
     def hear(self, fields):
         self.ports[fields["id"]] = records.port(fields)
