@@ -180,8 +180,9 @@ class HostView:
 
     def confirm_vlans(self, stored: Mapping[str, int]) -> bool:
         """Says whether any has become usable."""
-        self._mark(self.vlans.waiting)
-        return self.vlans.confirm(stored)
+        if has_news := self.vlans.confirm(stored):
+            self._mark(self.vlans.waiting)
+        return has_news
 
     def release_vlans(self) -> bool:
         """Call when every bridge holds the flows last computed. Says whether any VLAN came free."""

@@ -1,5 +1,7 @@
 """Making one bridge hold the wanted flows. Start, restart, change and repair are all `sync`."""
 
+import asyncio
+import itertools
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
@@ -108,8 +110,8 @@ class Bridge:
                 await self._audit(channel)
         return channel
 
-    async def sync(self, preamble: bytes = b"") -> None:
-        """Commit what differs, after sending `preamble`. Raises ConnectionError or Rejected."""
+    async def sync(self, preamble: bytes = b"", first: asyncio.Task[None] | None = None) -> None:
+        """Commit what differs, after `preamble` and the task `first`. Raises ConnectionError or Rejected."""
         channel = await self.audit_if_due()
         self.flows.merge(self._installed)
         wanted = self.flows.wanted
@@ -121,7 +123,7 @@ class Bridge:
         await self._send(channel, [*meters.additions(), *groups.additions()])
         if changes:
             # Deletions go first, to make room in a table that has a limit.
-            await self._commit(channel, preamble, sorted(changes, key=wanted.__contains__))
+            await self._commit(channel, preamble, sorted(changes, key=wanted.__contains__), first)
         elif preamble:
             await channel.exchange(preamble)
         self.flows.dirty = set()
@@ -182,19 +184,25 @@ class Bridge:
             for number, what in _differing(table.read(replies), table.wanted)
         ]
 
-    async def _commit(self, channel: Channel, preamble: bytes, changes: list[bytes]) -> None:
+    async def _commit(
+        self, channel: Channel, preamble: bytes, changes: list[bytes], first: asyncio.Task[None] | None
+    ) -> None:
         wanted = self.flows.wanted
-        bundle = [preamble, messages.OPEN_BUNDLE]
         for xid, name in enumerate(changes, 1):
-            try:
-                bundle.append(messages.bundled_flow_mod(xid, name, wanted.get(name), self.flows.owner(name)))
-            except messages.TooLarge:
-                raise self._rejected(changes, [(xid, "a flow is too long")]) from None
+            if messages.is_too_large(name, wanted.get(name)):
+                raise self._rejected(changes, [(xid, "a flow is too long")])
+        mods = (
+            messages.bundled_flow_mod(xid, name, wanted.get(name), self.flows.owner(name))
+            for xid, name in enumerate(changes, 1)
+        )
         self.flow_mods_sent += len(changes)
         # OVS drops a message that it can't decode and would commit the rest, so look before committing.
-        if refused := messages.errors(await channel.exchange(b"".join(bundle))):
+        filling = itertools.chain([preamble, messages.OPEN_BUNDLE], mods)
+        if refused := messages.errors(await channel.exchange_many(filling)):
             await channel.exchange(messages.DISCARD_BUNDLE)
         else:
+            if first:
+                await first
             refused = messages.errors(await channel.exchange(messages.COMMIT_BUNDLE))
         if refused:
             raise self._rejected(changes, refused.items())

@@ -1,9 +1,10 @@
 """An OpenFlow connection to a bridge's management socket."""
 
 import asyncio
+import itertools
 import socket
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Self
 
@@ -13,6 +14,7 @@ from dpagent.ovs.codec import ofp
 from dpagent.ovs.messages import HEADER, Message, PacketIn
 
 _PEER_CREDENTIALS = struct.Struct("3i")
+_REQUESTS_PER_WRITE = 200
 
 
 class Channel:
@@ -49,14 +51,21 @@ class Channel:
 
     async def exchange(self, requests: bytes) -> list[Message]:
         """Send the requests, wait until the switch has dealt with them all, and return its replies."""
-        # An exchange that was given up halfway would leave its replies for the next.
-        return await asyncio.shield(self._exchange(requests))
+        return await self.exchange_many([requests])
 
-    async def _exchange(self, requests: bytes) -> list[Message]:
+    async def exchange_many(self, requests: Iterable[bytes]) -> list[Message]:
+        """The switch works on the first requests while the later ones are made."""
+        # An exchange that was given up halfway would leave its replies for the next.
+        return await asyncio.shield(self._exchange(itertools.chain(requests, [messages.BARRIER])))
+
+    async def _exchange(self, requests: Iterator[bytes]) -> list[Message]:
         async with self._one_at_a_time:
             if not self.closed_because:
                 self._answered.clear()
-                self._writer.write(requests + messages.BARRIER)
+                while not self._writer.is_closing() and (
+                    batch := list(itertools.islice(requests, _REQUESTS_PER_WRITE))
+                ):
+                    self._writer.write(b"".join(batch))
                 await self._answered.wait()
             if self.closed_because:
                 raise ConnectionError(self.closed_because)

@@ -34,10 +34,6 @@ _NX_FLUSH_ZONE = 29
 MALFORMED = ValueError, IndexError, struct.error
 
 
-class TooLarge(Exception):
-    pass
-
-
 class Message(NamedTuple):
     kind: int
     xid: int
@@ -173,11 +169,14 @@ def packet_in(message: Message) -> PacketIn:
     return PacketIn(flow_cookie, table, value_in(fields, "in_port"), data, port_number, fields)
 
 
+def is_too_large(flow_identity: bytes, actions: bytes | None) -> bool:
+    """For `bundled_flow_mod`."""
+    return len(flow_identity) + len(actions or b"") > _LONGEST_MESSAGE - 128
+
+
 def bundled_flow_mod(xid: int, flow_identity: bytes, actions: bytes | None, owner: int = Owner.CORE) -> bytes:
     """Add the flow, or with no actions given, delete it."""
     table, priority, match = split_identity(flow_identity)
-    if len(match) + len(actions or b"") > _LONGEST_MESSAGE - 128:
-        raise TooLarge
     if actions is None:
         command, flow_cookie = ofp.OFPFC_DELETE_STRICT, 0
     else:

@@ -134,8 +134,12 @@ class Dataplane(Component):
     async def _sync(self, bridge: Bridge, refused: dict[Key, str]) -> None:
         try:
             if bridge.role is Role.INTEGRATION:
-                await self._limit_zones(channel := await bridge.connect())
-                await bridge.sync(self.zones.flush_requests())
+                # They are set while the bundle is filled.
+                limiting = asyncio.create_task(self._limit_zones(channel := await bridge.connect()))
+                try:
+                    await bridge.sync(self.zones.flush_requests(), limiting)
+                finally:
+                    await limiting
                 if again := self.zones.flushed():
                     await channel.exchange(again)
             else:
