@@ -17,7 +17,7 @@ from dpagent.agent.components.trunk_bridges import TrunkBridges
 from dpagent.agent.components.underlay import Underlay
 from dpagent.agent.config.settings import Settings
 from dpagent.agent.health.component import Health
-from dpagent.agent.history.observing import observe
+from dpagent.agent.history.observing import Observer
 from dpagent.agent.history.recorder import Recorder
 from dpagent.agent.loop import Component, Loop
 from dpagent.agent.reporter import HostReporter
@@ -89,7 +89,7 @@ class Agent:
         self._database_probe = Probe(loop, "ovsdb-server", self.database.echo)
         self.health = Health(self)
         takeover = Takeover(loop, settings, view, inventory, self.dataplane, self.ports, self.namespaces)
-        self.history = Recorder(loop, view, settings.state_path, lambda: observe(self))
+        self.history = Recorder(loop, view, settings.state_path, Observer(self).observe)
         components = (
             self._forwarder_probe,
             self._database_probe,

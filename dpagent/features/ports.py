@@ -48,13 +48,10 @@ class Ports(Feature[LocalPort]):
         if name in view.subport_numbers.allocations and name not in view.store.parents:
             view.subport_numbers.release(name)
         if isinstance(outcome, LocalPort):
-            view.verdicts[name] = ACTIVE
+            view.set_verdict(name, ACTIVE)
             return outcome
         view.profiles.hold(name, ())
-        if outcome:
-            view.verdicts[name] = outcome
-        else:
-            view.verdicts.pop(name, None)
+        view.set_verdict(name, outcome)
         return None
 
     def _decide(self, port: Port | None, plug: Plug | None) -> LocalPort | Verdict | None:

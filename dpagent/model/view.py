@@ -81,6 +81,8 @@ class HostView:
         self.local_segments: Mapping[str, LocalSegment] = self.values[Kind.SEGMENT]
         # For each port that is bound or plugged here.
         self.verdicts: dict[str, Verdict] = {}
+        # The ports whose verdicts have changed since the history last looked.
+        self.judged_anew: set[str] = set()
         # The distributed routers whose extensions' rules must see both directions of a connection.
         self.stateful_routers: Set[str] = frozenset()
         # With snooping: the multicast groups that each port has joined.
@@ -149,6 +151,14 @@ class HostView:
         changed.routers.update(change.id for change in delta.routers)
         changed.hosts |= bool(delta.hosts)
         changed.ports.update(*(store.ports_at(change.id) for change in delta.hosts))
+
+    def set_verdict(self, port_id: str, verdict: Verdict | None) -> None:
+        if verdict != self.verdicts.get(port_id):
+            self.judged_anew.add(port_id)
+        if verdict:
+            self.verdicts[port_id] = verdict
+        else:
+            self.verdicts.pop(port_id, None)
 
     def set_locality(self, locality: Locality) -> None:
         if locality != self.locality:

@@ -3,7 +3,7 @@
 import functools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import ClassVar, Generic, TypeVar
 
 from dpagent.agent.agent import Agent
@@ -35,9 +35,9 @@ class Checker(ABC):
         by_version = functools.lru_cache(maxsize=1)(lambda version: compute())
         return lambda: by_version(self.agent.loop.version)
 
-    def guests(self) -> list[LocalPort]:
+    def guests(self) -> Iterator[LocalPort]:
         """The wired ports, without those of routers and DHCP servers."""
-        return [local for local in self.agent.ports.committed.values() if not local.port.device_owner]
+        return (local for local in self.agent.ports.committed.values() if not local.port.device_owner)
 
     @property
     def outage(self) -> str | None:

@@ -39,25 +39,27 @@ class Dhcp(Checker):
         self._from_the_model = self.cached(self._read_model)
 
     async def look(self) -> list[Row]:
-        servers, unserved = self._from_the_model()
-        asking = (await self.read_symptoms()).asking if unserved else []
-        self._follow_clients([unserved[number] for number in asking if number in unserved])
+        servers = self._from_the_model()
+        # Neutron says which subnets want DHCP. A model file doesn't, so there the guests must tell.
+        unstated = {name for name, each in servers.items() if not (each.hosts or self.agent.settings.neutron)}
+        asking = set((await self.read_symptoms()).asking if unstated else ())
+        guests = self.guests() if asking else ()
+        self._follow_clients(
+            [each for each in guests if each.number in asking and each.segment_id in unstated]
+        )
         return [*self._segments(servers), *self._daemons()]
 
-    def _read_model(self) -> tuple[dict[str, Servers], dict[int, LocalPort]]:
-        """Each segment's servers, and by their numbers the guests whose requests would show a lack."""
-        agent, guests = self.agent, self.guests()
+    def _read_model(self) -> dict[str, Servers]:
+        """For each segment that has a guest here."""
+        agent = self.agent
         # Offline, the copy of the cloud may lack a server that exists.
-        in_use = {local.segment_id for local in guests} if agent.source.is_connected else set()
-        servers = {
+        in_use = {local.segment_id for local in self.guests()} if agent.source.is_connected else set()
+        return {
             name: self._servers(network, name)
             for name in sorted(in_use)
             if (local := agent.view.local_segments.get(name))
             and (network := agent.view.store.networks.get(local.network_id))
         }
-        # Neutron says which subnets want DHCP. A model file doesn't, so there the guests must tell.
-        unstated = {name for name, each in servers.items() if not (each.hosts or agent.settings.neutron)}
-        return servers, {local.number: local for local in guests if local.segment_id in unstated}
 
     def _servers(self, network: Network, segment_id: str) -> Servers:
         view, found = self.agent.view, Servers(set(), [])

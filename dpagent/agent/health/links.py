@@ -13,6 +13,7 @@ from dpagent.agent.health.base import Ages, Checker
 from dpagent.agent.health.rows import Check, Result, Row
 from dpagent.agent.loop import Phase
 from dpagent.model.resources import Address
+from dpagent.model.share import LocalPort
 from dpagent.ovs import links, trunks
 from dpagent.ovs.links import LinkFault, LinkStates
 from dpagent.ovs.rows import InterfaceRow
@@ -26,9 +27,14 @@ _FLAGS_REQUEST = struct.Struct("16sH22x")
 class _Plugged(NamedTuple):
     # By bridge.
     nics: dict[str, list[InterfaceRow]]
-    # The port of each device. In a hybrid plug, the switch has only a veth that leads to the tap's bridge.
-    taps: dict[str, str]
-    hybrid_taps: dict[str, str]
+    has_taps: bool
+    # In a hybrid plug, the switch has only a veth that leads to the tap's bridge.
+    hybrid_veths: list[str]
+
+
+def _has_own_tap(local: LocalPort) -> bool:
+    """A subport has its parent's, and a migrating guest has a working one on only one host."""
+    return not (local.port.device_owner or local.parent_id or local.port.other_hosts)
 
 
 def _flags(control: socket.socket, device: str) -> int | None:
@@ -89,7 +95,7 @@ class Links(Checker):
         physnets = {
             name: plugged.nics.get(bridge, []) for name, bridge in agent.wiring.physnet_bridges().items()
         }
-        if physnets or plugged.taps or underlay_nics:
+        if physnets or plugged.has_taps or underlay_nics:
             names = [nic.name for nics in physnets.values() for nic in nics]
             states = await asyncio.to_thread(links.read, agent.settings.switch.ovsdb_connection, names)
         with socket.socket(type=socket.SOCK_DGRAM) as control:
@@ -101,9 +107,6 @@ class Links(Checker):
 
     def _read_inventory(self) -> _Plugged:
         agent, switch = self.agent, self.agent.settings.switch
-        # A subport has its parent's tap, and a migrating guest has a working one on only one host.
-        settled = (each.port.id for each in self.guests() if not (each.parent_id or each.port.other_hosts))
-        taps = {plug.name: name for name in settled if (plug := agent.view.plugs.get(name))}
         bridges = (
             name
             for name in agent.inventory.bridges
@@ -111,9 +114,15 @@ class Links(Checker):
         )
         return _Plugged(
             {name: links.nics_of(agent.inventory, name) for name in bridges},
-            taps,
-            {f"tap{device[3:]}": name for device, name in taps.items() if device.startswith("qvo")},
+            any(map(_has_own_tap, self.guests())),
+            [name for name in agent.inventory.interfaces if name.startswith("qvo")],
         )
+
+    def _guest_on(self, device: str) -> str | None:
+        agent = self.agent
+        port_id = agent.inventory.port_id(agent.inventory.interfaces.get(device)) or ""
+        local, plug = agent.ports.committed.get(port_id), agent.view.plugs.get(port_id)
+        return port_id if local and _has_own_tap(local) and plug and plug.name == device else None
 
     @property
     def _local_ip(self) -> Address | None:
@@ -176,13 +185,14 @@ class Links(Checker):
         return None
 
     def _taps(self, control: socket.socket, plugged: _Plugged, states: LinkStates) -> Iterator[Row]:
-        taps = plugged.taps
-        down = {taps[name]: f"{name} {fault}" for name, fault in states.faults.items() if name in taps}
-        for name, port_id in plugged.hybrid_taps.items():
-            if (flags := _flags(control, name)) is not None and (fault := _fault_of(flags)):
+        faults = ((self._guest_on(name), f"{name} {fault}") for name, fault in states.faults.items())
+        down = {port_id: words for port_id, words in faults if port_id}
+        for veth in plugged.hybrid_veths:
+            port_id, flags = self._guest_on(veth), _flags(control, name := f"tap{veth[3:]}")
+            if port_id and flags is not None and (fault := _fault_of(flags)):
                 down.setdefault(port_id, f"{name} {fault}")
         for port_id, age in self._down_taps.of(down).items():
             if age >= _SECONDS_FOR_A_GUEST:
                 yield Row(Check.TAP, port_id, Result.FAILED, f"port {port_id}: its interface {down[port_id]}")
-        if taps and not down:
+        if plugged.has_taps and not down:
             yield Row(Check.TAP, self.host, Result.OK, "every guest's interface is up")

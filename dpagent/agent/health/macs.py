@@ -33,18 +33,19 @@ class Macs(Checker):
     def __init__(self, agent: Agent) -> None:
         super().__init__(agent)
         self._offenders = Ages[str]()
-        self._secured = self.cached(
-            lambda: [each for each in self.guests() if each.port.port_security_enabled]
-        )
+        self._has_guests = self.cached(lambda: any(self._secured()))
+
+    def _secured(self) -> Iterator[LocalPort]:
+        return (each for each in self.guests() if each.port.port_security_enabled)
 
     async def look(self) -> list[Row]:
-        guests = self._secured()
-        refused = (await self.read_symptoms()).refused if guests else []
-        rows = list(self._faults(wrong_macs(guests, refused) if refused else {}))
+        has_guests = self._has_guests()
+        refused = (await self.read_symptoms()).refused if has_guests else []
+        rows = list(self._faults(wrong_macs(self._secured(), refused) if refused else {}))
         if len(refused) >= MOST_NOTED:
             reason = f"frames from {MOST_NOTED:,} MACs or more are being dropped, and no more are noted"
             rows.append(Row(Check.CHECKS, self.subject, Result.WARNING, reason))
-        if guests and not rows:
+        if has_guests and not rows:
             return [Row(Check.MAC, self.host, Result.OK, "no guest has lately sent from a wrong MAC")]
         return rows
 

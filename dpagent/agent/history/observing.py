@@ -1,6 +1,6 @@
-"""What the history follows. It is asked after each step, so it spends next to nothing on each port."""
+"""What the history follows. It is asked after each step, so it looks only at the ports that have changed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
@@ -8,7 +8,8 @@ from dpagent.agent.health.rows import Check, Result
 from dpagent.agent.history.journal import Event, Subject
 from dpagent.agent.history.recorder import Observations, Topic
 from dpagent.agent.loop import Phase
-from dpagent.model.share import ACTIVE, BEING_WIRED
+from dpagent.common.layered import edited
+from dpagent.model.share import ACTIVE, BEING_WIRED, Verdict
 
 if TYPE_CHECKING:
     from dpagent.agent.agent import Agent
@@ -24,13 +25,31 @@ _CHECKED = {
 }
 
 
-def observe(agent: "Agent") -> Observations:
-    ports = agent.view.verdicts | agent.held_ports
-    for name in (*agent.ports.pending, *(key.id for key in agent.view.vlans.waiting)):
-        if ports.get(name) in (ACTIVE, BEING_WIRED):
-            del ports[name]
-    namespaces = agent.namespaces
-    return Observations(ports, namespaces.at_rest(_states), set(_troubles(agent)), namespaces.l3.is_informed)
+class Observer:
+    def __init__(self, agent: "Agent") -> None:
+        self._agent = agent
+        self._ports: Mapping[str, Verdict] = {}
+        # Those that were held, or whose flows were on their way, at the last look.
+        self._unsettled: set[str] = set()
+
+    def observe(self) -> Observations:
+        agent, namespaces = self._agent, self._agent.namespaces
+        self._ports = edited(self._ports, dict(self._changed_ports()))
+        return Observations(
+            self._ports, namespaces.at_rest(_states), set(_troubles(agent)), namespaces.l3.is_informed
+        )
+
+    def _changed_ports(self) -> Iterator[tuple[str, Verdict | None]]:
+        view, held = self._agent.view, self._agent.held_ports
+        on_their_way = {*self._agent.ports.pending, *(key.id for key in view.vlans.waiting)}
+        stale, view.judged_anew = view.judged_anew | self._unsettled, set()
+        self._unsettled = on_their_way.union(held)
+        for name in stale | self._unsettled:
+            verdict = held.get(name) or view.verdicts.get(name)
+            if name in on_their_way and verdict in (ACTIVE, BEING_WIRED):
+                verdict = None
+            if verdict != self._ports.get(name):
+                yield name, verdict
 
 
 def _states(namespaces: "Namespaces") -> dict[Topic, str]:

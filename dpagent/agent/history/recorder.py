@@ -39,7 +39,7 @@ class Topic(NamedTuple):
 
 class Observations(NamedTuple):
     # Without those whose flows are on their way.
-    ports: dict[str, Verdict]
+    ports: Mapping[str, Verdict]
     states: Mapping[Topic, str]
     troubles: set[tuple[Topic, str]]
     # Whether a router that the model lacks is known not to be here.
@@ -56,7 +56,7 @@ class Recorder(Component):
         self._known: dict[tuple[Subject, str], Known] = {}
         self._states: dict[Topic, str] = {}
         self._troubles: set[tuple[Topic, str]] = set()
-        self._verdicts: dict[str, Verdict] = {}
+        self._verdicts: Mapping[str, Verdict] = {}
         # Resources whose facts may have changed.
         self._stale: set[tuple[Subject, str]] = set()
         self._members: dict[RemoteSet, Facts] = {}
@@ -126,7 +126,7 @@ class Recorder(Component):
         # After a change, the ports' states are out of date until the next step.
         if not self._has_recalled or self._view.changed.ports:
             return
-        moved = [] if ports == self._verdicts else sorted(differing(self._verdicts, ports))
+        moved = sorted(differing(self._verdicts, ports))
         self._verdicts = ports
         self._stale.update((Subject.PORT, name) for name in moved)
         undecided = {each for each in self._stale if each[0] is Subject.ROUTER and not knows_routers}
