@@ -171,7 +171,8 @@ def packet_in(message: Message) -> PacketIn:
 
 def is_too_large(flow_identity: bytes, actions: bytes | None) -> bool:
     """For `bundled_flow_mod`."""
-    return len(flow_identity) + len(actions or b"") > _LONGEST_MESSAGE - 128
+    _, _, match = split_identity(flow_identity)
+    return len(match) + len(actions or b"") > _LONGEST_MESSAGE - 128
 
 
 def bundled_flow_mod(xid: int, flow_identity: bytes, actions: bytes | None, owner: int = Owner.CORE) -> bytes:

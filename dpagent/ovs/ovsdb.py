@@ -118,7 +118,7 @@ class _Apply(command.BaseCommand):  # type: ignore[misc]
             return
         for column, setting in edit.columns.items():
             setattr(row, column, setting)
-        # python-ovs's `setkey` would convert all of the column for each key.
+        # python-ovs's `setkey` converts and checks each pair, which slows a start that marks many ports.
         if mutations := [each for column in edit.keys.items() for each in _mutations(*column)]:
             where = [["_uuid", "==", ["uuid", str(edit.row.uuid)]]]
             txn.add_op({"op": "mutate", "table": table, "where": where, "mutations": mutations})

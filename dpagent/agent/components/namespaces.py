@@ -64,8 +64,7 @@ class Namespaces(Component):
         self._is_leaving = False
         # What `at_rest` remembers. None from any news of a namespace until all are idle again.
         self._answers: dict[object, Any] | None = None
-        self._news = 0
-        # For each stage of a step: what it last went through the namespaces for.
+        # For each stage of a step: the namespaces' ports as it last saw them, unless there was news since.
         self._followed: dict[str, object] = {}
         # Ports whose addresses have lost their MAC, and those of them whose flows are being replaced.
         self._former_neighbours: list[Port] = []
@@ -82,7 +81,7 @@ class Namespaces(Component):
 
     def _note_news(self) -> None:
         self._answers = None
-        self._news += 1
+        self._followed.clear()
 
     def _heard(self) -> None:
         self._note_news()
@@ -90,11 +89,13 @@ class Namespaces(Component):
 
     def _is_due(self, stage: str) -> bool:
         """Whether a namespace or one of their ports has changed since the stage last asked."""
-        earlier = self._followed.pop(stage, None)
         if self._answers is None:
             return True
-        ports, plugs, wired = self.at_rest(Namespaces._own_devices), self._view.plugs, self._wired
-        self._followed[stage] = self._news, list(map(plugs.get, ports)), list(map(wired.__contains__, ports))
+        ports, earlier = self.at_rest(Namespaces._own_devices), self._followed.get(stage)
+        self._followed[stage] = (
+            list(map(self._view.plugs.get, ports)),
+            [name in self._wired for name in ports],
+        )
         return self._followed[stage] != earlier
 
     def at_rest(self, ask: Callable[["Namespaces"], _T]) -> _T:
