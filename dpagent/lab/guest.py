@@ -38,6 +38,8 @@ class Guest(Node):
         self._script = folder / "udhcpc.sh"
         self.sysctl("ipv6/conf/default/accept_dad", 0)
         self.sysctl("ipv6/conf/default/router_solicitations", 0)
+        # By default it repeats a report within a second, at random, and so in the middle of a test.
+        self.sysctl("ipv6/conf/default/mldv2_unsolicited_report_interval", 1)
         host.cable(tap, self, DEVICE)
         host.make_silent(tap)
         self.ip(f"link set {DEVICE} address {mac} up")

@@ -194,6 +194,7 @@ class TestMonitor(Watched):
         assert stream.lost == 0
         assert self.accounted(monitor) == 3000
         assert monitor.skipped() > 0
+        monitor.await_report(port="late", source_port=10)
         assert [each["source_port"] for each in monitor.reports(port="late")] == list(range(1, 11))
         counted = re.compile('dpagent_port_drops_total{cause="egress_rules",port="late"} [1-9]')
         scrape = "busybox", "wget", "-qO-", "http://127.0.0.1:9100/metrics"

@@ -174,7 +174,7 @@ class TestHooks(ExtensionScenario):
         _, b, c = self.three_guests("echo", host=host)
         with Tap(c) as tap:
             tap.send(udp(c, b, 77))
-            [answer] = wait_for("the answer", tap.frames)
+            [answer] = wait_for("the answer", lambda: [each for each in tap.frames() if "UDP" in each])
             assert (answer[Ether].dst, answer.dport) == (c.mac, 77)
             frame = bytes(udp(c, b, 77))
             for _ in range(40):

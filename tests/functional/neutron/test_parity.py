@@ -6,6 +6,7 @@ from ipaddress import ip_address
 from pathlib import Path
 
 import pytest
+from openstack.exceptions import ConflictException
 
 from dpagent.lab.waiting import wait_for
 from tests.functional.neutron import observing
@@ -94,14 +95,18 @@ class TestParity(RoutedScenario, RouterScenario):
         self.reserve_dhcp_port(self.plain, SERVER, "198.18.2.2", "2001:db8:1::2")
         return subnets
 
-    def build_routed_network(self):
-        self.routed, segments = self.add_segments("rack1", "rack2")
+    def build_routed_network(self, segments):
         near = self.add_subnet(self.routed, "198.18.5.0/24", segment_id=segments[0], enable_dhcp=False)
         self.reserve_dhcp_port(self.routed, "198.18.5.2")
         self.neutron.update_subnet(near["id"], is_dhcp_enabled=True)
         self.add_subnet(self.routed, "198.18.6.0/24", segment_id=segments[1])
         self.cloud.create("port", network_id=self.routed.id, fixed_ips=[{"ip_address": "198.18.6.11"}])
-        self.add_guest_at("racked", self.routed, 14, "198.18.5.11")
+
+        def add_guest_once_the_host_is_mapped():
+            with contextlib.suppress(ConflictException):
+                return self.add_guest_at("racked", self.routed, 14, "198.18.5.11")
+
+        self.eventually("the server to map the host to its segment", add_guest_once_the_host_is_mapped)
 
     def build_router_and_guests(self, subnets):
         gateway = {"network_id": self.external.id, "external_fixed_ips": [{"ip_address": GATEWAY}]}
@@ -195,8 +200,10 @@ class TestParity(RoutedScenario, RouterScenario):
 
     def observe(self, is_stock, options):
         subnets = self.build_networks()
+        # The server can unmap a host from a segment that is made while it handles an agent's first reports.
+        self.routed, segments = self.add_segments("rack1", "rack2")
         self.start_agents(is_stock, options)
-        self.build_routed_network()
+        self.build_routed_network(segments)
         self.build_router_and_guests(subnets)
         parts = [
             *self.observe_dhcp(),
