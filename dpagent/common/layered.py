@@ -99,7 +99,7 @@ def edited(mapping: Mapping[_K, _V], edits: Mapping[_K, _V | None]) -> Layered[_
 
 
 def differing(old: Mapping[_K, _V], new: Mapping[_K, _V]) -> list[_K]:
-    """The keys that have come, gone or got another value."""
+    """The keys that have come, gone or got another value. Plain mappings may hold None."""
     if old is new:
         return []
     before, after = edited(old, {}), edited(new, {})
@@ -107,9 +107,12 @@ def differing(old: Mapping[_K, _V], new: Mapping[_K, _V]) -> list[_K]:
         pairs = ((key, before.get(key), after.get(key)) for key in {**before._edits, **after._edits})
         return [key for key, was, now in pairs if was is not now and was != now]
     old, new = before._merged(), after._merged()
+    if old == new:
+        return []
     # What is unchanged is mostly the same object, and comparing by value is slow.
-    others = itertools.compress(new.items(), map(operator.is_not, new.values(), map(old.get, new)))
-    changed = [key for key, value in others if old.get(key) != value]
+    previous = map(old.get, new, itertools.repeat(...))
+    others = itertools.compress(new, map(operator.is_not, new.values(), previous))
+    changed = [key for key in others if key not in old or old[key] != new[key]]
     if len(new) - sum(key not in old for key in changed) == len(old):
         return changed
     return changed + [key for key in old if key not in new]

@@ -28,6 +28,11 @@ def test_every_version_behaves_as_a_dict_with_the_same_edits(series):
             assert (layered.keys() == other.keys()) == (plain.keys() == expected.keys())
 
 
+def test_a_plain_mapping_may_hold_none():
+    old, new = {"kept": None, "gone": None, "set": None}, {"kept": None, "come": None, "set": 1}
+    assert differing(old, new) == ["come", "set", "gone"]
+
+
 @given(st.sampled_from([0, 1, 65_536, 140_000]), st.sampled_from([0, 65_537]), st.text("ab"), st.text("ab"))
 def test_shared_ends_are_the_longest_that_do_not_overlap(before, after, one, other):
     old, new = ("a" * before + middle + "b" * after for middle in (one, other))

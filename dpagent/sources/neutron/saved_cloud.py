@@ -11,10 +11,10 @@ from typing import Any
 
 from msgspec import Struct, structs
 
+from dpagent.common.layered import differing
 from dpagent.common.state_file import StateFile
 from dpagent.sources import cache
 from dpagent.sources.neutron import records
-from dpagent.sources.neutron.tables import differing
 
 _TABLES = "ports", "networks", "groups", "address_groups", "routers", "tunnel_ips", "routing_macs", "trunks"
 # Replacing a file at all costs about as much as writing this many records.
@@ -63,7 +63,7 @@ def _changes(generation: str, old: Cloud, new: Cloud) -> _Changes:
         before, now = getattr(old, table), getattr(new, table)
         keys = differing(before, now)
         changed[table] = {key: now[key] for key in keys if key in now}
-        removed[table] = sorted(keys - changed[table].keys())
+        removed[table] = sorted(key for key in keys if key not in now)
     removed_rules = {}
     for name in changed["groups"].keys() & old.groups.keys():
         before, now = set(old.groups[name].rules), set(new.groups[name].rules)

@@ -1,27 +1,12 @@
 """The containers with which a translation does only the work that a change needs."""
 
-import itertools
-import operator
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import Generic, TypeVar
 
 from dpagent.model.store import Change
 
 _Item = TypeVar("_Item", bound=Hashable)
 _T = TypeVar("_T")
-
-
-def differing(old: Mapping[str, _T], new: Mapping[str, _T]) -> set[str]:
-    """The keys that have come, gone or changed."""
-    if old is new or old == new:
-        return set()
-    # Most values are the very same objects, which is found without a loop in Python.
-    others = itertools.compress(
-        new, map(operator.is_not, new.values(), map(old.get, new, itertools.repeat(...)))
-    )
-    changed = {key for key in others if key not in old or old[key] != new[key]}
-    has_lost = len(new) - sum(key not in old for key in changed) < len(old)
-    return changed | (old.keys() - new.keys()) if has_lost else changed
 
 
 class Table(dict[str, _T]):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+from dpagent.common.layered import differing
 from dpagent.model import values
 from dpagent.model.resources import (
     DHCP_OWNER,
@@ -30,7 +31,7 @@ from dpagent.sources.neutron import conversions, distribution, records, routers,
 from dpagent.sources.neutron.conversions import attempt
 from dpagent.sources.neutron.ha_reports import ha_ports
 from dpagent.sources.neutron.mirror import Mirror
-from dpagent.sources.neutron.tables import Table, Union, differing
+from dpagent.sources.neutron.tables import Table, Union
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -114,22 +115,25 @@ class Translation:
 
     def update(self, mirror: Mirror, changed_ports: Iterable[str]) -> None:
         """`changed_ports` matters only if the mirror is the same as last time."""
-        ports = set(changed_ports) if mirror is self._mirror else differing(self._records, mirror.ports.bare)
+        ports = set(changed_ports if mirror is self._mirror else differing(self._records, mirror.ports.bare))
         self._mirror, old, new = mirror, self._basis, _Basis.of(mirror)
-        for name in differing(old.tunnel_ips, new.tunnel_ips) | differing(old.routing_macs, new.routing_macs):
+        for name in {
+            *differing(old.tunnel_ips, new.tunnel_ips),
+            *differing(old.routing_macs, new.routing_macs),
+        }:
             self._hosts.put(name, self._attempt("host", name, name, partial(conversions.host, mirror=mirror)))
-        networks = differing(old.networks, new.networks) | (old.dhcp_networks ^ new.dhcp_networks)
+        networks = {*differing(old.networks, new.networks), *(old.dhcp_networks ^ new.dhcp_networks)}
         self._update_networks(
             networks | {each.network_id for each in self._sides(ports) if each.device_owner == DHCP_OWNER}
         )
         groups, lists = differing(old.groups, new.groups), differing(old.address_groups, new.address_groups)
         reshaped = {name for name in groups if self._update_group(name)}
-        self._update_remotes(ports, lists, has_other_names=bool(groups or lists))
+        self._update_remotes(ports, set(lists), has_other_names=bool(groups or lists))
 
-        changed_routers = differing(old.routers, new.routers)
+        changed_routers = set(differing(old.routers, new.routers))
         ports |= self._resting_on(new, networks, reshaped, changed_routers)
         changed_routers |= self._routers_with(self._sides(ports))
-        has_local = self._update_ports(ports, differing(old.trunks, new.trunks))
+        has_local = self._update_ports(ports, set(differing(old.trunks, new.trunks)))
         self._update_routers(changed_routers)
         if has_local or networks or changed_routers:
             served = [
@@ -173,7 +177,7 @@ class Translation:
         old, ports = self._basis, self._mirror.ports
         if old.dns_domain != new.dns_domain:
             return set(ports)
-        found = differing(old.parents, new.parents)
+        found = set(differing(old.parents, new.parents))
         if old.plugged is not new.plugged:
             # Not a router's outside port, of which Neutron has no record.
             found.update(name for name in old.plugged ^ new.plugged if name in ports)
