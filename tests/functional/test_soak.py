@@ -50,7 +50,8 @@ class TestSoak(ExtensionScenario):
             descriptors.append(len(list(process.glob("fd/*"))))
         marks = host.switch.vsctl("get", "Bridge", "br-int", "external_ids")
         limits = host.switch.appctl("dpctl/ct-get-limits", "dummy@ovs-dummy").count("zone=")
-        files = sorted(path.name for path in host.state_path.rglob("*"))
+        # A journal of the history gets one older half when it first fills.
+        files = sorted(path.name for path in host.state_path.rglob("*") if not path.match("*.old.jsonl"))
         return (
             self.switch_state(host),
             marks,
